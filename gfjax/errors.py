@@ -1,0 +1,52 @@
+"""The one error type for a caller's mistake, and the helpers that word it."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class GfjaxError(ValueError):
+    """Input that gfjax cannot use. The message names the cause and the fix.
+
+    The command line prints it and exits with status 2.
+
+    >>> try:
+    ...     gf.get_format("gf61")
+    ... except gf.GfjaxError as error:
+    ...     print(str(error)[:21])
+    unknown format 'gf61'
+    """
+
+
+def nearest(given: object, choices: Iterable[str], count: int = 1) -> str:
+    """The valid choices that look most like `given`, quoted."""
+    word = str(given).lower()
+
+    def likeness(choice: str) -> float:
+        # Sorted letters count too, so that a swap such as "gf61" finds "gf16".
+        in_order = difflib.SequenceMatcher(None, word, choice.lower()).ratio()
+        any_order = difflib.SequenceMatcher(None, sorted(word), sorted(choice.lower())).ratio()
+        return 2 * in_order + any_order
+
+    return ", ".join(map(repr, sorted(choices, key=likeness, reverse=True)[:count]))
+
+
+def unknown(kind: str, given: object, choices: Iterable[str], hint: str = "") -> GfjaxError:
+    """The error for a misspelt name. Without a `hint` it lists every choice."""
+    names = list(choices)
+    hint = hint or f"Choose from: {', '.join(names)}."
+    return GfjaxError(f"unknown {kind} {given!r}; did you mean {nearest(given, names)}? {hint}")
+
+
+def check_choice(kind: str, given: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(given, str) or given not in choices:
+        raise unknown(kind, given, choices)
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Prefixes an error raised inside with the file or key that it concerns."""
+    try:
+        yield
+    except GfjaxError as error:
+        raise GfjaxError(f"{where}: {error}") from None

@@ -1,0 +1,104 @@
+"""Formats by name. A new format is a row here."""
+
+import re
+from types import MappingProxyType
+
+import numpy as np
+
+from gfjax.errors import GfjaxError, located, unknown
+from gfjax.formats.format import Format
+
+FormatLike = Format | str | np.dtype | type
+
+_ROWS = {
+    "gf4": Format(1, 2, specials="finite"),
+    "gf6": Format(2, 3, specials="finite"),
+    "gf8": Format(3, 4, specials="finite"),
+    "gf10": Format(3, 6, specials="finite"),
+    "gf12": Format(4, 7, specials="finite"),
+    "gf14": Format(5, 8),
+    "gf16": Format(6, 9),
+    "gf20": Format(7, 12, specials="finite"),
+    "fp32": Format(8, 23),
+    "tf32": Format(8, 10),
+    "fp16": Format(5, 10),
+    "bf16": Format(8, 7),
+    "dlfloat16": Format(6, 9, subnormals="none", specials="nan", ties="away"),
+    # The Open Compute Project's formats take these five names from the eXmY family.
+    "e4m3": Format(4, 3, specials="nan"),
+    "e5m2": Format(5, 2),
+    "e3m2": Format(3, 2, specials="finite"),
+    "e2m3": Format(2, 3, specials="finite"),
+    "e2m1": Format(2, 1, specials="finite"),
+    # The formats of ml_dtypes that have no shorter name.
+    "float8_e3m4": Format(3, 4),
+    "float8_e4m3": Format(4, 3),
+    "float8_e4m3fnuz": Format(4, 3, bias=8, specials="fnuz"),
+    "float8_e4m3b11fnuz": Format(4, 3, bias=11, specials="fnuz"),
+    "float8_e5m2fnuz": Format(5, 2, bias=16, specials="fnuz"),
+}
+CATALOGUE = MappingProxyType({name: fmt.named(name) for name, fmt in _ROWS.items()})
+
+ALIASES = {
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float6_e3m2fn": "e3m2",
+    "float6_e2m3fn": "e2m3",
+    "float4_e2m1fn": "e2m1",
+}
+NAMES = (*CATALOGUE, *ALIASES)
+HINT = "`gfjax formats` lists the names; eXmY works too."
+
+# Golden formats that exist on paper, so that their error can say why they are refused.
+_TOO_WIDE = {"gf24": (9, 14), "gf32": (12, 19)}
+
+
+def get_format(fmt: FormatLike) -> Format:
+    """The format with this name, in any letter case, or of this dtype.
+
+    Beside the catalogue's names, `eXmY` is the IEEE-style format with X exponent and Y mantissa
+    bits, unless it is one of the five OCP names.
+
+    >>> gf.get_format("GF16") == gf.Format(6, 9), gf.get_format("e7m8").bias
+    (True, 63)
+    >>> gf.get_format("e4m3").largest, gf.get_format("float8_e4m3").largest
+    (448.0, 240.0)
+    """
+    fmt = getattr(fmt, "format", fmt) if not isinstance(fmt, str) else fmt  # a Quantizer
+    if isinstance(fmt, Format):
+        return fmt
+    if isinstance(fmt, np.dtype | type):
+        fmt = np.dtype(fmt).name
+    if not isinstance(fmt, str):
+        raise GfjaxError(f"expected a format's name, such as 'gf16', or a Format; got {fmt!r}")
+    found = find_format(fmt)
+    if found is None:
+        raise unknown("format", fmt, NAMES, HINT)
+    return found
+
+
+def find_format(name: str) -> Format | None:
+    """The format with this name, or None if the name means nothing."""
+    name = name.strip().lower()
+    name = ALIASES.get(name, name)
+    if name in CATALOGUE:
+        return CATALOGUE[name]
+    match = re.fullmatch(r"e([0-9]{1,3})m([0-9]{1,3})", name)
+    widths = (int(match[1]), int(match[2])) if match else _TOO_WIDE.get(name)
+    with located(name):
+        return Format(*widths) if widths else None
+
+
+def name_of(fmt: Format) -> str:
+    """A name that means this format and no other."""
+    for name, known in CATALOGUE.items():
+        if known == fmt:
+            return name
+    plain = f"e{fmt.exp_bits}m{fmt.man_bits}"
+    defaults = {"bias": 2 ** (fmt.exp_bits - 1) - 1, "subnormals": "gradual", "ties": "even"}
+    defaults["specials"] = CATALOGUE[plain].specials if plain in CATALOGUE else "ieee"
+    options = [f"{k}={v}" for k, v in fmt.layout.items() if v != defaults.get(k, v)]
+    return f"{plain}({', '.join(options)})" if options else plain

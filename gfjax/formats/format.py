@@ -1,0 +1,185 @@
+"""`Format`: a signed binary floating-point layout and the values of its codes."""
+
+import copy
+import math
+import numbers
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from gfjax.errors import GfjaxError, check_choice
+
+SUBNORMALS = ("gradual", "flush", "none")
+SPECIALS = ("ieee", "nan", "fnuz", "finite")
+TIES = ("even", "away")
+
+
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise GfjaxError(f"{name} must be a whole number, not {value!r}")
+    return int(value)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Format:
+    """One sign bit, `exp_bits` of exponent and `man_bits` of mantissa.
+
+    A normal code is worth ±2^(exponent - bias) · (1 + mantissa / 2^man_bits). Every value must
+    be a float32. Two formats with the same layout are equal, whatever their names.
+
+    Args:
+        exp_bits: Width of the exponent field, 1 to 8.
+        man_bits: Width of the stored mantissa, 0 to 23.
+        bias: By default 2^(exp_bits - 1) - 1.
+        subnormals: `gradual`; `flush`, where subnormal results and codes are zero; or `none`,
+            where exponent field 0 is one more normal binade, but for the code of zero.
+        specials: `ieee`, where the top exponent is Inf and NaN; `nan`, where only the all-ones
+            code is NaN; `fnuz`, where the code of -0 is NaN; or `finite`.
+        ties: `even` or `away`: the way ties go when no rounding mode is named.
+
+    >>> fmt = gf.Format(6, 9)
+    >>> fmt.name, fmt.bits, fmt.largest, fmt.smallest == 2.0**-39
+    ('gf16', 16, 4290772992.0, True)
+    """
+
+    exp_bits: int
+    man_bits: int
+    bias: int
+    subnormals: str
+    specials: str
+    ties: str
+    _name: str | None = field(default=None, init=False, compare=False)
+
+    def __init__(
+        self,
+        exp_bits: int,
+        man_bits: int,
+        *,
+        bias: int | None = None,
+        subnormals: str = "gradual",
+        specials: str = "ieee",
+        ties: str = "even",
+    ) -> None:
+        exp_bits, man_bits = _integer("exp_bits", exp_bits), _integer("man_bits", man_bits)
+        if not (1 <= exp_bits <= 8 and 0 <= man_bits <= 23):
+            raise GfjaxError(
+                f"cannot simulate {exp_bits} exponent and {man_bits} mantissa bits: every value "
+                "must be a float32, so exp_bits is 1 to 8 and man_bits is 0 to 23"
+            )
+        check_choice("subnormals setting", subnormals, SUBNORMALS)
+        check_choice("specials setting", specials, SPECIALS)
+        check_choice("ties setting", ties, TIES)
+        vars(self).update(
+            exp_bits=exp_bits,
+            man_bits=man_bits,
+            bias=2 ** (exp_bits - 1) - 1 if bias is None else _integer("bias", bias),
+            subnormals=subnormals,
+            specials=specials,
+            ties=ties,
+        )
+        self._check_range()
+
+    def _check_range(self) -> None:
+        layout = f"e{self.exp_bits}m{self.man_bits} with specials={self.specials!r}"
+        if self.largest_code >> self.man_bits < 1:
+            raise GfjaxError(
+                f"{layout} leaves no exponent for normal numbers; "
+                "add an exponent bit or use specials='finite'"
+            )
+        lowest_bias = self.bias + self.max_exponent - 127
+        highest_bias = self.bias + self.min_exponent - self.man_bits + 149
+        if not lowest_bias <= self.bias <= highest_bias:
+            fix = f"use a bias from {lowest_bias} to {highest_bias}"
+            raise GfjaxError(
+                f"{layout} and bias {self.bias} has values that are not float32: its exponents "
+                f"reach {self.max_exponent} (float32: 127) and its steps go down to "
+                f"2^{self.min_exponent - self.man_bits} (float32: 2^-149); "
+                + (fix if lowest_bias <= highest_bias else "use fewer bits")
+            )
+
+    @property
+    def name(self) -> str:
+        """The name it was given, else its name in the catalogue, else a description."""
+        from gfjax.formats.catalogue import name_of  # the catalogue is built of Formats
+
+        return self._name or name_of(self)
+
+    def named(self, name: str) -> "Format":
+        """The same format under another name."""
+        twin = copy.copy(self)
+        vars(twin)["_name"] = name
+        return twin
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.init}
+
+    @property
+    def bits(self) -> int:
+        return 1 + self.exp_bits + self.man_bits
+
+    @property
+    def min_exponent(self) -> int:
+        """The exponent of the lowest normal binade."""
+        return (0 if self.subnormals == "none" else 1) - self.bias
+
+    @property
+    def max_exponent(self) -> int:
+        return (self.largest_code >> self.man_bits) - self.bias
+
+    @property
+    def sign_code(self) -> int:
+        """The sign bit. The codes below it are the magnitudes, in increasing order."""
+        return 1 << (self.bits - 1)
+
+    @property
+    def largest_code(self) -> int:
+        reserved = {"ieee": 1 << self.man_bits, "nan": 1}.get(self.specials, 0)
+        return self.sign_code - 1 - reserved
+
+    @property
+    def smallest_code(self) -> int:
+        return 1 << self.man_bits if self.subnormals == "flush" else 1
+
+    @property
+    def inf_code(self) -> int | None:
+        return self.largest_code + 1 if self.specials == "ieee" else None
+
+    @property
+    def nan_code(self) -> int | None:
+        """The code that every NaN encodes as, if the format has one."""
+        if self.specials == "fnuz":
+            return self.sign_code
+        all_ones = self.sign_code - 1
+        return None if all_ones in (self.largest_code, self.inf_code) else all_ones
+
+    @property
+    def largest(self) -> float:
+        """The largest finite value."""
+        return self._magnitude(self.largest_code)
+
+    @property
+    def smallest(self) -> float:
+        """The smallest positive value."""
+        return self._magnitude(self.smallest_code)
+
+    @property
+    def smallest_normal(self) -> float:
+        return self._magnitude(1 if self.subnormals == "none" else 1 << self.man_bits)
+
+    @property
+    def eps(self) -> float:
+        """The gap between neighbouring normal values, relative to the start of their binade."""
+        return 2.0**-self.man_bits
+
+    def _magnitude(self, code: int) -> float:
+        exponent, mantissa = divmod(code, 1 << self.man_bits)
+        if exponent > 0 or self.subnormals == "none":
+            mantissa += 1 << self.man_bits
+        return math.ldexp(mantissa, max(exponent - self.bias, self.min_exponent) - self.man_bits)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"Format({', '.join(f'{key}={value!r}' for key, value in self.layout.items())})"

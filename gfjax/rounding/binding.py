@@ -1,0 +1,35 @@
+"""What gfjax's primitives have in common: registration, and types under `shard_map`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+
+def define(name: str, lowering: Callable[..., jax.Array], static: tuple[str, ...]) -> Primitive:
+    """A primitive that runs `lowering`, which is ordinary JAX code, on every platform."""
+    primitive = Primitive(name)
+    primitive.def_impl(jax.jit(lowering, static_argnames=static))
+    mlir.register_lowering(primitive, mlir.lower_fun(lowering, multiple_results=False))
+    return primitive
+
+
+def _varying(x: Any) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_together(*operands: Any) -> list[Any]:
+    """Makes operands vary over the same `shard_map` axes, as JAX's own primitives do.
+
+    The cast's transpose is the sum over devices that a replicated operand's gradient needs.
+    """
+    axes = functools.reduce(frozenset.union, map(_varying, operands))
+    missing = [tuple(axes - _varying(x)) for x in operands]
+    return [
+        lax.pcast(x, names, to="varying") if names else x
+        for x, names in zip(operands, missing, strict=True)
+    ]

@@ -1,0 +1,94 @@
+"""`encode` and `decode`: between values and a format's own bits."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from gfjax.errors import GfjaxError
+from gfjax.formats import Format, get_format
+from gfjax.rounding import bits as f32
+from gfjax.rounding.quantize import quantize
+from gfjax.rounding.quantizer import QuantizerLike
+
+
+def encode(
+    x: ArrayLike,
+    fmt: QuantizerLike,
+    *,
+    rounding: str | None = None,
+    overflow: str | None = None,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """Rounds x as `quantize` does, and returns the codes as uint8, uint16 or uint32.
+
+    The sign is the highest of the format's bits. Every NaN gets the format's one NaN code, or
+    zero if it has none.
+
+    >>> hex(gf.encode(1.0, "gf16")), hex(gf.encode(float("nan"), "gf16"))
+    ('0x3e00', '0x7fff')
+    """
+    rounded = quantize(x, fmt, rounding=rounding, overflow=overflow, key=key)
+    return _pack(rounded, get_format(fmt))
+
+
+def decode(bits: ArrayLike, fmt: QuantizerLike) -> jax.Array:
+    """The float32 values of a format's codes.
+
+    A number that is no code of the format is an error; under `jit` it gives NaN.
+
+    >>> float(gf.decode(0x4124, "gf16"))
+    3.140625
+    """
+    layout = get_format(fmt)
+    codes = bits if isinstance(bits, jax.Array) else np.asarray(bits)
+    if not jnp.issubdtype(codes.dtype, jnp.integer):
+        raise TypeError(f"codes are unsigned integers, as `encode` returns, not {codes.dtype}")
+    if not isinstance(codes, jax.core.Tracer) and codes.size:
+        for code in (int(codes.min()), int(codes.max())):
+            if not 0 <= code < 2**layout.bits:
+                raise GfjaxError(
+                    f"{code} is not a code of {layout.name}, whose codes are 0 to "
+                    f"{2**layout.bits - 1}; view signed integers as unsigned first"
+                )
+        codes = codes.astype(np.uint32)
+    return _unpack(codes, layout)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pack(x: jax.Array, fmt: Format) -> jax.Array:
+    bits = f32.split_float64(x)[0] if x.dtype == jnp.float64 else f32.to_bits(x)
+    size = bits & f32.MAGNITUDE
+    normal = f32.normalise(size)
+    exponent = (normal >> 23) - 127
+    below = jnp.maximum(fmt.min_exponent - exponent, 0)
+    # A normal value's leading one lands in the exponent field and adds 1 to it.
+    significand = ((normal & f32.MANTISSA) | f32.IMPLICIT) >> (23 - fmt.man_bits + below)
+    code = ((exponent + below + fmt.bias - 1) << fmt.man_bits) + significand
+    code = jnp.where(size == 0, 0, jnp.where(size == f32.INF, fmt.inf_code or 0, code))
+    signed = f32.unsigned(code) | (f32.unsigned(bits) >> 31 << (fmt.bits - 1))
+    signed = jnp.where(size > f32.INF, jnp.uint32(fmt.nan_code or 0), signed)
+    return signed.astype(np.min_scalar_type(2**fmt.bits - 1))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _unpack(codes: jax.Array, fmt: Format) -> jax.Array:
+    whole = codes.astype(jnp.uint32)
+    code = f32.to_bits(whole) & (fmt.sign_code - 1)
+    normal = (code << (23 - fmt.man_bits)) + ((127 - fmt.bias) << 23)
+    if fmt.subnormals == "gradual":
+        scaled = f32.to_bits(code.astype(jnp.float32)) + ((fmt.min_exponent - fmt.man_bits) << 23)
+        normal = jnp.where(code >> fmt.man_bits == 0, scaled, normal)
+    size = jnp.where(code < fmt.smallest_code, 0, f32.denormalise(normal))
+    size = jnp.where(code > fmt.largest_code, f32.NAN, size)
+    if fmt.inf_code is not None:
+        size = jnp.where(code == fmt.inf_code, f32.INF, size)
+    invalid = (whole > jnp.uint32(2**fmt.bits - 1)) | (codes < 0)
+    if codes.dtype.itemsize > 4:
+        invalid |= codes >> 32 != 0
+    if fmt.specials == "fnuz":
+        invalid |= whole == jnp.uint32(fmt.sign_code)
+    sign = f32.to_bits(whole >> (fmt.bits - 1) << 31)
+    return f32.to_float(jnp.where(invalid, f32.NAN, size | sign))

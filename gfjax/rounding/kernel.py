@@ -1,0 +1,76 @@
+"""The rounding kernel: branch-free integer code that fuses into its neighbours.
+
+    sign | exponent | kept mantissa | dropped bits | tail (float64 input only)
+         |<-------- keep ---------->|
+
+Each mode adds an increment to the dropped bits and then clears them; the carry does the rest.
+Two limits, which `grid.py` works out for the mode, settle underflow and overflow.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gfjax.rounding.bits import INF, MAGNITUDE, normalise, to_bits, unsigned
+from gfjax.rounding.grid import Grid, Kernel
+
+
+def round_bits(
+    bits: jax.Array,
+    grid: Grid,
+    kernel: Kernel,
+    noise: jax.Array | None = None,
+    tail: jax.Array | None = None,
+) -> jax.Array:
+    """Rounds float32 bits (int32) to a grid. `noise` and `tail` are uint32, one per element."""
+    size = bits & MAGNITUDE
+    lifted = jnp.maximum(size, grid.floor)  # what lies below gives the smallest value or zero
+    normal = normalise(lifted) if kernel.deep else lifted
+    keep = jnp.minimum((normal >> 23) + grid.knee, grid.keep)
+    code = normal + grid.skew if kernel.deep else normal
+    odd = to_bits(unsigned((code | grid.odd) << keep) >> 31)
+    if kernel.deep:  # a subnormal float32 has its leading one further right
+        keep = jnp.minimum(keep + jnp.maximum(1 - (normal >> 23), 0), 31)
+    dropped = lax.shift_right_logical(jnp.int32(MAGNITUDE), keep)
+
+    def beyond(limit: jax.Array, limit_tail: jax.Array) -> jax.Array:
+        if tail is None:
+            return size > limit
+        return (size > limit) | ((size == limit) & (tail > unsigned(limit_tail)))
+
+    nonzero = beyond(grid.zero_limit, grid.zero_tail)
+    overflows = beyond(grid.finite_limit, grid.finite_tail)
+    rest = None if tail is None else jnp.where(size < lifted, 0, tail)
+    sticky = 0 if rest is None else (rest != 0).astype(jnp.int32)
+
+    if kernel.mode == "nearest":
+        increment = (dropped + (odd | sticky)) >> 1
+        if rest is not None:
+            past_half = rest > jnp.uint32(2**31) - unsigned(odd)
+            increment = jnp.where(dropped == 0, past_half.astype(jnp.int32), increment)
+    elif kernel.mode == "odd":
+        increment = jnp.where(odd == 0, dropped + sticky, 0)
+    elif kernel.mode == "toward_zero":
+        increment = jnp.zeros_like(size)
+    elif kernel.mode in ("up", "down"):
+        outward = (bits < 0) == (kernel.mode == "down")
+        increment = jnp.where(outward, dropped + sticky, 0)
+        nonzero = jnp.where(outward, nonzero, size >= grid.smallest)
+        overflows = jnp.where(outward, overflows, size >= INF)
+    else:
+        assert noise is not None
+        draw = to_bits(noise >> 1) | 1
+        increment = lax.shift_right_logical(draw, keep)
+        if rest is not None:
+            increment += (noise << unsigned(31 - keep) > ~rest).astype(jnp.int32)
+
+    rounded = (lifted + increment) & ~dropped
+    if kernel.mode == "stochastic":
+        # No carry reaches up to the floor: there the draw, scaled as a float, decides.
+        bar = to_bits(draw.astype(jnp.float32)) + grid.noise_scale
+        wins = (normalise(size) if kernel.deep else size) > bar
+        nonzero = jnp.where(grid.floor != 0, wins, unsigned(rounded) >= unsigned(grid.smallest))
+    if kernel.mode != "nearest":  # to nearest, only what overflows can pass the largest value
+        rounded = jnp.minimum(rounded, grid.largest)
+    rounded = jnp.where(overflows, jnp.where(size > INF, size, grid.overflow), rounded)
+    return jnp.where(nonzero, rounded | (bits ^ size), bits & grid.zero_sign)

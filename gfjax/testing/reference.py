@@ -1,0 +1,95 @@
+"""The exact reference: one number at a time, in rational arithmetic, straight from the rules.
+
+It is slow and obvious on purpose, and shares no code with the kernels that it judges.
+"""
+
+import math
+from fractions import Fraction
+
+from gfjax.errors import GfjaxError
+from gfjax.formats import Format, get_format
+from gfjax.rounding import Quantizer, QuantizerLike
+
+
+def decode_exact(code: int, fmt: QuantizerLike) -> float:
+    """The value of one code.
+
+    >>> gf.testing.decode_exact(0x7DFF, "gf16")
+    4290772992.0
+    """
+    fmt = get_format(fmt)
+    if not 0 <= code < 2**fmt.bits:
+        raise GfjaxError(f"{code} is not a code of {fmt.name}: those are 0 to {2**fmt.bits - 1}")
+    negative, rest = divmod(code, 2 ** (fmt.bits - 1))
+    exponent, mantissa = divmod(rest, 2**fmt.man_bits)
+    sign = -1.0 if negative else 1.0
+    if fmt.specials == "ieee" and exponent == 2**fmt.exp_bits - 1:
+        return math.nan if mantissa else sign * math.inf
+    if fmt.specials == "nan" and rest == 2 ** (fmt.bits - 1) - 1:
+        return math.nan
+    if fmt.specials == "fnuz" and negative and rest == 0:
+        return math.nan
+    fraction = Fraction(mantissa, 2**fmt.man_bits)
+    if exponent > 0 or (fmt.subnormals == "none" and mantissa > 0):
+        return sign * float((1 + fraction) * Fraction(2) ** (exponent - fmt.bias))
+    if fmt.subnormals == "gradual":
+        return sign * float(fraction * Fraction(2) ** (1 - fmt.bias))
+    return sign * 0.0
+
+
+def round_exact(
+    x: float | Fraction,
+    fmt: QuantizerLike,
+    *,
+    rounding: str | None = None,
+    overflow: str | None = None,
+) -> float:
+    """One number rounded to a format, in any mode but `stochastic`.
+
+    >>> gf.testing.round_exact(1 + 3 * 2**-10, "gf16")
+    1.00390625
+    """
+    quantizer = Quantizer(fmt, rounding=rounding, overflow=overflow)
+    fmt, mode = quantizer.format, quantizer.rounding
+    if mode == "stochastic":
+        raise GfjaxError("stochastic rounding has no one right value; use 'down' and 'up'")
+    if x != x:
+        return math.nan
+    negative = x < 0 or (x == 0 and math.copysign(1, x) < 0)
+    if mode in ("up", "down"):
+        mode = "toward_zero" if negative == (mode == "up") else "outward"
+
+    infinite = abs(x) == math.inf
+    size = math.inf if infinite else _round_unbounded(abs(Fraction(x)), fmt, mode)
+    if size > fmt.largest:
+        stays_finite = mode in ("toward_zero", "odd") and not infinite
+        if stays_finite or quantizer.overflow == "saturate":
+            size = fmt.largest
+        else:
+            size = math.inf if fmt.specials == "ieee" else math.nan
+    elif size < fmt.smallest:
+        size = 0.0
+        negative &= fmt.specials != "fnuz"
+    return -float(size) if negative else float(size)
+
+
+def _round_unbounded(size: Fraction, fmt: Format, mode: str) -> Fraction:
+    """Rounds a magnitude as if the exponent had no top, and no bottom but for subnormals."""
+    if size == 0:
+        return size
+    exponent = size.numerator.bit_length() - size.denominator.bit_length()
+    if Fraction(2) ** exponent > size:
+        exponent -= 1
+    if fmt.subnormals == "gradual":
+        exponent = max(exponent, 1 - fmt.bias)
+    step = Fraction(2) ** (exponent - fmt.man_bits)
+    steps, rest = divmod(size, step)
+    lower_is_odd = ((exponent + fmt.bias - 1) * 2**fmt.man_bits + steps) % 2 == 1
+    go_up = {
+        "nearest_even": rest > step / 2 or (rest == step / 2 and lower_is_odd),
+        "nearest_away": rest >= step / 2,
+        "toward_zero": False,
+        "outward": rest > 0,
+        "odd": rest > 0 and not lower_is_odd,
+    }[mode]
+    return (steps + go_up) * step
