@@ -1,0 +1,116 @@
+"""`matmul` and `einsum`: subscripts and broadcasting, turned into the matmul primitive."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from gfjax.errors import GfjaxError
+from gfjax.linalg.dot import Dot, DotRounders, Labels, dot
+from gfjax.policy import PrecisionLike, Rounders, as_precision
+from gfjax.policy.precision import rounders_of
+from gfjax.rounding.inputs import as_floats
+from gfjax.rounding.primitives import round_both
+from gfjax.rounding.rounder import with_key
+
+
+def matmul(
+    x: ArrayLike, w: ArrayLike, precision: PrecisionLike | None, key: jax.Array | None = None
+) -> jax.Array:
+    """`jnp.matmul(x, w)` as hardware with this precision computes it.
+
+    x takes the `activations` role, w `weights` and the result `outputs`. The two backward
+    matmuls round their own operands, the cotangent with `gradients`. Products and sums are
+    float32 on every device. Stochastic rounding needs a `key`.
+
+    >>> x, w = jnp.array([[1.1, 2.2]]), jnp.array([[3.3], [4.4]])
+    >>> gf.matmul(x, w, gf.Precision(matmul="e4m3")).tolist()  # 1.125 · 3.25 + 2.25 · 4.5
+    [[13.78125]]
+    """
+    if np.ndim(x) == 0 or np.ndim(w) == 0:
+        raise GfjaxError("matmul needs operands with at least one axis; use * for a scalar")
+    rows, columns = "i" * (np.ndim(x) > 1), "k" * (np.ndim(w) > 1)
+    if np.shape(x)[-1] != np.shape(w)[-1 - len(columns)]:
+        raise GfjaxError(
+            f"cannot multiply shapes {np.shape(x)} and {np.shape(w)}: the summed axes differ"
+        )
+    return einsum(f"...{rows}j,...j{columns}->...{rows}{columns}", x, w, precision, key)
+
+
+def einsum(
+    subscripts: str,
+    x: ArrayLike,
+    w: ArrayLike,
+    precision: PrecisionLike | None,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """`jnp.einsum(subscripts, x, w)`, rounded as in `matmul`.
+
+    >>> gf.einsum("btd,df->btf", jnp.ones((2, 3, 4)), jnp.ones((4, 5)), "gf16").shape
+    (2, 3, 5)
+    """
+    rounders = with_key(rounders_of(as_precision(precision)), key)
+    return round_both(contract(subscripts, x, w, rounders), rounders.outputs)
+
+
+def contract(subscripts: str, x: Any, w: Any, rounders: Rounders) -> jax.Array:
+    """The product with rounded operands. Its result is not rounded."""
+    lhs, rhs = as_floats(x, rounders.activations), as_floats(w, rounders.weights)
+    dtype = np.promote_types(lhs.dtype, rhs.dtype)
+    left, right, out = _parse(subscripts, lhs.ndim, rhs.ndim)
+    sizes: dict[int, Any] = {}
+    for label, size in zip(left + right, lhs.shape + rhs.shape, strict=True):
+        if sizes.get(label, 1) == 1:
+            sizes[label] = size
+        elif size not in (1, sizes[label]):
+            raise GfjaxError(
+                f"shapes {lhs.shape} and {rhs.shape} do not fit {subscripts!r}: "
+                f"one axis has both {sizes[label]} and {size} elements"
+            )
+    summed = [label for label in sizes if label not in out]
+    lhs, left = _fit(lhs.astype(dtype), left, sizes, summed)
+    rhs, right = _fit(rhs.astype(dtype), right, sizes, summed)
+    roles = DotRounders(rounders.activations, rounders.weights, rounders.gradients)
+    return dot(lhs, rhs, roles, Dot(left, right, out))
+
+
+def _fit(
+    x: jax.Array, labels: Labels, sizes: dict[int, Any], summed: list[int]
+) -> tuple[jax.Array, Labels]:
+    """Drops the axes that broadcast, and adds any summed axis that x lacks."""
+    stretched = [axis for axis, label in enumerate(labels) if x.shape[axis] != sizes[label]]
+    kept = tuple(label for axis, label in enumerate(labels) if axis not in stretched)
+    missing = tuple(label for label in summed if label not in kept)
+    return lax.broadcast(lax.squeeze(x, stretched), [sizes[a] for a in missing]), missing + kept
+
+
+def _parse(subscripts: str, lhs_rank: int, rhs_rank: int) -> tuple[Labels, Labels, Labels]:
+    """Labels are the letters' code points, and small numbers for the axes of an ellipsis."""
+    term = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"
+    match = re.fullmatch(f"{term},{term}(?:->{term})?", subscripts.replace(" ", ""))
+    if not match:
+        raise GfjaxError(f"expected subscripts for two operands, as in 'ij,jk->ik': {subscripts!r}")
+
+    def expand(text: str, extra: int) -> Labels:
+        before, dots, after = text.partition("...")
+        if len(set(before + after)) < len(before + after):
+            raise GfjaxError(f"{text!r} repeats a letter; take the diagonal first")
+        return (*map(ord, before), *range(extra if dots else 0, 0, -1), *map(ord, after))
+
+    operands, widest = [], 0
+    for text, rank in ((match[1], lhs_rank), (match[2], rhs_rank)):
+        extra = rank - len(text.replace("...", ""))
+        if extra < 0 or (extra and "..." not in text):
+            raise GfjaxError(f"{text!r} in {subscripts!r} does not fit an array of {rank} axes")
+        operands.append(expand(text, extra))
+        widest = max(widest, extra)
+    letters = (match[1] + match[2]).replace(".", "")
+    once = "".join(sorted(letter for letter in letters if letters.count(letter) == 1))
+    result = "..." + once if match[3] is None else match[3]
+    if strange := set(result) - set(letters) - {"."}:
+        raise GfjaxError(f"{min(strange)!r} in the result of {subscripts!r} is in no operand")
+    return operands[0], operands[1], expand(result, widest)

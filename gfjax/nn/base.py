@@ -1,0 +1,67 @@
+"""What makes a module a layer that policies can name."""
+
+import itertools
+from typing import Any
+
+import jax
+from flax import nnx
+
+from gfjax.policy import Rounders
+from gfjax.rounding.primitives import round_both
+
+
+class PrecisionState(nnx.Variable):
+    """The variable type that holds a layer's precision, as integers. `set_policy` writes it.
+
+    Use it as a filter, to keep precisions apart from parameters:
+
+    >>> layer = gf.nn.Linear(2, 2, rngs=nnx.Rngs(0))
+    >>> gf.nn.set_policy(layer, "gf16")
+    >>> graph, params, precisions = nnx.split(layer, nnx.Param, gf.nn.PrecisionState)
+    >>> list(params), list(precisions)
+    (['bias', 'kernel'], ['rounding'])
+    """
+
+
+class Birth:
+    """When a layer was built, which gives layers their order: NNX sorts attributes by name.
+
+    All births are equal, so that two models of one shape share their compiled code.
+    """
+
+    _clock = itertools.count()
+
+    def __init__(self) -> None:
+        self.tick = next(self._clock)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Birth)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return "Birth()"
+
+
+class Layer(nnx.Module):
+    """A module with a precision of its own. Until it gets one, it rounds nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._birth = Birth()
+        self.rounding: PrecisionState | None = nnx.data(None)
+
+    @property
+    def rounders(self) -> Rounders | None:
+        return None if self.rounding is None else self.rounding.get_value()
+
+    def round_output(self, y: jax.Array, stream: int = 0) -> jax.Array:
+        """Applies the `outputs` role. A layer's second result takes stream 2."""
+        if self.rounders is None or self.rounders.outputs is None:
+            return y
+        return round_both(y, self.rounders.outputs.fork(stream))
+
+    def add_residual(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """x + y, where y is this layer's result, rounded as that is."""
+        return self.round_output(x + y, stream=2)

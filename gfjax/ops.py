@@ -1,0 +1,186 @@
+"""Small operations with a `precision`. Without one they are plain `jax.numpy`, complex included.
+
+With one, the `outputs` role rounds the result and the cotangent that comes back to it. `dot` and
+`squared_l2` are products, so the matmul roles round their operands too. Stochastic rounding
+needs a `key`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from gfjax.errors import GfjaxError
+from gfjax.linalg import contract
+from gfjax.policy import PrecisionLike, Rounders, as_precision
+from gfjax.policy.precision import rounders_of
+from gfjax.rounding.inputs import as_floats
+from gfjax.rounding.primitives import round_both
+from gfjax.rounding.rounder import with_key
+
+__all__ = ["add", "axpy", "dot", "gelu", "rope", "scale", "softmax", "squared_l2"]
+
+Given = PrecisionLike | Rounders | None  # layers pass their rounders, already seeded
+Key = jax.Array | None
+
+
+def _rounders(precision: Given, key: Key) -> Rounders:
+    if isinstance(precision, Rounders):
+        return precision
+    return with_key(rounders_of(as_precision(precision)), key)
+
+
+def _apply(function: Callable[..., Any], inputs: tuple[Any, ...], p: Given, key: Key) -> jax.Array:
+    if p is None:
+        return function(*map(jnp.asarray, inputs))
+    return round_both(function(*map(as_floats, inputs)), _rounders(p, key).outputs)
+
+
+def dot(x: ArrayLike, y: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array:
+    """Σ x·y over the last axis, with no conjugate. x takes `activations` and y `weights`.
+
+    >>> float(gf.ops.dot(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0]), precision="e5m2"))
+    12.0
+    """
+    if np.shape(x)[-1:] != np.shape(y)[-1:] or not np.ndim(x):
+        raise GfjaxError(f"dot needs vectors of one length; got {np.shape(x)} and {np.shape(y)}")
+    if precision is None:
+        return jnp.einsum("...i,...i->...", x, y, precision=lax.Precision.HIGHEST)
+    rounders = _rounders(precision, key)
+    return round_both(contract("...i,...i->...", x, y, rounders), rounders.outputs)
+
+
+def squared_l2(
+    x: ArrayLike, y: ArrayLike | None = None, *, precision: Given = None, key: Key = None
+) -> jax.Array:
+    """Σ x² over the last axis, or Σ (x - y)². Both factors take `activations`.
+
+    >>> float(gf.ops.squared_l2(jnp.array([3.0, 4.0]), precision="gf16"))
+    25.0
+    """
+    if precision is None:
+        x = x if y is None else jnp.subtract(x, y)
+        return dot(x, x)
+    x = x if y is None else as_floats(x) - as_floats(y)
+    return dot(x, x, precision=_rounders(precision, key).without_weights())
+
+
+def scale(alpha: ArrayLike, x: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array:
+    """alpha · x.
+
+    >>> gf.ops.scale(0.1, jnp.array([1.0, 2.0]), precision="e4m3").tolist()
+    [0.1015625, 0.203125]
+    """
+    return _apply(jnp.multiply, (alpha, x), precision, key)
+
+
+def add(x: ArrayLike, y: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array:
+    """x + y.
+
+    >>> float(gf.ops.add(1024.0, 1.0, precision="gf16"))
+    1024.0
+    """
+    return _apply(jnp.add, (x, y), precision, key)
+
+
+def axpy(
+    alpha: ArrayLike, x: ArrayLike, y: ArrayLike, *, precision: Given = None, key: Key = None
+) -> jax.Array:
+    """alpha · x + y.
+
+    >>> float(gf.ops.axpy(2.0, 3.0, 1.0, precision="gf16"))
+    7.0
+    """
+    return _apply(lambda a, x, y: a * x + y, (alpha, x, y), precision, key)
+
+
+def gelu(x: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array:
+    """x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³))).
+
+    >>> float(gf.ops.gelu(1.0, precision="gf16"))
+    0.8408203125
+    """
+    return _apply(_gelu, (x,), precision, key)
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    return x * 0.5 * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+
+
+def rope(
+    x: ArrayLike,
+    positions: ArrayLike | None = None,
+    *,
+    base: float = 10000.0,
+    precision: Given = None,
+    key: Key = None,
+) -> jax.Array:
+    """Rotary position embedding: position p turns the pair (d, d + N/2) by p / base^(2d/N).
+
+    Args:
+        x: An array [..., time, N], with N even.
+        positions: By default 0, 1, ... along the time axis. Else any array that broadcasts
+            against x without its last axis. Positions and angles are not rounded.
+
+    >>> gf.ops.rope(jnp.array([1.0, 0.0]), 1, precision="gf16").tolist()  # cos 1, sin 1
+    [0.5400390625, 0.841796875]
+    """
+    shape = np.shape(x)
+    if not shape or shape[-1] % 2:
+        raise GfjaxError(f"rope turns pairs, so the last axis must be even; got shape {shape}")
+    if positions is None and len(shape) < 2:
+        raise GfjaxError("rope needs an array [..., time, N], or the position of a single vector")
+    places = np.arange(shape[-2]) if positions is None else positions
+    return _apply(functools.partial(_rope, positions=places, base=base), (x,), precision, key)
+
+
+def _rope(x: jax.Array, positions: Any, base: float) -> jax.Array:
+    half = x.shape[-1] // 2
+    x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+    real = np.float64 if jnp.finfo(x.dtype).bits > 32 else np.float32
+    # Known positions give constant tables. XLA would work the sines out again for every head.
+    xp = jnp if isinstance(positions, jax.core.Tracer) else np
+    places = xp.asarray(positions).astype(real)
+    places = places.reshape((1,) * (x.ndim - 1 - places.ndim) + places.shape + (1,))
+    rates = (base ** (-np.arange(half) / half)).astype(real)
+    angles = places * rates.reshape((1,) * (places.ndim - 1) + (half,))
+    cos, sin = xp.cos(angles).astype(x.dtype), xp.sin(angles).astype(x.dtype)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
+
+
+def softmax(
+    x: ArrayLike,
+    axis: int = -1,
+    *,
+    mask: ArrayLike | None = None,
+    precision: Given = None,
+    key: Key = None,
+) -> jax.Array:
+    """exp(x) / Σ exp(x) along an axis. Where `mask` is False the result is exactly 0.
+
+    >>> mask = jnp.array([True, True, False])
+    >>> gf.ops.softmax(jnp.zeros(3), mask=mask, precision="e2m1").tolist()
+    [0.5, 0.5, 0.0]
+    """
+    return _apply(functools.partial(_softmax, axis=axis, mask=mask), (x,), precision, key)
+
+
+def _softmax(x: jax.Array, axis: int, mask: Any) -> jax.Array:
+    x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+    if mask is not None:
+        mask = jnp.broadcast_to(mask, x.shape)
+        x = jnp.where(mask, x, -jnp.inf)
+    # The finite floor keeps a row that is masked throughout at 0, not NaN.
+    top = jnp.max(lax.stop_gradient(x).real, axis, keepdims=True, initial=jnp.finfo(x.dtype).min)
+    weights = jnp.exp(x - top.astype(x.dtype))
+    total = jnp.sum(weights, axis, keepdims=True)
+    if mask is None:
+        return weights / total
+    return jnp.where(mask, weights / jnp.where(total == 0, 1, total), 0)

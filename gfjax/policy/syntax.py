@@ -1,0 +1,185 @@
+"""Policies written as plain data: the arms of a config, and policy files."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gfjax.errors import GfjaxError, located, unknown
+from gfjax.formats import Format, catalogue
+from gfjax.policy.policy import Policy, Rule
+from gfjax.policy.precision import ROLES, SHORTHANDS, Precision, as_precision
+from gfjax.policy.yaml import read_yaml
+from gfjax.rounding import Quantizer
+from gfjax.rounding.quantizer import CHOICES
+
+POLICY_SCHEMA = 1
+_FORMAT_KEYS = tuple(catalogue.CATALOGUE["gf16"].layout)
+_QUANTIZER_KEYS = ("format", *CHOICES, *_FORMAT_KEYS, "name")
+_ROLE_KEYS = (*SHORTHANDS, *ROLES)
+_SCOPE_KEYS = ("layers", "depth", "time", "optional")
+
+
+def check_keys(data: Mapping[str, Any], allowed: Iterable[str]) -> None:
+    for key in data:
+        if key not in allowed:
+            raise unknown("key", key, allowed)
+
+
+def names_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def _pick(data: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key in keys}
+
+
+@dataclasses.dataclass(frozen=True)
+class Syntax:
+    """Reads policies, given the user's own format names and the folder that paths start from."""
+
+    formats: Mapping[str, Quantizer] = dataclasses.field(default_factory=dict)
+    folder: Path = Path()
+    open_files: tuple[Path, ...] = ()
+
+    def with_formats(self, definitions: Any) -> "Syntax":
+        """Adds the names that a `formats` section defines."""
+        if not isinstance(definitions, Mapping | None):
+            raise GfjaxError("formats: expected names, as in {mine: {exp_bits: 6, man_bits: 9}}")
+        syntax = self
+        for name, definition in (definitions or {}).items():
+            key = str(name).strip().lower()
+            with located(f"formats.{name}"):
+                if key == "golden" or key in syntax.formats or catalogue.find_format(key):
+                    raise GfjaxError("this name already has a meaning; choose another")
+                is_mapping = isinstance(definition, Mapping)
+                quantizer = syntax.quantizer(
+                    {"name": name, **definition} if is_mapping else definition
+                )
+            syntax = dataclasses.replace(syntax, formats={**syntax.formats, key: quantizer})
+        return syntax
+
+    def quantizer(self, data: Any, also: tuple[str, ...] = ()) -> Quantizer:
+        """A name, or a mapping with `format` or the widths, and any options."""
+        if isinstance(data, str):
+            found = self.formats.get(data.strip().lower()) or catalogue.find_format(data)
+            if found is None:
+                names = (*self.formats, *catalogue.NAMES, *also)
+                raise unknown("format", data, names, catalogue.HINT)
+            return Quantizer(found)
+        if not isinstance(data, Mapping):
+            return Quantizer(data)
+        check_keys(data, _QUANTIZER_KEYS)
+        layout, options = _pick(data, _FORMAT_KEYS), _pick(data, CHOICES)
+        if "format" in data and layout:
+            raise GfjaxError(
+                f"{next(iter(layout))} cannot change a named format; "
+                "give exp_bits and man_bits in place of `format`"
+            )
+        if "format" in data:
+            return Quantizer(self.quantizer(data["format"]), **options)
+        if not {"exp_bits", "man_bits"} <= layout.keys():
+            raise GfjaxError("a format needs `format: NAME`, or both exp_bits and man_bits")
+        fmt = Format(**layout)
+        return Quantizer(fmt.named(str(data["name"])) if "name" in data else fmt, **options)
+
+    def precision(self, data: Any) -> Precision:
+        """A mapping of roles, or a bare format."""
+        if isinstance(data, Precision):
+            return data
+        if not isinstance(data, Mapping):
+            return as_precision(self.quantizer(data))
+        check_keys(data, (*_ROLE_KEYS, *_QUANTIZER_KEYS))
+        if not data:
+            raise GfjaxError("no format is given; add a role, as in `compute: gf16`")
+        if not (given := _pick(data, _ROLE_KEYS)):
+            return as_precision(self.quantizer(data))
+        if stray := _pick(data, _QUANTIZER_KEYS):
+            role, option = next(iter(given)), next(iter(stray))
+            raise GfjaxError(
+                f"{option} belongs inside a role, as in "
+                f"{{{role}: {{format: gf16, {option}: {stray[option]}}}}}"
+            )
+        roles = {}
+        for role, value in given.items():
+            with located(role):
+                roles[role] = self.quantizer(value)
+        return Precision(**roles)
+
+    def policy(self, data: Any) -> Policy:
+        """A name, a file, a rule, `per_block`, or a list of those."""
+        if isinstance(data, str):
+            return self.named_policy(data)
+        if data is None or (isinstance(data, list | tuple) and not data):
+            raise GfjaxError("the policy is empty; name a format, such as fp32 or gf16")
+        if isinstance(data, list | tuple):
+            return Policy(*self._each(self.policy, data, "rule"))
+        if not isinstance(data, Mapping):
+            return Policy(data)
+        if "per_block" in data:
+            if len(data) > 1 or not isinstance(data["per_block"], list | tuple):
+                raise GfjaxError(
+                    "per_block stands alone and takes a list, as in {per_block: [fp16, gf16]}; "
+                    "to add rules, make it the first item of a list"
+                )
+            return Policy.per_block(
+                self._each(self.precision, data["per_block"], "per_block entry")
+            )
+        check_keys(data, (*_ROLE_KEYS, *_SCOPE_KEYS, *_QUANTIZER_KEYS, "per_block", "policy"))
+        scope = _pick(data, _SCOPE_KEYS)
+        precision = self.precision({k: v for k, v in data.items() if k not in scope})
+        return Policy(Rule(scope.pop("layers", "*"), precision, **scope))
+
+    def named_policy(self, name: str) -> Policy:
+        if name.strip().lower() == "golden":
+            return Policy.golden()
+        if names_file(name):
+            return load_policy(self.folder / Path(name).expanduser(), self.open_files)
+        return Policy(Rule("*", self.quantizer(name, also=("golden",))))
+
+    @staticmethod
+    def _each(read: Any, items: Iterable[Any], noun: str) -> list[Any]:
+        results = []
+        for number, item in enumerate(items, 1):
+            with located(f"{noun} {number}"):
+                results.append(read(item))
+        return results
+
+
+def load_policy(path: Path, open_files: tuple[Path, ...] = ()) -> Policy:
+    """Reads a policy file: a bare policy, or `policy` with `schema` and `formats` beside it."""
+    if path.resolve() in open_files:
+        raise GfjaxError(f"{path} includes itself; remove that line")
+    data = read_yaml(path)
+    syntax = Syntax(folder=path.parent, open_files=(*open_files, path.resolve()))
+    with located(path):
+        if not isinstance(data, Mapping) or not data.keys() & {"schema", "formats", "policy"}:
+            return syntax.policy(data)
+        if (schema := data.pop("schema", POLICY_SCHEMA)) != POLICY_SCHEMA:
+            raise GfjaxError(
+                f"it has schema {schema!r}, and this gfjax reads schema {POLICY_SCHEMA}; "
+                "upgrade gfjax"
+            )
+        syntax = syntax.with_formats(data.pop("formats", None))
+        if "policy" not in data:
+            return syntax.policy(data)
+        check_keys(data, ("policy", "formats", "schema"))
+        return syntax.policy(data["policy"])
+
+
+def policy_as_data(policy: Policy) -> list[dict[str, Any]]:
+    """A list of rules that reads back as the same policy, and needs no `formats` section."""
+    rules = []
+    for rule in policy.rules:
+        scope = {"layers": rule.layers, "depth": list(rule.depth), "time": list(rule.time)}
+        roles = {role: _quantizer_as_data(q) for role, q in rule.precision.roles.items()}
+        if roles:
+            rules.append(scope | {"optional": rule.optional} | roles)
+    return rules or [{"compute": "fp32"}]
+
+
+def _quantizer_as_data(quantizer: Quantizer) -> str | dict[str, Any]:
+    fmt = quantizer.format
+    if catalogue.find_format(fmt.name) != fmt:
+        return {"name": fmt.name, **fmt.layout, **quantizer.options}
+    return fmt.name if quantizer == Quantizer(fmt) else {"format": fmt.name, **quantizer.options}

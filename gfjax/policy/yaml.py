@@ -1,0 +1,94 @@
+"""YAML 1.2 for configs, policies and overrides. Keys are always the text that was typed."""
+
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from gfjax.errors import GfjaxError, located
+from gfjax.files import read_text
+
+_TAG = "tag:yaml.org,2002:"
+MAX_DEPTH = 50
+MAX_VALUES = 100_000  # counted with aliases expanded
+
+
+def read_yaml(path: Path) -> Any:
+    text = read_text(path)
+    with located(path):
+        return parse_yaml(text)
+
+
+def parse_yaml(text: str) -> Any:
+    """Plain dicts, lists, strings, numbers, booleans and None."""
+    yaml = YAML(typ="safe", pure=True)
+    try:
+        root = yaml.compose(text)
+        return None if root is None else _Builder(yaml).build(root, 0)
+    except MarkedYAMLError as error:
+        raise GfjaxError(_explain(error, text)) from None
+    except YAMLError as error:
+        raise GfjaxError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise GfjaxError(f"it is nested more than {MAX_DEPTH} deep; flatten it") from None
+
+
+def _explain(error: MarkedYAMLError, text: str) -> str:
+    mark = error.problem_mark or error.context_mark
+    line = "".join(text.split("\n")[mark.line : mark.line + 1])
+    problem = " ".join(filter(None, [error.context, error.problem]))
+    if "\t" in line:
+        problem = "YAML does not allow a tab here; use spaces"
+    elif "alias" in problem:
+        problem += '; put quotes around a glob that begins with *, as in "*.mlp"'
+    return f"line {mark.line + 1}: not valid YAML: {problem}"
+
+
+class _Builder:
+    def __init__(self, yaml: YAML) -> None:
+        self.constructor = yaml.constructor
+        self.values = 0
+
+    def build(self, node: Node, depth: int) -> Any:
+        self.values += 1
+        if depth > MAX_DEPTH:
+            raise _at(node, f"it is nested more than {MAX_DEPTH} deep, or an alias holds itself")
+        if self.values > MAX_VALUES:
+            raise GfjaxError(f"it holds more than {MAX_VALUES:,} values, aliases included")
+        kind = str(node.tag).removeprefix(_TAG)
+        if isinstance(node, MappingNode) and kind == "map":
+            return self._mapping(node, depth)
+        if isinstance(node, SequenceNode) and kind == "seq":
+            return [self.build(item, depth + 1) for item in node.value]
+        if isinstance(node, ScalarNode) and kind in ("str", "timestamp", "value", "merge"):
+            return node.value
+        if isinstance(node, ScalarNode) and kind in ("int", "float", "bool", "null"):
+            try:
+                return self.constructor.construct_object(node)
+            except (ValueError, KeyError, IndexError):
+                raise _at(node, f"{node.value[:40]!r} is not a valid {kind}") from None
+        raise _at(node, f"the tag {kind!r} is not supported; remove it")
+
+    def _mapping(self, node: MappingNode, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value_node in node.value:
+            if not isinstance(key, ScalarNode):
+                raise _at(key, "a key must be plain text")
+            value = self.build(value_node, depth + 1)
+            if str(key.tag) == f"{_TAG}merge":
+                for other in value if isinstance(value, list) else [value]:
+                    if not isinstance(other, dict):
+                        raise _at(key, "<< must be followed by a mapping")
+                    merged = other | merged
+            elif key.value in own:
+                raise _at(key, f"the key {key.value!r} appears twice; remove or rename one")
+            else:
+                own[key.value] = value
+        return merged | own
+
+
+def _at(node: Node, message: str) -> GfjaxError:
+    return GfjaxError(f"line {node.start_mark.line + 1}: {message}")
