@@ -1,0 +1,86 @@
+"""The facts about one format, and about one rounding."""
+
+import math
+import re
+from fractions import Fraction
+from typing import Any
+
+from gfjax.analysis.comparison import compare
+from gfjax.errors import GfjaxError
+from gfjax.formats import Format, golden_pct, phi_distance
+from gfjax.formats.golden import PHI
+from gfjax.rounding import Quantizer, decode, encode, quantize
+from gfjax.rounding.inputs import to_odd_float
+
+_CONSTANTS = {"pi": math.pi, "e": math.e, "phi": PHI, "inf": math.inf, "nan": math.nan}
+_CONSTANTS["infinity"] = math.inf
+
+
+def describe_format(fmt: Format) -> dict[str, Any]:
+    return {
+        "name": fmt.name,
+        "bits": fmt.bits,
+        **fmt.layout,
+        "smallest": fmt.smallest,
+        "smallest_normal": fmt.smallest_normal,
+        "largest": fmt.largest,
+        "eps": fmt.eps,
+        "digits": (fmt.man_bits + 1) * math.log10(2),
+        "ratio": fmt.exp_bits / fmt.man_bits if fmt.man_bits else math.inf,
+        "phi_distance": phi_distance(fmt.exp_bits, fmt.man_bits),
+        "golden_pct": golden_pct(fmt.exp_bits, fmt.man_bits),
+    }
+
+
+def parse_number(text: str) -> float:
+    """A decimal, a fraction, a hex float or a constant. It will round as its exact value does."""
+    word = text.strip().lower()
+    sign, word = -1.0 if word.startswith("-") else 1.0, re.sub("^[+-]", "", word)
+    if word in _CONSTANTS:
+        return sign * _CONSTANTS[word]
+    try:
+        if match := re.fullmatch(r"0x([0-9a-f]+)\.?([0-9a-f]*)p([+-]?\d{1,4})", word):
+            exponent = int(match[3]) - 4 * len(match[2])
+            return sign * to_odd_float(int(match[1] + match[2], 16) * Fraction(2) ** exponent)
+        if re.match(r"[\d.]", word) and not re.search(r"e[+-]?[\d_]{5}", word):
+            return sign * to_odd_float(Fraction(word))
+    except (ValueError, ZeroDivisionError):
+        pass
+    raise GfjaxError(f"cannot read {text!r} as a number; write it as 3.14, -1e-20, 1/3 or 0x1.8p3")
+
+
+def explain_rounding(x: float, quantizer: Quantizer) -> dict[str, Any]:
+    """The rounded value and its code, the format's values on either side of x, and the error."""
+    fmt = quantizer.format
+    if quantizer.rounding == "stochastic":
+        raise GfjaxError("stochastic rounding gives either neighbour; choose another rounding mode")
+    value = float(quantize(x, quantizer))
+    return _point(int(encode(x, quantizer)), fmt) | {
+        "value": value,
+        "below": _neighbour(x, fmt, -1),
+        "above": _neighbour(x, fmt, 1),
+        "error": value - x,
+        "rel_error": compare(x, value).max_rel_error,
+    }
+
+
+def _point(code: int, fmt: Format) -> dict[str, Any]:
+    digits = format(code, f"0{fmt.bits}b")
+    fields = (digits[0], digits[1 : 1 + fmt.exp_bits], digits[1 + fmt.exp_bits :])
+    return {
+        "value": float(decode(code, fmt)),
+        "code": code,
+        "hex": f"0x{code:0{math.ceil(fmt.bits / 4)}X}",
+        "fields": " ".join(fields).strip(),
+    }
+
+
+def _neighbour(x: float, fmt: Format, direction: int) -> dict[str, Any] | None:
+    """The closest finite value strictly beyond x."""
+    if math.isnan(x) or x * direction >= fmt.largest:
+        return None
+    past = math.nextafter(x, direction * math.inf)
+    if 0 < past * direction < fmt.smallest:  # a format that flushes would round this to zero
+        past = direction * fmt.smallest
+    mode = "up" if direction > 0 else "down"
+    return _point(int(encode(past, fmt, rounding=mode, overflow="saturate")), fmt)

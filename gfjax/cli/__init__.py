@@ -1,0 +1,45 @@
+"""The `gfjax` command: argument parsing and printing, nothing else."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gfjax import __version__
+from gfjax.cli import experiments, numbers
+from gfjax.errors import GfjaxError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(experiments.run)
+app.command()(experiments.plan)
+app.command()(experiments.report)
+app.command()(numbers.formats)
+# A negative number looks like an option.
+app.command("round", context_settings={"ignore_unknown_options": True})(numbers.round_values)
+app.command()(numbers.compare)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gfjax {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """What would a number format cost a model in accuracy? Try: gfjax run quickstart"""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a terminal that lacks a character is no reason to fail
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="gfjax")
+    except GfjaxError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

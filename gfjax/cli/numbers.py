@@ -1,0 +1,109 @@
+"""`gfjax formats`, `round` and `compare`."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gfjax import analysis
+from gfjax.analysis.explain import describe_format, explain_rounding, parse_number
+from gfjax.cli.output import JsonFlag, print_table
+from gfjax.errors import GfjaxError
+from gfjax.files import read_array, to_json
+from gfjax.formats import CATALOGUE
+from gfjax.policy.syntax import Syntax
+from gfjax.policy.yaml import parse_yaml
+from gfjax.rounding import Quantizer
+
+_FORMAT_HELP = "A name such as gf16 or e7m8, or '{exp_bits: 6, man_bits: 9, bias: 35}'."
+
+
+def _quantizer(text: str) -> Quantizer:
+    return Syntax().quantizer(parse_yaml(text) if text.lstrip().startswith("{") else text)
+
+
+def _finite(value: float, pattern: str) -> str:
+    return format(value, pattern) if math.isfinite(value) else "–"
+
+
+def formats(
+    names: Annotated[list[str] | None, typer.Argument(help="Default: the catalogue.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List number formats: bits, range, precision, e/m ratio and golden percentage."""
+    found = [describe_format(_quantizer(name).format) for name in names or CATALOGUE]
+    if as_json:
+        print(to_json({"schema": 1, "formats": {each["name"]: each for each in found}}))
+        return
+    columns = (
+        "format",
+        "bits",
+        "e",
+        "m",
+        "bias",
+        "smallest",
+        "largest",
+        "digits",
+        "e/m",
+        "golden %",
+    )
+    rows = [
+        (
+            *(str(each[key]) for key in ("name", "bits", "exp_bits", "man_bits", "bias")),
+            f"{each['smallest']:.3g}",
+            format(each["largest"], ".6g" if each["largest"] < 1e6 else ".3g"),
+            f"{each['digits']:.1f}",
+            _finite(each["ratio"], ".3f"),
+            _finite(each["golden_pct"], ".1f"),
+            each["specials"],
+        )
+        for each in found
+    ]
+    print_table((*columns, "specials"), rows, left=(0, len(columns)))
+
+
+def round_values(
+    values: Annotated[list[str], typer.Argument(help="Such as 3.14, -1e-20, 1/3, 0x1.8p3 or pi.")],
+    fmt: Annotated[str, typer.Option("--format", help=_FORMAT_HELP)] = "gf16",
+    rounding: Annotated[str | None, typer.Option(help="Default: to nearest.")] = None,
+    overflow: Annotated[str | None, typer.Option(help="nonfinite or saturate.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show how values round: their bits, their neighbours and the error."""
+    quantizer = Quantizer(_quantizer(fmt), rounding=rounding, overflow=overflow)
+    for text in values:
+        if text.startswith("--"):
+            raise GfjaxError(f"no such option: {text}; see `gfjax round --help`")
+    found = [{"input": text} | explain_rounding(parse_number(text), quantizer) for text in values]
+    if as_json:
+        print(to_json({"schema": 1, "format": str(quantizer), "values": found}))
+        return
+    for i, each in enumerate(found):
+        print("\n" * bool(i) + f"{each['input']} in {quantizer}")
+        points = {"rounded": each, "below": each["below"], "above": each["above"]}
+        rows = [(name, *_point(point)) for name, point in points.items() if point]
+        print_table(("", "value", "hex", "sign exponent mantissa"), rows, left=(0, 3))
+        if math.isfinite(each["error"]):
+            print(f"error {each['error']:+.6g}, relative {each['rel_error']:.6g}")
+
+
+def _point(point: dict[str, Any]) -> tuple[str, str, str]:
+    return repr(point["value"]), point["hex"], point["fields"]
+
+
+def compare(
+    reference: Annotated[Path, typer.Argument(help="A .npy file with the right values.")],
+    actual: Annotated[Path, typer.Argument(help="A .npy file of the same shape.")],
+    threshold: Annotated[float, typer.Option(help="Relative errors above it are listed.")] = 0.01,
+    fmt: Annotated[str | None, typer.Option("--format", help="Also count its ulps.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare two arrays, and show the values around the worst pair."""
+    arrays = read_array(reference), read_array(actual)
+    try:
+        result = analysis.compare(*arrays, threshold=threshold, format=fmt and _quantizer(fmt))
+    except (TypeError, GfjaxError) as error:
+        raise GfjaxError(f"{reference} against {actual}: {error}") from None
+    print(to_json({"schema": 1, **dataclasses.asdict(result)}) if as_json else result)

@@ -1,0 +1,148 @@
+"""Reads a config into an `Experiment`, checking all that can be checked without the data."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gfjax.errors import GfjaxError, located, nearest
+from gfjax.policy import Plan, Policy
+from gfjax.policy.syntax import Syntax, check_keys, policy_as_data
+from gfjax.policy.yaml import read_yaml
+from gfjax.runner.architecture import Architecture
+from gfjax.runner.overrides import apply_override
+from gfjax.runner.settings import Data, Model, Train, read_section
+
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
+MAX_SEEDS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Arm:
+    policy: Policy
+    plan: Plan
+    train: Train
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    name: str
+    source: str  # what error messages call the config
+    data: Data
+    model: Model
+    seeds: tuple[int, ...]
+    arms: dict[str, Arm]
+
+    def as_data(self) -> dict[str, Any]:
+        """The resolved config: every default and format spelt out. It reads back as a config."""
+        return {
+            "data": self.data.model_dump(exclude_none=True),
+            "model": self.model.model_dump(),
+            "seeds": list(self.seeds),
+            "arms": {
+                name: {"policy": policy_as_data(arm.policy), "train": arm.train.model_dump()}
+                for name, arm in self.arms.items()
+            },
+        }
+
+
+def bundled_configs() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel holds them inside the package, and a checkout beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Experiment:
+    """Reads a file, a bundled config by name, or a dict."""
+    if isinstance(config, Mapping):
+        name, source, folder, raw = "experiment", "config", Path(), _plain(config)
+    else:
+        path = _find(Path(config))
+        name, source, folder, raw = path.stem, str(config), path.parent, read_yaml(path)
+    with located(source):
+        if not isinstance(raw, dict):
+            raise GfjaxError("expected a mapping with `arms`, as in arms: {fp32: fp32, gf16: gf16}")
+        for override in overrides:
+            apply_override(raw, override)
+        check_keys(raw, ("data", "model", "train", "seeds", "formats", "arms"))
+        data = read_section(Data, raw.get("data"), "data")
+        if data.path is not None:
+            whole = (folder / Path(data.path).expanduser()).absolute()
+            data = data.model_copy(update={"path": str(whole)})
+        model = read_section(Model, raw.get("model"), "model")
+        train = read_section(Train, raw.get("train"), "train")
+        seeds = _seeds(raw.get("seeds", 3))
+        syntax = Syntax(folder=folder).with_formats(raw.get("formats"))
+        return Experiment(
+            name, source, data, model, seeds, _arms(raw.get("arms"), syntax, model, train)
+        )
+
+
+def _plain(value: Any) -> Any:
+    """A copy with the types that YAML would have given."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range | np.ndarray):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _find(path: Path) -> Path:
+    bundled = bundled_configs()
+    if path.is_file() or path.suffix or len(path.parts) != 1:
+        return path.expanduser()
+    if path.name not in bundled:
+        here = [p.name for p in Path().glob("*.y*ml")]
+        raise GfjaxError(
+            f"{path} is neither a file nor a bundled config; did you mean "
+            f"{nearest(path, [*bundled, *here])}? Bundled: {', '.join(bundled)}."
+        )
+    return bundled[path.name]
+
+
+def _seeds(given: Any) -> tuple[int, ...]:
+    seeds = list(range(given)) if type(given) is int and given <= MAX_SEEDS else given
+    if not (
+        isinstance(seeds, list)
+        and 1 <= len(seeds) <= MAX_SEEDS
+        and all(type(seed) is int and 0 <= seed < 2**31 for seed in seeds)
+    ):
+        raise GfjaxError(
+            f"seeds: expected a count from 1 to {MAX_SEEDS:,}, or a list of whole numbers from 0 "
+            f"to 2^31 - 1; got {given!r}"
+        )
+    if len(set(seeds)) < len(seeds):
+        raise GfjaxError(f"seeds: {given} repeats a seed, which would narrow the intervals falsely")
+    return tuple(seeds)
+
+
+def _arms(given: Any, syntax: Syntax, model: Model, train: Train) -> dict[str, Arm]:
+    if not isinstance(given, dict) or not given:
+        raise GfjaxError(
+            "arms: give each arm a name and a policy, as in arms: {fp32: fp32, gf16: gf16}; "
+            "the first is the baseline"
+        )
+    layers = Architecture.of(model, vocab=1).layers
+    arms = {}
+    for name, arm in given.items():
+        if not name.strip() or not name.isprintable():
+            raise GfjaxError(f"arms: the name {name!r} is blank or has control characters")
+        own = train
+        if isinstance(arm, dict) and arm.keys() & {"policy", "train"}:
+            with located(f"arms.{name}"):
+                if "policy" not in arm:
+                    raise GfjaxError("with `train`, write {policy: gf16, train: {lr: 5e-4}}")
+                check_keys(arm, ("policy", "train"))
+            changes = arm.get("train") or {}
+            merged = train.model_dump() | changes if isinstance(changes, dict) else changes
+            arm, own = arm["policy"], read_section(Train, merged, f"arms.{name}.train")
+        with located(f"arms.{name}"):
+            policy = syntax.policy(arm)
+            arms[name] = Arm(policy, Plan.of(policy, layers), own.resolved())
+    return arms

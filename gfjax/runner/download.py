@@ -1,0 +1,56 @@
+"""Downloads, checked against their SHA-256 and kept in the user's cache."""
+
+import hashlib
+import http.client
+import os
+import shutil
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import platformdirs
+
+from gfjax.errors import GfjaxError
+from gfjax.files import reading, replacing
+
+TIMEOUT_SECONDS = 30
+
+
+def check_sha256(path: Path, expected: str, name: object) -> None:
+    with reading(path), path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if found != expected.lower():
+        raise GfjaxError(
+            f"{name} has SHA-256 {found}, not {expected}; "
+            "if that is the file you want, correct data.sha256"
+        )
+
+
+def fetch(url: str, sha256: str) -> Path:
+    """The cached copy of a URL. $GFJAX_CACHE moves the cache."""
+    if not url.lower().startswith(("http://", "https://")):
+        raise GfjaxError(f"the url {url!r} must begin with https:// or http://; or use data.path")
+    cache = Path(os.environ.get("GFJAX_CACHE") or platformdirs.user_cache_dir("gfjax"))
+    path = cache / sha256.lower()
+    try:
+        check_sha256(path, sha256, path)
+        return path
+    except GfjaxError:
+        pass  # not fetched yet, or damaged since
+    try:
+        with replacing(path) as scratch:
+            address = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+            with (
+                urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response,
+                scratch.open("wb") as file,
+            ):
+                shutil.copyfileobj(response, file)
+            check_sha256(scratch, sha256, url)
+    except GfjaxError:
+        raise
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise GfjaxError(
+            f"could not download {url} ({getattr(error, 'reason', error)}); "
+            "fetch it another way and pass data.path=FILE"
+        ) from None
+    return path

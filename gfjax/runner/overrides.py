@@ -1,0 +1,64 @@
+"""`key=value` overrides of a config."""
+
+from pathlib import Path
+from typing import Any
+
+from gfjax.errors import GfjaxError, located, unknown
+from gfjax.policy.syntax import names_file
+from gfjax.policy.yaml import parse_yaml
+
+_TEXT_KEYS = ("data.path", "data.url", "data.sha256")
+
+
+def apply_override(config: dict[str, Any], override: str) -> None:
+    """Sets a dotted key to a YAML value, in place. `null` removes the key."""
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    with located(f"override {override!r}"):
+        if not equals or not text.strip() or "" in key.split("."):
+            raise GfjaxError("expected key=value, as in train.steps=100")
+        value = text if key in _TEXT_KEYS and text != "null" else parse_yaml(text)
+        if key in ("data.path", "data.url") and isinstance(config.get("data"), dict):
+            _replace_source(config["data"], value)
+        _assign(config, key.split("."), _from_working_folder(key, value), ())
+
+
+def _replace_source(data: dict[str, Any], value: Any) -> None:
+    """Another corpus takes the place of the config's own, and of its checksum."""
+    if value is not None and (data.get("path") or data.get("url")):
+        for name in ("path", "url", "sha256"):
+            data.pop(name, None)
+
+
+def _from_working_folder(key: str, value: Any) -> Any:
+    """Paths typed on the command line do not start from the config's folder."""
+    if isinstance(value, dict):
+        return {name: _from_working_folder(f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_from_working_folder(key, item) for item in value]
+    if isinstance(value, str) and (
+        key == "data.path" or (key.startswith("arms") and names_file(value))
+    ):
+        return str(Path(value).expanduser().absolute())
+    return value
+
+
+def _assign(node: dict[str, Any], parts: list[str], value: Any, above: tuple[str, ...]) -> None:
+    # An arm's name may hold dots, so the longest key that exists wins.
+    length = next((n for n in range(len(parts), 1, -1) if ".".join(parts[:n]) in node), 1)
+    name, rest = ".".join(parts[:length]), parts[length:]
+    if not rest:
+        if value is not None:
+            node[name] = value
+        elif name in node:
+            del node[name]
+        elif above == ("arms",):
+            raise unknown("arm", name, node)
+        return
+    child = node.get(name)
+    if above == ("arms",) and rest[0] in ("train", "policy") and child is not None:
+        child = child if isinstance(child, dict) and "policy" in child else {"policy": child}
+    if not isinstance(child, dict | None):
+        raise GfjaxError(f"{'.'.join([*above, name])} has no keys; set it as a whole")
+    node[name] = child or {}
+    _assign(node[name], rest, value, (*above, name))

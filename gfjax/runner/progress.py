@@ -1,0 +1,40 @@
+"""Progress, on standard error: bars on a terminal, and a line for each run anywhere."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import progress as columns
+from rich.console import Console
+
+
+class Progress:
+    def __init__(self, shown: bool) -> None:
+        self._console = Console(
+            stderr=True, quiet=not shown, markup=False, emoji=False, highlight=False
+        )
+        self._bars = columns.Progress(
+            columns.TextColumn("{task.description}", markup=False),
+            columns.BarColumn(),
+            columns.MofNCompleteColumn(),
+            columns.TimeRemainingColumn(),
+            columns.TextColumn("{task.fields[note]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    @contextmanager
+    def bar(self, label: str, total: int) -> Iterator[Callable[[int, str], None]]:
+        """Yields a function that takes the count done so far, and a note. Bars may nest."""
+        self._bars.start()
+        task = self._bars.add_task(label, total=total, note="")
+        try:
+            yield lambda done, note: self._bars.update(task, completed=done, note=note)
+        finally:
+            self._bars.remove_task(task)
+            if not self._bars.tasks:
+                self._bars.stop()

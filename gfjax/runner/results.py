@@ -1,0 +1,116 @@
+"""From stored runs to the figures in results.json and metrics.csv."""
+
+import csv
+import io
+import statistics
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from gfjax.analysis import paired
+from gfjax.runner.architecture import Architecture
+from gfjax.runner.config import Arm, Experiment
+from gfjax.runner.wording import finding
+
+Records = dict[str, list[dict[str, Any] | None]]  # by arm and seed; None if not finished
+
+
+class MetricRow(NamedTuple):
+    arm: str
+    seed: int
+    step: int
+    train_loss: float  # the mean since the row before
+    val_loss: float | None
+    lr: float
+
+
+def mean_bits(arm: Arm, architecture: Architecture) -> float:
+    """The mean operand width over all multiply-adds of a run.
+
+    Each product has two backward products of the same size, and among the three each of the
+    left operand, the right operand and the cotangent appears twice.
+    """
+    ends = arm.plan.phase_ends(arm.train.steps)
+    total = weight = 0
+    for path, (count, right) in architecture.multiply_adds.items():
+        for precision, start, end in zip(arm.plan.layers[path], [0, *ends], ends, strict=False):
+            for role in ("activations", right, "gradients"):
+                quantizer = getattr(precision, role)
+                total += count * (end - start) * (quantizer.format.bits if quantizer else 32)
+                weight += count * (end - start)
+    return float(Fraction(total, weight))
+
+
+def summarise(
+    experiment: Experiment,
+    manifest: dict[str, Any],
+    baseline: str,
+    records: Records,
+    probes: dict[str, list[dict[str, Any]]],
+) -> dict[str, Any]:
+    architecture = Architecture.of(experiment.model, manifest["data"]["vocab"])
+    arms = {}
+    for name, runs in records.items():
+        statuses = {run["status"] if run else "incomplete" for run in runs}
+        status = next(s for s in ("diverged", "incomplete", "ok") if s in statuses)
+        arms[name] = {
+            "status": status,
+            "val_loss": [run and run["val_loss"] for run in runs],
+            "diverged_at": [run and run["diverged_at"] for run in runs],
+            **_difference(records[baseline], runs, status),
+            "kl": _mean(probes[name], "kl"),
+            "gradient_sqnr_db": _mean(probes[name], "gradient_sqnr_db"),
+            "bits": mean_bits(experiment.arms[name], architecture),
+            "runs": manifest["runs"][name],
+        }
+    finished = [run for runs in records.values() for run in runs if run]
+    environments = [{key: run[key] for key in ("versions", "device")} for run in finished]
+    results = {"name": manifest["name"], "baseline": baseline, "seeds": list(experiment.seeds)}
+    return results | {
+        "finding": finding(baseline, arms),
+        "arms": arms,
+        "data": manifest["data"],
+        "config": manifest["config"],
+        "environments": list({repr(each): each for each in environments}.values()),
+    }
+
+
+def _difference(baseline: list[Any], runs: list[Any], status: str) -> dict[str, Any]:
+    """Over the seeds that both sides have finished. Any divergence leaves no figure."""
+    delta: dict[str, Any] = dict.fromkeys(("mean", "low", "high"))
+    pairs = [(a["val_loss"], b["val_loss"]) for a, b in zip(baseline, runs, strict=True) if a and b]
+    if status == "diverged":
+        return {"delta": delta, "verdict": "diverged"}
+    if not pairs or any(run and run["status"] == "diverged" for run in baseline):
+        return {"delta": delta, "verdict": None}
+    delta = paired(*zip(*pairs, strict=True))._asdict()
+    verdict = delta.pop("verdict")
+    return {"delta": delta, "verdict": verdict}
+
+
+def _mean(probes: list[dict[str, Any]], key: str) -> float | None:
+    values = [probe[key] for probe in probes]
+    return statistics.fmean(values) if values and None not in values else None
+
+
+def metric_rows(experiment: Experiment, records: Records) -> list[MetricRow]:
+    rows = []
+    for name, runs in records.items():
+        train = experiment.arms[name].train
+        assert train.log_every is not None
+        for seed, run in zip(experiment.seeds, runs, strict=True):
+            if run is None:
+                continue
+            losses, val = run["train_losses"], dict(run["val_losses"])
+            steps = sorted({*range(0, len(losses), train.log_every), len(losses), *val})
+            for last, step in zip(steps, steps[1:], strict=False):
+                mean = statistics.fmean(losses[last:step])
+                rows.append(
+                    MetricRow(name, seed, step, mean, val.get(step), train.learning_rate(step - 1))
+                )
+    return rows
+
+
+def metrics_csv(rows: list[MetricRow]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([MetricRow._fields, *rows])
+    return text.getvalue()

@@ -1,0 +1,124 @@
+"""The sections of a config, with their defaults and limits."""
+
+import math
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from gfjax.errors import GfjaxError, unknown
+from gfjax.nn.attention import check_heads
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_floats_count(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """`steps: 1e3` is a thousand steps."""
+        return {
+            k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in data.items()
+        }
+
+
+class Data(Section):
+    path: str | None = None
+    url: str | None = None
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    eval_tokens: Count = 16384
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.path is not None and self.url is not None:
+            raise GfjaxError("give a path or a url, not both")
+        if self.url is not None and self.sha256 is None:
+            raise GfjaxError(
+                "a url needs the file's sha256 beside it, so that runs can be repeated"
+            )
+        if self.sha256 is not None and self.path is None and self.url is None:
+            raise GfjaxError("sha256 needs a path or a url to check")
+        return self
+
+
+class Model(Section):
+    layers: Count = 5
+    width: Count = 64
+    heads: Count = 4
+    context: Count = 32
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        check_heads(self.width, self.heads)
+        return self
+
+
+class Train(Section):
+    steps: Count = 200
+    batch: Count = 12
+    lr: Positive = 1e-3
+    min_lr: NonNegative | None = None
+    warmup: Annotated[int, Field(ge=0)] | None = None
+    weight_decay: NonNegative = 0.1
+    beta1: Decay = 0.9
+    beta2: Decay = 0.99
+    eps: Positive = 1e-8
+    clip: NonNegative = 1.0
+    eval_every: Count | None = None
+    log_every: Count | None = None
+    checkpoint_every: Count = 1000
+
+    @model_validator(mode="after")
+    def _floor_is_below(self) -> Self:
+        if self.min_lr is not None and self.min_lr > self.lr:
+            raise GfjaxError(f"min_lr, {self.min_lr:g}, is above lr, {self.lr:g}; lower it")
+        return self
+
+    def resolved(self) -> "Train":
+        """With the defaults that depend on other settings filled in."""
+        derived = {
+            "min_lr": self.lr / 10,
+            "warmup": self.steps // 20,
+            "eval_every": math.ceil(self.steps / 4),
+            "log_every": math.ceil(self.steps / 50),
+        }
+        return self.model_copy(
+            update={k: v for k, v in derived.items() if getattr(self, k) is None}
+        )
+
+    def learning_rate(self, step: int) -> float:
+        """A linear warm-up to `lr`, then half a cosine down to `min_lr`. Steps count from 0."""
+        assert self.warmup is not None and self.min_lr is not None, "resolve the settings first"
+        if step < self.warmup:
+            return self.lr * (step + 1) / self.warmup
+        done = (step - self.warmup) / max(self.steps - self.warmup, 1)
+        return self.min_lr + (self.lr - self.min_lr) * (1 + math.cos(math.pi * done)) / 2
+
+
+S = TypeVar("S", bound=Section)
+
+
+def read_section(kind: type[S], data: Any, name: str) -> S:
+    """Validates one section. An error names the key and the fix."""
+    if not isinstance(data, dict | None):
+        raise GfjaxError(
+            f"{name}: expected keys, such as {', '.join(kind.model_fields)}; got {data!r}"
+        )
+    try:
+        return kind.model_validate(data or {})
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    if not error["loc"]:
+        raise GfjaxError(f"{name}: {error['ctx']['error']}")
+    key = error["loc"][0]
+    if error["type"] in ("extra_forbidden", "invalid_key"):
+        raise GfjaxError(f"{name}: {unknown('key', key, kind.model_fields)}")
+    expected = error["msg"].replace("Input should", "it should")
+    raise GfjaxError(
+        f"{name}.{key}: got {error['input']!r}, but {expected[0].lower()}{expected[1:]}"
+    )

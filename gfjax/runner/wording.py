@@ -1,0 +1,90 @@
+"""Results in words and table cells, for both the terminal and the page."""
+
+import statistics
+from typing import Any
+
+COLUMNS = ("arm", "bits", "val loss", "Δ loss", "95% interval", "verdict", "KL", "grad dB")
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _first_divergence(arm: dict[str, Any]) -> int:
+    return min(step for step in arm["diverged_at"] if step)
+
+
+def finding(baseline: str, arms: dict[str, dict[str, Any]]) -> str:
+    """What the experiment found, in plain sentences."""
+    others = {name: arm for name, arm in arms.items() if name != baseline}
+    sentences = []
+    for name, arm in others.items():
+        if arm["verdict"] in ("worse", "better"):
+            size = abs(arm["delta"]["mean"])
+            sentences.append(
+                f"{name} is {arm['verdict']} than {baseline} by {size:.2g} nats per token."
+            )
+    for name, arm in arms.items():
+        if arm["status"] == "diverged":
+            failed, total = sum(map(bool, arm["diverged_at"])), len(arm["diverged_at"])
+            ending = ", so no arm can be compared with it" if name == baseline and others else ""
+            sentences.append(
+                f"{name} diverged in {failed} of {total} runs, first at step "
+                f"{_first_divergence(arm)}{ending}."
+            )
+    if alike := [name for name, arm in others.items() if arm["verdict"] == "within noise"]:
+        verb = "ends" if len(alike) == 1 else "end"
+        sentences.append(
+            f"{_listed(alike)} {verb} within noise of {baseline}: these runs cannot tell them apart."
+        )
+    lone = [n for n, a in others.items() if a["verdict"] is None and a["delta"]["mean"] is not None]
+    if lone:
+        sentences.append(
+            f"One seed gives no interval, so there is no verdict on {_listed(lone)} against "
+            f"{baseline}: that takes two or more."
+        )
+    if unfinished := [name for name, arm in arms.items() if arm["status"] == "incomplete"]:
+        sentences.append(f"Runs of {_listed(unfinished)} are unfinished; run the command again.")
+    return " ".join(sentences) or f"{baseline} is the only arm, so there is nothing to compare."
+
+
+def _cell(value: float | None, pattern: str) -> str:
+    return "–" if value is None else format(value, pattern)
+
+
+def table_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
+    """A row for each arm, under `COLUMNS`."""
+    rows = []
+    for name, arm in results["arms"].items():
+        is_baseline = name == results["baseline"]
+        mean, low, high = (
+            None if is_baseline else arm["delta"][k] for k in ("mean", "low", "high")
+        )
+        verdict = "baseline" if is_baseline else arm["verdict"] or "–"
+        if arm["status"] == "diverged":
+            verdict = f"diverged at step {_first_divergence(arm)}"
+        elif arm["status"] == "incomplete":
+            verdict = "incomplete" if verdict == "–" else f"{verdict}, incomplete"
+        # Enough places to show the interval's width, which may be a few millionths.
+        places = next(
+            (
+                n
+                for n in range(4, 8)
+                if max(abs(v or 0) for v in (mean, low, high)) >= 10 ** (1 - n)
+            ),
+            4,
+        )
+        signed = f"+.{places}f"
+        rows.append(
+            (
+                name,
+                f"{arm['bits']:.3g}",
+                _cell(statistics.fmean(arm["val_loss"]) if arm["status"] == "ok" else None, ".4f"),
+                _cell(mean, signed),
+                "–" if low is None else f"{low:{signed}} to {high:{signed}}",
+                verdict,
+                "0" if arm["kl"] == 0 else _cell(arm["kl"], ".1e"),
+                _cell(arm["gradient_sqnr_db"], ".1f"),
+            )
+        )
+    return rows
