@@ -1,7 +1,7 @@
 # Six formats on the built-in corpus, small enough for a laptop's CPU.
 data: {eval_tokens: 4096}
 model: {layers: 5, width: 64, heads: 4, context: 32}
-train: {steps: 200, batch: 12, lr: 3e-3}
+train: {steps: 150, batch: 12, lr: 1e-3, warmup: 30}
 seeds: 3
 arms:              # the first is the baseline
   fp32: fp32

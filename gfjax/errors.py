@@ -26,7 +26,7 @@ def nearest(given: object, choices: Iterable[str], count: int = 1) -> str:
         # Sorted letters count too, so that a swap such as "gf61" finds "gf16".
         in_order = difflib.SequenceMatcher(None, word, choice.lower()).ratio()
         any_order = difflib.SequenceMatcher(None, sorted(word), sorted(choice.lower())).ratio()
-        return 2 * in_order + any_order
+        return in_order + 2 * any_order
 
     return ", ".join(map(repr, sorted(choices, key=likeness, reverse=True)[:count]))
 

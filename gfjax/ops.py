@@ -177,10 +177,7 @@ def _softmax(x: jax.Array, axis: int, mask: Any) -> jax.Array:
     if mask is not None:
         mask = jnp.broadcast_to(mask, x.shape)
         x = jnp.where(mask, x, -jnp.inf)
-    # The finite floor keeps a row that is masked throughout at 0, not NaN.
-    top = jnp.max(lax.stop_gradient(x).real, axis, keepdims=True, initial=jnp.finfo(x.dtype).min)
+    top = jnp.max(lax.stop_gradient(x).real, axis, keepdims=True)
     weights = jnp.exp(x - top.astype(x.dtype))
     total = jnp.sum(weights, axis, keepdims=True)
-    if mask is None:
-        return weights / total
-    return jnp.where(mask, weights / jnp.where(total == 0, 1, total), 0)
+    return weights / total if mask is None else jnp.where(mask, weights / total, 0)

@@ -103,7 +103,7 @@ def compare(
     """
     if not threshold >= 0:
         raise GfjaxError(f"threshold is a relative error, 0 or more; got {threshold}")
-    fmt = None if format is None else get_format(format)  # type: ignore[arg-type]
+    fmt = None if format is None else get_format(format)
     left, right = _leaves(reference), _leaves(actual)
     _check_alike(left, right)
     a = np.concatenate([np.empty(0), *(leaf.ravel() for leaf in left.values())])
@@ -114,7 +114,7 @@ def compare(
     with np.errstate(all="ignore"):
         absolute = np.where(equal, 0, np.abs(a - b))
         size = np.maximum(np.abs(a), np.abs(b))
-        # Where the difference is infinite, take the limit: 1 against a finite value, 2 against -Inf.
+        # For an infinite difference take the limit: 1 against a finite value, 2 against -Inf.
         a_unit, b_unit = (np.where(np.isinf(v), np.sign(v), v / size) for v in (a, b))
         relative = np.where(np.isinf(absolute), np.abs(a_unit - b_unit), absolute / size)
         relative[equal] = 0

@@ -76,7 +76,9 @@ def round_values(
     for text in values:
         if text.startswith("--"):
             raise GfjaxError(f"no such option: {text}; see `gfjax round --help`")
-    found = [{"input": text} | explain_rounding(parse_number(text), quantizer) for text in values]
+    found: list[dict[str, Any]] = [
+        {"input": text} | explain_rounding(parse_number(text), quantizer) for text in values
+    ]
     if as_json:
         print(to_json({"schema": 1, "format": str(quantizer), "values": found}))
         return

@@ -1,6 +1,6 @@
 """Tables and JSON on standard output. Users' text is never read as markup."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated
 
 import typer
@@ -14,16 +14,15 @@ _UNLIMITED = 10_000
 
 
 def print_table(
-    columns: Sequence[str], rows: Iterable[Sequence[str]], left: Container[int] = (0,)
+    columns: Sequence[str], rows: Iterable[Sequence[str]], left: Collection[int] = (0,)
 ) -> None:
-    """Columns in `left` hold text, and may wrap on a narrow terminal. Numbers are never cut."""
+    """Columns in `left` hold text. Only a table without numbers wraps to fit a terminal."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for i, column in enumerate(columns):
         table.add_column(column, justify="left" if i in left else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
     console = Console(width=_UNLIMITED)
-    narrowest = console.measure(table).minimum
     if console.is_terminal and len(left) == len(columns):
-        console.width = max(Console().width, narrowest)
+        console = Console()
     console.print(table)

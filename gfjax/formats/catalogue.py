@@ -2,13 +2,23 @@
 
 import re
 from types import MappingProxyType
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from gfjax.errors import GfjaxError, located, unknown
 from gfjax.formats.format import Format
 
-FormatLike = Format | str | np.dtype | type
+
+@runtime_checkable
+class HasFormat(Protocol):
+    """Such as a `Quantizer`."""
+
+    @property
+    def format(self) -> Format: ...
+
+
+FormatLike = Format | HasFormat | str | np.dtype | type
 
 _ROWS = {
     "gf4": Format(1, 2, specials="finite"),
@@ -67,7 +77,8 @@ def get_format(fmt: FormatLike) -> Format:
     >>> gf.get_format("e4m3").largest, gf.get_format("float8_e4m3").largest
     (448.0, 240.0)
     """
-    fmt = getattr(fmt, "format", fmt) if not isinstance(fmt, str) else fmt  # a Quantizer
+    if isinstance(fmt, HasFormat) and isinstance(fmt.format, Format):
+        return fmt.format
     if isinstance(fmt, Format):
         return fmt
     if isinstance(fmt, np.dtype | type):

@@ -88,7 +88,7 @@ class Transformer(nnx.Module):
         return self.head(self.norm(x)).reshape(*tokens.shape, self.head.out_features)
 
     def multiply_adds(self) -> dict[str, tuple[int, str]]:
-        """For each matmul, its multiply-adds per token at full context, and its right operand's role."""
+        """Each matmul's multiply-adds per token at full context, and its right operand's role."""
         counts = {}
         for path, layer in layers_of(self).items():
             if isinstance(layer, Linear):

@@ -54,7 +54,7 @@ class Embed(Layer, nnx.Embed):
 
 class _Norm(Layer):
     def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-        normalise = super().__call__  # type: ignore[misc]
+        normalise = super().__call__
         if self.rounders is None:
             return normalise(x, *args, **kwargs)
         return self.round_output(normalise(as_floats(x), *args, **kwargs))

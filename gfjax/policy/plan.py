@@ -144,7 +144,7 @@ def _check_fit(policy: Policy, depths: dict[str, float], blocks: int) -> None:
         )
     for rule in policy.rules:
         matched = [depth for path, depth in depths.items() if rule.matches(path)]
-        if rule.optional or rule.layers == "*":
+        if rule.optional:
             continue
         if not matched:
             names = dict.fromkeys(name for path in depths for name in lineage(path))

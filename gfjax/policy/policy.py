@@ -45,7 +45,7 @@ class Rule:
         precision: A `Precision` or a bare format.
         depth: (start, end), where block i of n has depth i / n.
         time: (start, end), where time is step / steps.
-        optional: Allows a glob that matches no layer.
+        optional: Allows a rule whose glob and depth cover no layer.
 
     Both ranges are half-open, but one that ends at 1 includes 1.
 
@@ -126,7 +126,12 @@ class Policy:
         >>> print(gf.Policy.golden().precision("blocks.2", depth=0.4))
         gf16
         """
-        return cls(*(Rule("*", name, depth=(start, end)) for start, end, name in GOLDEN_SCHEDULE))
+        return cls(
+            *(
+                Rule("*", name, depth=(start, end), optional=True)
+                for start, end, name in GOLDEN_SCHEDULE
+            )
+        )
 
     @classmethod
     def per_block(cls, precisions: Sequence[PrecisionLike]) -> "Policy":

@@ -153,7 +153,7 @@ def load_policy(path: Path, open_files: tuple[Path, ...] = ()) -> Policy:
     data = read_yaml(path)
     syntax = Syntax(folder=path.parent, open_files=(*open_files, path.resolve()))
     with located(path):
-        if not isinstance(data, Mapping) or not data.keys() & {"schema", "formats", "policy"}:
+        if not isinstance(data, dict) or not data.keys() & {"schema", "formats", "policy"}:
             return syntax.policy(data)
         if (schema := data.pop("schema", POLICY_SCHEMA)) != POLICY_SCHEMA:
             raise GfjaxError(

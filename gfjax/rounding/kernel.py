@@ -29,8 +29,12 @@ def round_bits(
     keep = jnp.minimum((normal >> 23) + grid.knee, grid.keep)
     code = normal + grid.skew if kernel.deep else normal
     odd = to_bits(unsigned((code | grid.odd) << keep) >> 31)
+    rest = None if tail is None else jnp.where(size < lifted, 0, tail)
     if kernel.deep:  # a subnormal float32 has its leading one further right
-        keep = jnp.minimum(keep + jnp.maximum(1 - (normal >> 23), 0), 31)
+        keep += jnp.maximum(1 - (normal >> 23), 0)
+        if rest is not None:  # just below a flushing format's range, a step may be half a float32's
+            rest = jnp.where(keep > 31, (rest << 1) * (rest >> 31), rest)
+        keep = jnp.minimum(keep, 31)
     dropped = lax.shift_right_logical(jnp.int32(MAGNITUDE), keep)
 
     def beyond(limit: jax.Array, limit_tail: jax.Array) -> jax.Array:
@@ -40,7 +44,6 @@ def round_bits(
 
     nonzero = beyond(grid.zero_limit, grid.zero_tail)
     overflows = beyond(grid.finite_limit, grid.finite_tail)
-    rest = None if tail is None else jnp.where(size < lifted, 0, tail)
     sticky = 0 if rest is None else (rest != 0).astype(jnp.int32)
 
     if kernel.mode == "nearest":

@@ -52,7 +52,7 @@ class Quantizer:
         overflow: str | None = None,
         gradient: str | None = None,
     ) -> None:
-        fmt = format.format if isinstance(format, Quantizer) else get_format(format)
+        fmt = get_format(format)
         given = {"rounding": rounding, "overflow": overflow, "gradient": gradient}
         options = format.options if isinstance(format, Quantizer) else _defaults(fmt)
         options |= {name: value for name, value in given.items() if value is not None}

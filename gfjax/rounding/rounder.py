@@ -100,7 +100,8 @@ def with_key(tree: Tree, key: jax.Array | None) -> Tree:
     if key is None:
         raise GfjaxError("stochastic rounding needs a key; pass key=jax.random.key(0), say")
     seeds = to_bits(jax.random.bits(key, (len(rounders), 2), jnp.uint32))
-    return structure.unflatten(
+    seeded = [
         Rounder(jnp.concatenate([r.words[:_SEED], seeds[i]]), r.kernels) if r.stochastic else r
         for i, r in enumerate(rounders)
-    )
+    ]
+    return jax.tree.unflatten(structure, seeded)

@@ -136,9 +136,9 @@ def _arms(given: Any, syntax: Syntax, model: Model, train: Train) -> dict[str, A
         own = train
         if isinstance(arm, dict) and arm.keys() & {"policy", "train"}:
             with located(f"arms.{name}"):
+                check_keys(arm, ("policy", "train"))
                 if "policy" not in arm:
                     raise GfjaxError("with `train`, write {policy: gf16, train: {lr: 5e-4}}")
-                check_keys(arm, ("policy", "train"))
             changes = arm.get("train") or {}
             merged = train.model_dump() | changes if isinstance(changes, dict) else changes
             arm, own = arm["policy"], read_section(Train, merged, f"arms.{name}.train")

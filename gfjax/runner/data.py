@@ -36,6 +36,7 @@ class Corpus:
 def load_corpus(data: Data, context: int) -> Corpus:
     name = data.url or data.path or "the built-in corpus"
     split: int | None = None
+    alphabet: str | None
     if data.path is None and data.url is None:
         training, held_out = builtin_text(data.val_fraction)
         (tokens, alphabet), split = _characters(training + held_out), len(training)

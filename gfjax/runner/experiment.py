@@ -128,7 +128,7 @@ def _train_missing(
                     seed,
                     initial_params(seed),
                     checkpoints,
-                    lambda step, loss: advance(step, f"loss {loss:.3f}"),  # noqa: B023
+                    lambda step, loss: advance(step, f"loss {loss:.3f}"),
                 )
             own = config | {"seeds": [seed], "arms": {name: config["arms"][name]}}
             record = {"config": own, "data": corpus.facts, **environment(), **outcome}

@@ -112,7 +112,7 @@ def _differences(figure: Figure, results: Results) -> None:
 
 def _curves(figure: Figure, results: Results, rows: list[MetricRow]) -> None:
     panels = {"train_loss": "Training loss", "val_loss": "Validation loss"}
-    lines = []
+    lines: list[Any] = []
     for axes, (column, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         curves: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for row in rows:

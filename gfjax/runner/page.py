@@ -44,10 +44,9 @@ def _layer_map(experiment: Experiment) -> dict[str, Any]:
         bands = []
         for phase, (start, end) in enumerate(arm.plan.spans):
             stretches = []
-            for label, group in itertools.groupby(
-                arm.plan.layers.items(), lambda item: str(item[1][phase])
-            ):  # noqa: B023
-                paths = [path for path, _ in group]
+            labels = {path: str(row[phase]) for path, row in arm.plan.layers.items()}
+            for label, group in itertools.groupby(labels, labels.__getitem__):
+                paths = list(group)
                 fill = fills.setdefault(label, _fill(len(fills)))
                 stretches.append({"label": label, "fill": fill, "paths": paths})
             bands.append({"start": start, "end": end, "stretches": stretches})

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import statistics
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -102,7 +103,7 @@ def metric_rows(experiment: Experiment, records: Records) -> list[MetricRow]:
                 continue
             losses, val = run["train_losses"], dict(run["val_losses"])
             steps = sorted({*range(0, len(losses), train.log_every), len(losses), *val})
-            for last, step in zip(steps, steps[1:], strict=False):
+            for last, step in itertools.pairwise(steps):
                 mean = statistics.fmean(losses[last:step])
                 rows.append(
                     MetricRow(name, seed, step, mean, val.get(step), train.learning_rate(step - 1))

@@ -65,7 +65,7 @@ def _forward(
 
 
 def _seeded(precisions: Precisions, seed: Any, stream: int, count: Any) -> Precisions:
-    """Noise depends on the seed, on its use (0 to train, 1 to evaluate) and on the step or batch."""
+    """Noise depends on the seed, its use (0 to train, 1 to evaluate) and the step or batch."""
     if not any(
         r is not None and r.stochastic for layer in (precisions or {}).values() for r in layer
     ):

@@ -20,10 +20,8 @@ def finding(baseline: str, arms: dict[str, dict[str, Any]]) -> str:
     sentences = []
     for name, arm in others.items():
         if arm["verdict"] in ("worse", "better"):
-            size = abs(arm["delta"]["mean"])
-            sentences.append(
-                f"{name} is {arm['verdict']} than {baseline} by {size:.2g} nats per token."
-            )
+            gap = f"{abs(arm['delta']['mean']):.2g} nats per token"
+            sentences.append(f"{name} is {arm['verdict']} than {baseline} by {gap}.")
     for name, arm in arms.items():
         if arm["status"] == "diverged":
             failed, total = sum(map(bool, arm["diverged_at"])), len(arm["diverged_at"])
@@ -54,7 +52,11 @@ def _cell(value: float | None, pattern: str) -> str:
 
 def table_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
     """A row for each arm, under `COLUMNS`."""
-    rows = []
+    # Enough places to show the narrowest interval, which may span a few millionths.
+    sizes = [max(abs(v or 0) for v in arm["delta"].values()) for arm in results["arms"].values()]
+    finest = min(filter(None, sizes), default=1)
+    signed = f"+.{next((n for n in (4, 5) if finest >= 10 ** (1 - n)), 6)}f"
+    rows: list[tuple[str, ...]] = []
     for name, arm in results["arms"].items():
         is_baseline = name == results["baseline"]
         mean, low, high = (
@@ -65,16 +67,6 @@ def table_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
             verdict = f"diverged at step {_first_divergence(arm)}"
         elif arm["status"] == "incomplete":
             verdict = "incomplete" if verdict == "–" else f"{verdict}, incomplete"
-        # Enough places to show the interval's width, which may be a few millionths.
-        places = next(
-            (
-                n
-                for n in range(4, 8)
-                if max(abs(v or 0) for v in (mean, low, high)) >= 10 ** (1 - n)
-            ),
-            4,
-        )
-        signed = f"+.{places}f"
         rows.append(
             (
                 name,

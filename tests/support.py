@@ -1,0 +1,132 @@
+"""Helpers that several test folders share."""
+
+import logging
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+import gfjax as gf
+from gfjax.formats import CATALOGUE
+
+ROOT = Path(__file__).parents[1]
+DETERMINISTIC = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd")
+MODES = (*DETERMINISTIC, "stochastic")
+
+# The catalogue, and a format for each corner of the kernel.
+FORMATS = [
+    *CATALOGUE.values(),
+    *map(gf.get_format, ("e2m0", "e5m0", "e8m0", "e8m1", "e8m22", "e7m23", "e2m23", "e7m8")),
+    gf.Format(6, 9, bias=35, subnormals="flush"),
+    gf.Format(8, 7, subnormals="flush"),
+    gf.Format(8, 23, subnormals="flush"),
+    gf.Format(8, 7, subnormals="none"),
+    gf.Format(8, 7, bias=128, specials="fnuz"),
+    gf.Format(8, 3, bias=147),
+    gf.Format(8, 0, bias=150),
+    gf.Format(7, 10, bias=120),
+    gf.Format(7, 5, bias=100),
+    gf.Format(5, 0, bias=16),
+    gf.Format(4, 0, subnormals="flush", specials="nan"),
+    gf.Format(4, 0, bias=6, subnormals="none", specials="fnuz"),
+    gf.Format(1, 0, specials="finite"),
+    gf.Format(3, 2, bias=-40, subnormals="none", specials="finite"),
+    gf.Format(3, 2, bias=145, subnormals="flush"),
+    gf.Format(4, 3, bias=-113),
+]
+
+
+def outside_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not ours to ship, and is not in ../shared/data")
+    return path
+
+
+def float32(*bits):
+    return np.array(bits, np.uint32).view(np.float32)
+
+
+def assert_same_bits(actual, expected, inputs=None):
+    """Signs of zero count. NaNs are one class."""
+    actual = np.asarray(actual)
+    with np.errstate(invalid="ignore"):
+        expected = np.asarray(expected).astype(actual.dtype)
+    assert actual.shape == expected.shape
+    as_integers = f"u{actual.dtype.itemsize}"
+    same = actual.view(as_integers) == expected.view(as_integers)
+    wrong = np.flatnonzero(~(same | (np.isnan(actual) & np.isnan(expected))))
+    shown = [a for a in (inputs, actual, expected) if a is not None]
+    assert not wrong.size, [[float(np.ravel(a)[i]).hex() for a in shown] for i in wrong[:5]]
+
+
+def hard_inputs(fmt, dtype=np.float32, count=1024):
+    """Values of the format and the ties between them, each with its neighbours in `dtype`."""
+    rng = np.random.default_rng(fmt.bits)
+    top, binade = fmt.largest_code, 2**fmt.man_bits
+    codes = [0, 1, 2, binade - 1, binade, binade + 1, 2 * binade - 1, top - 1, top]
+    codes = np.clip([*codes, *rng.integers(0, top + 1, 12)], 0, top - 1)
+    low, high = (
+        np.array([gf.testing.decode_exact(int(c), fmt) for c in codes + i]) for i in (0, 1)
+    )
+    near_zero = fmt.smallest * np.array([0.25, 0.5, 0.75, *(1 - fmt.eps / 2.0 ** np.arange(4))])
+    near_top = fmt.largest + fmt.eps * 2.0**fmt.max_exponent * np.array([0.25, 0.5, 1, 1.5])
+    edges = [2.0**-150, 2.0**-149, 2.0**-127, 2.0**-126, float(np.finfo(np.float32).max), 2.0**128]
+    spread = 2.0 ** rng.uniform(np.log2(fmt.smallest) - 3, np.log2(fmt.largest) + 1, 40)
+    with np.errstate(over="ignore", under="ignore"):
+        x = np.concatenate([low, high, (low + high) / 2, near_zero, near_top, edges, spread])
+        x = np.concatenate([x, [1e300, 1e-300]]).astype(dtype)
+        x = np.concatenate([x, np.nextafter(x, dtype(0)), np.nextafter(x, dtype(np.inf))])
+    x = np.concatenate([x, np.array([np.inf, np.nan], dtype)])
+    x = np.concatenate([x, -x])
+    assert len(x) <= count
+    # One length for every format, so that one compilation serves them all.
+    filler = rng.integers(0, 2**32, count - len(x), np.uint32).view(np.float32)
+    return np.concatenate([x, np.where(np.isnan(filler), 0, filler).astype(dtype)])
+
+
+def exact(x, fmt, **options):
+    """The rational reference, over an array."""
+    x = np.asarray(x)
+    values = [gf.testing.round_exact(float(v), fmt, **options) for v in x.ravel()]
+    return np.array(values).reshape(x.shape)
+
+
+def on_grid(x, fmt):
+    values = np.unique(np.asarray(x))
+    return np.array_equal(exact(values, fmt), values)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def equations(jaxpr):
+    """Every equation, nested ones included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jax.tree.leaves(eqn.params):
+            if isinstance(inner, ClosedJaxpr | Jaxpr):
+                yield from equations(inner)
+
+
+@contextmanager
+def compilations():
+    """Yields a list that fills with the names of the functions that XLA compiles."""
+    names = []
+
+    class Listener(logging.Handler):
+        def emit(self, record):
+            if record.getMessage().startswith("Compiling "):
+                names.append(record.getMessage().split()[1])
+
+    logger, listener = logging.getLogger("jax"), Listener()
+    logger.addHandler(listener)
+    try:
+        with jax.log_compiles():
+            yield names
+    finally:
+        logger.removeHandler(listener)

@@ -1,0 +1,98 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+import gfjax as gf
+from tests.support import assert_same_bits, equations, exact, normal
+
+X, Y = normal(0, 3, 8), normal(1, 3, 8)
+
+
+def turned(x, positions=(0, 1, 2)):
+    """RoPE as a product of complex numbers."""
+    z = (x[:, :4] + 1j * x[:, 4:]) * np.exp(1j * np.outer(positions, 1e4 ** -(np.arange(4) / 4)))
+    return np.concatenate([z.real, z.imag], -1)
+
+
+CASES = {
+    "gelu": ((X,), lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))),
+    "softmax": ((X,), lambda x: special.softmax(x, -1)),
+    "rope": ((X,), turned),
+    "add": ((X, Y), np.add),
+    "scale": ((0.3, X), np.multiply),
+    "axpy": ((0.3, X, Y), lambda a, x, y: a * x + y),
+    "dot": ((X, Y), lambda x, y: (x * y).sum(-1)),
+    "squared_l2": ((X, Y), lambda x, y: ((x - y) ** 2).sum(-1)),
+}
+
+
+@pytest.mark.parametrize("name", gf.ops.__all__)
+def test_without_a_precision_it_is_the_plain_function(name):
+    (inputs, expected), function = CASES[name], getattr(gf.ops, name)
+    np.testing.assert_allclose(function(*inputs), expected(*inputs), rtol=2e-5, atol=1e-6)
+    assert not any(
+        "gfjax" in e.primitive.name for e in equations(jax.make_jaxpr(function)(*inputs))
+    )
+
+
+@pytest.mark.parametrize("name", gf.ops.__all__)
+def test_complex_input_gives_the_derivative(name):
+    (inputs, _), function = CASES[name], getattr(gf.ops, name)
+    with jax.enable_x64():
+        inputs = [jnp.asarray(x, float) for x in inputs]
+        tangent = jax.jvp(function, inputs, inputs)[1]
+        stepped = function(*(x.astype(complex) * (1 + 1e-30j) for x in inputs))
+        np.testing.assert_allclose(stepped.imag / 1e-30, tangent, rtol=1e-10, atol=1e-14)
+
+
+@pytest.mark.parametrize("name", gf.ops.__all__)
+def test_outputs_rounds_the_result_and_its_cotangent(name):
+    (inputs, _), function = CASES[name], getattr(gf.ops, name)
+    plain, plain_back = jax.vjp(function, *inputs)
+    low, low_back = jax.vjp(
+        lambda *a: function(*a, precision=gf.Precision(outputs="e5m2")), *inputs
+    )
+    assert_same_bits(low, exact(plain, "e5m2"))
+    g = normal(2, *plain.shape)
+    np.testing.assert_allclose(
+        low_back(g)[-1], plain_back(exact(g, "e5m2").astype("f4"))[-1], rtol=1e-6
+    )
+
+
+def test_products_round_their_operands_by_role():
+    p = gf.Precision(activations="e2m3", weights="e2m1")
+    x, y = exact(X, "e2m3"), exact(Y, "e2m1")
+    np.testing.assert_array_equal(gf.ops.dot(X, Y, precision=p), (x * y).sum(-1))
+    np.testing.assert_array_equal(gf.ops.squared_l2(X, precision=p), (x * x).sum(-1))
+
+
+def test_rope_takes_positions_and_does_not_round_them():
+    positions = np.array([1001, 7, 4099])
+    for rope in (gf.ops.rope, jax.jit(gf.ops.rope)):
+        np.testing.assert_allclose(rope(X, positions), turned(X, positions), atol=1e-4)
+    assert_same_bits(
+        gf.ops.rope(X, positions, precision="e5m2"), exact(gf.ops.rope(X, positions), "e5m2")
+    )
+    with pytest.raises(ValueError, match="must be even"):
+        gf.ops.rope(X[:, :3])
+
+
+@pytest.mark.parametrize(
+    "fmt", ["e4m3", "e2m1", "gf8", gf.Quantizer("e2m1", rounding="up")], ids=str
+)
+def test_masked_weights_are_exactly_zero_in_a_format_with_no_inf(fmt):
+    mask = np.tri(3, 8, -1, dtype=bool)  # the first row is masked throughout
+    scores = np.where(mask, X - 1e4, np.nan)
+    weights, pull_back = jax.vjp(lambda x: gf.ops.softmax(x, mask=mask, precision=fmt), scores)
+    gradient = np.asarray(pull_back(np.where(mask, Y, np.nan))[0])
+    assert not np.asarray(weights)[~mask].any()
+    assert weights[1, 0] == 1
+    assert np.isfinite(gradient).all()
+    assert not gradient[~mask].any()
+
+
+def test_softmax_does_not_hide_scores_that_overflowed():
+    for row in ([np.inf, 0], [-np.inf, -np.inf], [np.nan, 0]):
+        assert np.isnan(gf.ops.softmax(np.float32(row), mask=np.array([True, True]))).any()
