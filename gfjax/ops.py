@@ -36,10 +36,12 @@ def _rounders(precision: Given, key: Key) -> Rounders:
     return with_key(rounders_of(as_precision(precision)), key)
 
 
-def _apply(function: Callable[..., Any], inputs: tuple[Any, ...], p: Given, key: Key) -> jax.Array:
+def _apply(
+    function: Callable[..., Any], inputs: tuple[Any, ...], p: Given, key: Key, fused: bool = True
+) -> jax.Array:
     if p is None:
         return function(*map(jnp.asarray, inputs))
-    return round_both(function(*map(as_floats, inputs)), _rounders(p, key).outputs)
+    return round_both(function(*map(as_floats, inputs)), _rounders(p, key).outputs, fused=fused)
 
 
 def dot(x: ArrayLike, y: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array:
@@ -137,7 +139,9 @@ def rope(
     if positions is None and len(shape) < 2:
         raise GfjaxError("rope needs an array [..., time, N], or the position of a single vector")
     places = np.arange(shape[-2]) if positions is None else positions
-    return _apply(functools.partial(_rope, positions=places, base=base), (x,), precision, key)
+    return _apply(
+        functools.partial(_rope, positions=places, base=base), (x,), precision, key, fused=False
+    )
 
 
 def _rope(x: jax.Array, positions: Any, base: float) -> jax.Array:
@@ -169,7 +173,9 @@ def softmax(
     >>> gf.ops.softmax(jnp.zeros(3), mask=mask, precision="e2m1").tolist()
     [0.5, 0.5, 0.0]
     """
-    return _apply(functools.partial(_softmax, axis=axis, mask=mask), (x,), precision, key)
+    return _apply(
+        functools.partial(_softmax, axis=axis, mask=mask), (x,), precision, key, fused=False
+    )
 
 
 def _softmax(x: jax.Array, axis: int, mask: Any) -> jax.Array:

@@ -148,13 +148,15 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *words: Any, spec: Dot) -> li
     side = 0 if ad.is_undefined_primal(lhs) else 1
     linear, other = (rhs, lhs) if side else (lhs, rhs)
     rounders = spec.rounders.unflatten(words)
-    sharding = linear.aval.sharding
+    # An operand that came from the host has no mesh of its own.
+    mesh = jax.typeof(cotangent).sharding.mesh
+    sharding = NamedSharding(mesh, linear.aval.sharding.spec) if mesh.explicit_axes else None
     backward = Dot(
         spec.out,
         spec.labels(1 - side),
         spec.labels(side),
         mapped_words=spec.mapped_words,
-        out_sharding=sharding if sharding.mesh.explicit_axes else None,
+        out_sharding=sharding,
     )
     # Streams 0 to 3 are left to the layer; each operand here gets one of its own.
     fresh = DotRounders(

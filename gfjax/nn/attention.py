@@ -36,6 +36,8 @@ class Op(Layer):
 class Product(Layer):
     """A matmul of two activations, times a constant."""
 
+    _fused = False
+
     def __init__(self, subscripts: str, factor: float = 1.0) -> None:
         super().__init__()
         self.subscripts = subscripts
@@ -94,6 +96,7 @@ class Attention(nnx.Module):
         self.heads = heads
         self.norm = LayerNorm(width, use_bias=use_bias, rngs=rngs)
         self.qkv = Linear(width, 3 * width, use_bias=use_bias, kernel_init=first, rngs=rngs)
+        self.qkv._fused = False
         self.rope = Op(ops.rope)
         self.scores = Product("bhqd,bhkd->bhqk", (width // heads) ** -0.5)
         self.softmax = Op(ops.softmax)

@@ -47,6 +47,8 @@ class Birth:
 class Layer(nnx.Module):
     """A module with a precision of its own. Until it gets one, it rounds nothing."""
 
+    _fused = True  # False where transposes surround its result: see `Site`
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._birth = Birth()
@@ -60,7 +62,7 @@ class Layer(nnx.Module):
         """Applies the `outputs` role. A layer's second result takes stream 2."""
         if self.rounders is None or self.rounders.outputs is None:
             return y
-        return round_both(y, self.rounders.outputs.fork(stream))
+        return round_both(y, self.rounders.outputs.fork(stream), fused=self._fused)
 
     def add_residual(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """x + y, where y is this layer's result, rounded as that is."""

@@ -2,13 +2,10 @@
 
 `gfjax_round` rounds a value and passes tangents through. `gfjax_round_cotangent` is the
 identity, and its transpose is `gfjax_round`. Both take a `Rounder`'s words as an operand.
-
-`mapped` has an entry for each `vmap` axis, which lead the array: whether the words have that
-axis too. Each example is rounded as if alone, with the noise of its own elements' places.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,25 +18,36 @@ from gfjax.rounding.bits import to_bits, to_float
 from gfjax.rounding.grid import Kernel
 from gfjax.rounding.rounder import Rounder
 
-Kernels = tuple[Kernel, ...]
 Mapped = tuple[bool, ...]
 
 
-def round_value(x: jax.Array, rounder: Rounder | None) -> jax.Array:
+class Site(NamedTuple):
+    """The static part of a rounding."""
+
+    kernels: tuple[Kernel, ...]
+    fused: bool  # its neighbours are elementwise, so on a CPU it may share their loop
+    # An entry for each `vmap` axis, which lead the array: whether the words have that axis too.
+    # Each example is rounded as if alone, with the noise of its own elements' places.
+    mapped: Mapped = ()
+
+
+def round_value(x: jax.Array, rounder: Rounder | None, *, fused: bool = False) -> jax.Array:
     """Rounds a float32 or float64 array. No rounder, no rounding."""
-    return x if rounder is None else _bind(round_p, x, rounder.words, rounder.kernels, ())
+    return x if rounder is None else _bind(round_p, x, rounder.words, Site(rounder.kernels, fused))
 
 
-def round_cotangent(x: jax.Array, rounder: Rounder | None) -> jax.Array:
+def round_cotangent(x: jax.Array, rounder: Rounder | None, *, fused: bool = False) -> jax.Array:
     """Returns x, and rounds the cotangent that comes back to it."""
-    return x if rounder is None else _bind(cotangent_p, x, rounder.words, rounder.kernels, ())
+    if rounder is None:
+        return x
+    return _bind(cotangent_p, x, rounder.words, Site(rounder.kernels, fused))
 
 
-def round_both(x: jax.Array, rounder: Rounder | None) -> jax.Array:
+def round_both(x: jax.Array, rounder: Rounder | None, *, fused: bool = False) -> jax.Array:
     """Rounds x, and the cotangent that comes back to the result."""
     if rounder is None:
         return x
-    return round_cotangent(round_value(x, rounder), rounder.fork(1))
+    return round_cotangent(round_value(x, rounder, fused=fused), rounder.fork(1), fused=fused)
 
 
 def pass_tangent(x: jax.Array, tangent: jax.Array, rounder: Rounder) -> jax.Array:
@@ -57,15 +65,15 @@ def map_examples(function: Any, mapped: Mapped, arrays: int = 1) -> Any:
     return function
 
 
-def _bind(primitive: Primitive, x: Any, words: Any, kernels: Kernels, mapped: Mapped) -> jax.Array:
-    return primitive.bind(*vary_together(x, words), kernels=kernels, mapped=mapped)
+def _bind(primitive: Primitive, x: Any, words: Any, site: Site) -> jax.Array:
+    return primitive.bind(*vary_together(x, words), site=site)
 
 
-def _round(x: jax.Array, words: jax.Array, *, kernels: Kernels, mapped: Mapped) -> jax.Array:
-    return map_examples(lambda x, rounder: rounder.apply(x), mapped)(x, Rounder(words, kernels))
+def _round(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
+    return map_examples(lambda x, r: r.apply(x), site.mapped)(x, Rounder(words, site.kernels))
 
 
-def _round_on_cpu(x: jax.Array, words: jax.Array, *, kernels: Kernels, mapped: Mapped) -> jax.Array:
+def _round_on_cpu(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
     """The same, fenced against two habits of XLA's CPU backend.
 
     It fuses roundings with reshapes into loops that it cannot vectorise. A conditional stops
@@ -73,52 +81,55 @@ def _round_on_cpu(x: jax.Array, words: jax.Array, *, kernels: Kernels, mapped: M
     It also recomputes cheap operations for each user, which along a residual stream costs the
     square of the depth. It will not recompute a division, and LLVM later removes this one.
     """
-    if x.dtype != jnp.float32 or any(mapped):
-        return _round(x, words, kernels=kernels, mapped=mapped)
+    if x.dtype != jnp.float32 or any(site.mapped):
+        return _round(x, words, site=site)
 
     def round_once(x: jax.Array) -> jax.Array:
-        bits = to_bits(_round(x, words, kernels=kernels, mapped=mapped))
+        bits = to_bits(_round(x, words, site=site))
         return to_float(lax.div(bits, ((bits & 1) >> 1) + 1))
 
-    return lax.cond(Rounder(words, kernels).keeps_float32, lambda x: x, round_once, x)
+    if site.fused:
+        return round_once(x)
+    return lax.cond(Rounder(words, site.kernels).keeps_float32, lambda x: x, round_once, x)
 
 
-def _identity(x: jax.Array, words: jax.Array, *, kernels: Kernels, mapped: Mapped) -> jax.Array:
+def _identity(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
     return x
 
 
-def _round_jvp(tangent: Any, x: Any, words: Any, *, kernels: Kernels, mapped: Mapped) -> Any:
-    return map_examples(pass_tangent, mapped, 2)(x, tangent, Rounder(words, kernels))
+def _round_jvp(tangent: Any, x: Any, words: Any, *, site: Site) -> Any:
+    return map_examples(pass_tangent, site.mapped, 2)(x, tangent, Rounder(words, site.kernels))
 
 
-def _cotangent_jvp(tangent: Any, x: Any, words: Any, **params: Any) -> Any:
-    return _bind(cotangent_p, tangent, words, **params)
+def _cotangent_jvp(tangent: Any, x: Any, words: Any, *, site: Site) -> Any:
+    return _bind(cotangent_p, tangent, words, site)
 
 
-def _round_transpose(cotangent: Any, x: Any, words: Any, **params: Any) -> list[Any]:
+def _round_transpose(cotangent: Any, x: Any, words: Any, *, site: Site) -> list[Any]:
     return [cotangent, None]
 
 
-def _cotangent_transpose(cotangent: Any, x: Any, words: Any, **params: Any) -> list[Any]:
+def _cotangent_transpose(cotangent: Any, x: Any, words: Any, *, site: Site) -> list[Any]:
     if type(cotangent) is ad.Zero:
         return [None, None]
-    return [_bind(round_p, cotangent, words, **params), None]
+    return [_bind(round_p, cotangent, words, site), None]
 
 
 def _batch(
-    primitive: Primitive, axis: Any, operands: Any, dims: Any, *, kernels: Kernels, mapped: Mapped
+    primitive: Primitive, axis: Any, operands: Any, dims: Any, *, site: Site
 ) -> tuple[jax.Array, int | None]:
     (x, words), (x_dim, words_dim) = operands, dims
     if x_dim is None and words_dim is None:
-        return _bind(primitive, x, words, kernels, mapped), None
+        return _bind(primitive, x, words, site), None
     if words_dim is not None:
         words = jnp.moveaxis(words, words_dim, 0)
     x = batching.bdim_at_front(x, x_dim, axis.size, axis.explicit_mesh_axis)
-    return _bind(primitive, x, words, kernels, (words_dim is not None, *mapped)), 0
+    site = site._replace(mapped=(words_dim is not None, *site.mapped))
+    return _bind(primitive, x, words, site), 0
 
 
-round_p = define("gfjax_round", _round, ("kernels", "mapped"))
-cotangent_p = define("gfjax_round_cotangent", _identity, ("kernels", "mapped"))
+round_p = define("gfjax_round", _round, ("site",))
+cotangent_p = define("gfjax_round_cotangent", _identity, ("site",))
 mlir.register_lowering(round_p, mlir.lower_fun(_round_on_cpu, False), platform="cpu")
 
 for _primitive, _jvp, _transpose in (

@@ -21,6 +21,8 @@ from gfjax.runner.architecture import Architecture, Params
 from gfjax.runner.settings import Train
 
 MAX_STEPS_A_CALL = 25
+# LLVM keeps to 256 bits unless asked, even on a CPU that has 512. Other devices ignore it.
+_COMPILER = {"xla_cpu_prefer_vector_width": 512}
 Precisions = Mapping[str, Rounders] | None
 
 
@@ -74,7 +76,7 @@ def _seeded(precisions: Precisions, seed: Any, stream: int, count: Any) -> Preci
     return with_key(precisions, jax.random.fold_in(key, count))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1, compiler_options=_COMPILER)
 def train_step(
     architecture: Architecture,
     state: TrainState,
@@ -95,7 +97,8 @@ def train_step(
             lambda params: _forward(architecture, params, seeded, batches[i])[0].mean()
         )(state.params)
         optimizer = _optimizer(rates[i], settings)
-        updates, moments = optimizer.update(gradient, state.optimizer, state.params)
+        with jax.numpy_dtype_promotion("standard"):  # Adam raises its decays to an integer count
+            updates, moments = optimizer.update(gradient, state.optimizer, state.params)
         loss = jnp.where(jnp.isfinite(optax.tree.norm(gradient)), loss, jnp.nan)
         state = TrainState(optax.apply_updates(state.params, updates), moments, gradient)
         return i + 1, state, losses.at[i].set(loss)
@@ -117,7 +120,7 @@ def step_arguments(
     return _settings(train), padded, rates, np.int32(seed), np.int32(first), np.int32(len(batches))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=_COMPILER)
 def evaluate_batch(
     architecture: Architecture,
     params: Params,

@@ -33,7 +33,8 @@ def finding(baseline: str, arms: dict[str, dict[str, Any]]) -> str:
     if alike := [name for name, arm in others.items() if arm["verdict"] == "within noise"]:
         verb = "ends" if len(alike) == 1 else "end"
         sentences.append(
-            f"{_listed(alike)} {verb} within noise of {baseline}: these runs cannot tell them apart."
+            f"{_listed(alike)} {verb} within noise of {baseline}: "
+            "these runs cannot tell them apart."
         )
     lone = [n for n, a in others.items() if a["verdict"] is None and a["delta"]["mean"] is not None]
     if lone:

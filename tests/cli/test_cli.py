@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 
@@ -14,7 +13,7 @@ def gfjax(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def call(*arguments):
-        with pytest.raises(SystemExit) as stop, jax.numpy_dtype_promotion("standard"):
+        with pytest.raises(SystemExit) as stop:
             main(list(arguments))
         return stop.value.code, *capsys.readouterr()
 
@@ -28,7 +27,19 @@ def as_json(outcome):
 
 def test_formats_shows_bits_range_precision_and_golden_measures(gfjax):
     row = next(line for line in gfjax("formats")[1].splitlines() if line.startswith("gf16"))
-    assert row.split() == "gf16 16 6 9 31 1.82e-12 4.29e+09 3.0 0.667 92.1 ieee".split()
+    assert row.split() == [
+        "gf16",
+        "16",
+        "6",
+        "9",
+        "31",
+        "1.82e-12",
+        "4.29e+09",
+        "3.0",
+        "0.667",
+        "92.1",
+        "ieee",
+    ]
     found = as_json(gfjax("formats", "GF16", "e5m0", "--json"))["formats"]
     assert (found["gf16"]["largest"], found["e5m0"]["ratio"]) == (4290772992, None)
 

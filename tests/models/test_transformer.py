@@ -35,8 +35,8 @@ def loss_and_gradient(model):
 
 
 def test_layers_have_the_promised_names_in_running_order():
-    attn = [f"attn.{name}" for name in "norm qkv rope scores softmax mix out".split()]
-    mlp = [f"mlp.{name}" for name in "norm up gelu down".split()]
+    attn = [f"attn.{name}" for name in ["norm", "qkv", "rope", "scores", "softmax", "mix", "out"]]
+    mlp = [f"mlp.{name}" for name in ["norm", "up", "gelu", "down"]]
     blocks = [f"blocks.{i}.{name}" for i in range(2) for name in attn + mlp]
     assert list(layers_of(build())) == ["embed", *blocks, "norm", "head"]
 
@@ -107,13 +107,15 @@ def test_every_rounding_site_draws_its_own_noise(monkeypatch):
     seeds, noise = [], rounder.noise
 
     def watched(shape, seed):
-        seeds.append(tuple(seed.tolist()))
+        jax.debug.callback(lambda words: seeds.append(tuple(words.tolist())), seed)
         return noise(shape, seed)
 
     monkeypatch.setattr(rounder, "noise", watched)
     model = build(gf.Quantizer("gf16", rounding="stochastic"))
-    with jax.disable_jit():
-        loss_and_gradient(model)
+    jax.clear_caches()  # the kernel may have been traced with the unwatched noise
+    jax.block_until_ready(jax.jit(loss_and_gradient)(model))
+    jax.effects_barrier()
+    jax.clear_caches()
     results = len(layers_of(model)) + 2 * 3  # each block turns twice, and has two residual sums
     assert len(set(seeds)) == len(seeds) == 6 * MATMULS + 2 * results
 

@@ -78,9 +78,12 @@ def test_a_runs_id_changes_with_all_that_determines_it_and_nothing_else():
     same = ["train.checkpoint_every=7", "train.log_every=3", "arms={b: {compute: e6m9}}", "seeds=9"]
     assert {id_with(change) for change in same} == {id_with()}
     different = [
-        *(f"train.{key}=0.0002" for key in "lr min_lr weight_decay beta1 beta2 eps clip".split()),
-        *(f"train.{key}=3" for key in "steps batch warmup eval_every".split()),
-        *(f"model.{key}=8" for key in "layers width heads context".split()),
+        *(
+            f"train.{key}=0.0002"
+            for key in ["lr", "min_lr", "weight_decay", "beta1", "beta2", "eps", "clip"]
+        ),
+        *(f"train.{key}=3" for key in ["steps", "batch", "warmup", "eval_every"]),
+        *(f"model.{key}=8" for key in ["layers", "width", "heads", "context"]),
         *(
             f"arms.a={{format: gf16, {o}}}"
             for o in ("rounding: up", "overflow: saturate", "gradient: clipped")

@@ -35,18 +35,12 @@ ARMS = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _optax_promotes():
-    with jax.numpy_dtype_promotion("standard"):
-        yield
-
-
 def run(folder, arms, **changes):
     return gf.runner.run(BASE | {"arms": arms} | changes, out=folder, progress=False)
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, _optax_promotes):
+def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     with compilations() as compiled:
         results = run(folder, ARMS)
