@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run test lint exhaustive bench
+.PHONY: run test lint exhaustive peers bench
 
 run: .venv/has-base
 	$(BIN)/gfjax run quickstart
@@ -20,7 +20,10 @@ lint: .venv/has-dev
 exhaustive: .venv/has-dev
 	$(BIN)/pytest -q -m exhaustive
 
-bench: .venv/has-dev
+peers: .venv/has-peers
+	$(BIN)/pytest -q -m peers
+
+bench: .venv/has-peers
 	$(BIN)/python -m benchmarks
 
 $(BIN)/python:

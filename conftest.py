@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
 from hypothesis import settings
@@ -19,4 +20,4 @@ settings.load_profile("quick")
 def _names_for_examples(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):
         folder = request.getfixturevalue("tmp_path")
-        doctest_namespace.update(gf=gf, jax=jax, jnp=jnp, nnx=nnx, folder=folder)
+        doctest_namespace.update(gf=gf, jax=jax, jnp=jnp, nnx=nnx, optax=optax, folder=folder)

@@ -55,9 +55,13 @@ def rows() -> Iterator[Row]:
         "limit": in_place(jnp.negative, x),
         "nearest": in_place(nearest, x),
         "stochastic": in_place(stochastic, x, jax.random.key(0)),
+        "mxfp8": in_place(lambda x: gf.quantize(x, "mxfp8"), x),
+        "mxfp4": in_place(lambda x: gf.quantize(x, "mxfp4"), x),
     }
     t = race(candidates, rounds=101)
     yield versus("round to gf16", t["nearest"], "jnp.negative", t["limit"], 1.25, 1.05)
     yield versus("round, stochastic", t["stochastic"], "jnp.negative", t["limit"], 1.7, 1.2)
+    for name in ("mxfp8", "mxfp4"):
+        yield versus(f"round to {name}", t[name], "jnp.negative", t["limit"], 3, 1.5)
     t = race({"nearest": candidates["nearest"], "peer": in_place(peer, x)}, rounds=15)
     yield versus("round to gf16", t["nearest"], "gfloat", t["peer"], 20, 30, faster=True)

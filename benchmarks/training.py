@@ -7,10 +7,11 @@ import numpy as np
 
 import gfjax as gf
 from benchmarks.timing import Row, race, versus
-from gfjax.policy import Plan, PolicyLike
+from gfjax.policy import PolicyLike
 from gfjax.runner.architecture import Architecture
+from gfjax.runner.arm import Arm
 from gfjax.runner.settings import Model, Train
-from gfjax.runner.step import initial_state, step_arguments, train_step
+from gfjax.runner.step import Precisions, initial_state, step_arguments, train_step
 
 MODEL, VOCAB = Model(layers=4, width=128, heads=4, context=64), 65
 TRAIN = Train(steps=2000, batch=12).resolved()
@@ -20,13 +21,15 @@ STEPS_A_CALL = 5
 class Trainer:
     def __init__(self, policy: PolicyLike | None) -> None:
         self.architecture = Architecture.of(MODEL, VOCAB)
-        plan = policy and Plan.of(gf.Policy(policy), self.architecture.layers)
-        self.precisions = plan and jax.device_put(plan.rounders(0.0))
+        arm = Arm.of(gf.Policy(policy), self.architecture, TRAIN)
+        self.precisions = arm.precisions(0.0) if policy else Precisions(None, {})
         shape = (STEPS_A_CALL, TRAIN.batch, MODEL.context + 1)
         batches = list(np.random.default_rng(0).integers(0, VOCAB, shape))
         self.arguments = step_arguments(TRAIN, batches, seed=0, first=0)
-        self.state = initial_state(self.architecture.initial_params(0))
-        lowered = train_step.lower(self.architecture, self.state, self.precisions, *self.arguments)
+        self.state = initial_state(arm.method, self.architecture.initial_weights(0), {}, TRAIN, 0)
+        lowered = train_step.lower(
+            self.architecture, arm.method, self.state, self.precisions, *self.arguments
+        )
         self.step = lowered.compile()
 
     def __call__(self) -> jax.Array:

@@ -1,6 +1,7 @@
 """The one error type for a caller's mistake, and the helpers that word it."""
 
 import difflib
+import numbers
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -41,6 +42,14 @@ def unknown(kind: str, given: object, choices: Iterable[str], hint: str = "") ->
 def check_choice(kind: str, given: object, choices: tuple[str, ...]) -> None:
     if not isinstance(given, str) or given not in choices:
         raise unknown(kind, given, choices)
+
+
+def check_count(name: str, given: object, least: int = 1, most: int = 2**31 - 1) -> int:
+    whole = isinstance(given, numbers.Integral) and not isinstance(given, bool)
+    if not whole or not least <= int(given) <= most:  # type: ignore[call-overload]
+        limit = f"from {least} to {most}" if most < 2**31 - 1 else f"of at least {least}"
+        raise GfjaxError(f"{name} must be a whole number {limit}; got {given!r}")
+    return int(given)  # type: ignore[call-overload]
 
 
 @contextmanager

@@ -23,6 +23,14 @@ _MARKS = (
 )
 
 
+def bundled(folder: str = "") -> dict[str, Path]:
+    """The YAML files that ship in `configs/`, or in a folder of it, by name."""
+    package = Path(__file__).parent
+    # A wheel holds them inside the package, and a checkout beside it.
+    configs = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted((configs / folder).glob("*.yaml"))}
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns a failure to open `path` into an error that says what to do."""

@@ -1,8 +1,8 @@
 """Small operations with a `precision`. Without one they are plain `jax.numpy`, complex included.
 
-With one, the `outputs` role rounds the result and the cotangent that comes back to it. `dot` and
-`squared_l2` are products, so the matmul roles round their operands too. Stochastic rounding
-needs a `key`.
+With one, `outputs` rounds the result and the cotangent that comes back to it, `arithmetic` every
+intermediate result and its cotangent, and `accumulator` every sum. `dot` and `squared_l2` are
+products, so the matmul roles round their operands. Stochastic rounding needs a `key`.
 """
 
 import functools
@@ -18,11 +18,11 @@ from jax.typing import ArrayLike
 
 from gfjax.errors import GfjaxError
 from gfjax.linalg import contract
-from gfjax.policy import PrecisionLike, Rounders, as_precision
-from gfjax.policy.precision import rounders_of
+from gfjax.policy import PrecisionLike, Rounders
+from gfjax.policy.rounders import for_one_call
 from gfjax.rounding.inputs import as_floats
 from gfjax.rounding.primitives import round_both
-from gfjax.rounding.rounder import with_key
+from gfjax.transform import round_inside
 
 __all__ = ["add", "axpy", "dot", "gelu", "rope", "scale", "softmax", "squared_l2"]
 
@@ -31,17 +31,23 @@ Key = jax.Array | None
 
 
 def _rounders(precision: Given, key: Key) -> Rounders:
-    if isinstance(precision, Rounders):
-        return precision
-    return with_key(rounders_of(as_precision(precision)), key)
+    return precision if isinstance(precision, Rounders) else for_one_call(precision, key)
 
 
 def _apply(
-    function: Callable[..., Any], inputs: tuple[Any, ...], p: Given, key: Key, fused: bool = True
+    function: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    precision: Given,
+    key: Key,
+    *,
+    fused: bool = True,
+    **positions: Any,
 ) -> jax.Array:
-    if p is None:
-        return function(*map(jnp.asarray, inputs))
-    return round_both(function(*map(as_floats, inputs)), _rounders(p, key).outputs, fused=fused)
+    if precision is None:
+        return function(*map(jnp.asarray, inputs), **positions)
+    rounders = _rounders(precision, key)
+    y = round_inside(function, rounders, *map(as_floats, inputs), **positions)
+    return round_both(y, rounders.outputs, fused=fused)
 
 
 def dot(x: ArrayLike, y: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array:
@@ -69,8 +75,9 @@ def squared_l2(
     if precision is None:
         x = x if y is None else jnp.subtract(x, y)
         return dot(x, x)
-    x = x if y is None else as_floats(x) - as_floats(y)
-    return dot(x, x, precision=_rounders(precision, key).without_weights())
+    rounders = _rounders(precision, key)
+    x = x if y is None else round_inside(jnp.subtract, rounders, as_floats(x), as_floats(y))
+    return dot(x, x, precision=rounders.without_weights())
 
 
 def scale(alpha: ArrayLike, x: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array:
@@ -139,9 +146,10 @@ def rope(
     if positions is None and len(shape) < 2:
         raise GfjaxError("rope needs an array [..., time, N], or the position of a single vector")
     places = np.arange(shape[-2]) if positions is None else positions
-    return _apply(
-        functools.partial(_rope, positions=places, base=base), (x,), precision, key, fused=False
-    )
+    turn = functools.partial(_rope, base=base)
+    if isinstance(places, jax.core.Tracer):
+        return _apply(turn, (x,), precision, key, fused=False, positions=places)
+    return _apply(functools.partial(turn, positions=places), (x,), precision, key, fused=False)
 
 
 def _rope(x: jax.Array, positions: Any, base: float) -> jax.Array:

@@ -130,3 +130,18 @@ def compilations():
             yield names
     finally:
         logger.removeHandler(listener)
+
+
+def wide_blocks(count, length=32):
+    """Finite blocks over all of float32's range, with largest values on and beside each edge."""
+    rng = np.random.default_rng(count)
+    edges = np.array([1, 1.25, 1.5, 1.75, 1.875, 1.9375, 1.3], np.float32)
+    edges = np.concatenate(
+        [edges, np.nextafter(edges, np.float32(0)), np.nextafter(edges, np.float32(2))]
+    )
+    x = rng.uniform(-1, 1, (count, length)) * 2.0 ** -rng.integers(0, 12, (count, length))
+    x[:, ::3] = np.round(x[:, ::3] * 128) / 128  # many ties
+    x[:, 0] = np.resize(edges, count) * rng.choice([-1, 1], count)
+    return (x * 2.0 ** rng.permutation(np.linspace(-140, 126, count).round())[:, None]).astype(
+        np.float32
+    )

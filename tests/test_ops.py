@@ -96,3 +96,60 @@ def test_masked_weights_are_exactly_zero_in_a_format_with_no_inf(fmt):
 def test_softmax_does_not_hide_scores_that_overflowed():
     for row in ([np.inf, 0], [-np.inf, -np.inf], [np.nan, 0]):
         assert np.isnan(gf.ops.softmax(np.float32(row), mask=np.array([True, True]))).any()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_derivatives_match_complex_step_derivatives_to_float64_accuracy(name):
+    function = getattr(gf.ops, name)
+    with jax.enable_x64(True):
+        inputs = [jnp.float64(x) for x in CASES[name][0]]
+        for i, x in enumerate(inputs):
+
+            def partial(x, i=i):
+                return function(
+                    *(each.astype(x.dtype) for each in (*inputs[:i], x, *inputs[i + 1 :]))
+                )
+
+            direction = np.float64(normal(5, *x.shape))
+            expected = gf.testing.complex_step(partial, x, direction)
+            y, tangent = jax.jvp(partial, (x,), (jnp.asarray(direction),))
+            np.testing.assert_allclose(tangent, expected, rtol=1e-13, atol=1e-14)
+            (gradient,) = jax.vjp(partial, x)[1](y)
+            assert float((gradient * direction).sum()) == pytest.approx(
+                (expected * np.asarray(y)).sum(), rel=1e-12
+            )
+
+
+def test_arithmetic_rounds_every_step_of_gelu():
+    def r(x):
+        return exact(np.float32(x), "e5m4").astype(np.float32)
+
+    inner = r(np.float32(np.sqrt(2 / np.pi)) * r(X + r(np.float32(0.044715) * r(r(X * X) * X))))
+    expected = r(r(X / 2) * r(1 + r(np.tanh(inner))))
+    assert_same_bits(gf.ops.gelu(X, precision=gf.Precision(arithmetic="e5m4")), expected)
+
+
+def test_arithmetic_rounds_every_cotangent():
+    precision = gf.Precision(arithmetic="e5m2")
+    slopes = jax.grad(lambda x: (gf.ops.axpy(0.3, x, Y, precision=precision) * Y).sum())(X)
+    assert_same_bits(slopes, np.float32(0.3) * np.float32(exact(Y, "e5m2")))
+
+
+def test_rope_rounds_its_products_but_never_positions_or_angles():
+    positions, precision = jnp.array([1001, 2003, 30005]), gf.Precision(arithmetic="bf16")
+    for turn in (gf.ops.rope, jax.jit(gf.ops.rope, static_argnames="precision")):
+        y = turn(X, positions, precision=precision)
+        np.testing.assert_allclose(y, turned(X, positions), atol=0.03)
+        assert_same_bits(y, exact(y, "bf16"))
+
+
+@pytest.mark.parametrize("name", ["e4m3", "gf8"])
+def test_softmax_rounds_each_step_accumulates_its_sum_and_keeps_its_mask(name):
+    mask, precision = np.tri(3, 8, 3, dtype=bool), gf.Precision(arithmetic=name, accumulator="e5m2")
+    top = np.where(mask, X, -np.inf).max(1, keepdims=True)
+    weights = mask * exact(np.exp(exact(X - top, name)), name)
+    totals = exact([[gf.testing.dot_exact(row, np.ones(8), "e5m2")] for row in weights], name)
+    y, pullback = jax.vjp(lambda x: gf.ops.softmax(x, mask=mask, precision=precision), X)
+    assert_same_bits(y, exact(weights / totals, name))
+    (back,) = pullback(jnp.array(Y))
+    assert np.isfinite(back).all() and not back[~mask].any() and back[mask].any()

@@ -9,6 +9,7 @@ from gfjax.analysis.comparison import compare
 from gfjax.errors import GfjaxError
 from gfjax.formats import Format, golden_pct, phi_distance
 from gfjax.formats.golden import PHI
+from gfjax.formats.integer import Integer
 from gfjax.rounding import Quantizer, decode, encode, quantize
 from gfjax.rounding.inputs import to_odd_float
 
@@ -16,16 +17,27 @@ _CONSTANTS = {"pi": math.pi, "e": math.e, "phi": PHI, "inf": math.inf, "nan": ma
 _CONSTANTS["infinity"] = math.inf
 
 
-def describe_format(fmt: Format) -> dict[str, Any]:
-    return {
-        "name": fmt.name,
-        "bits": fmt.bits,
+def describe_format(quantizer: Quantizer) -> dict[str, Any]:
+    fmt, scale = quantizer.format, quantizer.scale
+    facts = {
+        "name": str(quantizer) if scale else fmt.name,
         **fmt.layout,
+        "bits": quantizer.bits_per_element(2**62)
+        if scale and scale.block != "tensor"
+        else fmt.bits,
+        "scale": scale and str(scale),
         "smallest": fmt.smallest,
-        "smallest_normal": fmt.smallest_normal,
         "largest": fmt.largest,
-        "eps": fmt.eps,
         "digits": (fmt.man_bits + 1) * math.log10(2),
+    }
+    if isinstance(fmt, Integer):
+        no_fields = dict.fromkeys(("exp_bits", "man_bits", "bias"))
+        return (
+            facts | no_fields | {"specials": "integer", "ratio": math.nan, "golden_pct": math.nan}
+        )
+    return facts | {
+        "smallest_normal": fmt.smallest_normal,
+        "eps": fmt.eps,
         "ratio": fmt.exp_bits / fmt.man_bits if fmt.man_bits else math.inf,
         "phi_distance": phi_distance(fmt.exp_bits, fmt.man_bits),
         "golden_pct": golden_pct(fmt.exp_bits, fmt.man_bits),
@@ -54,6 +66,10 @@ def explain_rounding(x: float, quantizer: Quantizer) -> dict[str, Any]:
     fmt = quantizer.format
     if quantizer.rounding == "stochastic":
         raise GfjaxError("stochastic rounding gives either neighbour; choose another rounding mode")
+    if quantizer.scale:
+        raise GfjaxError(
+            f"in {quantizer} a value depends on its block; for its elements, use {fmt}"
+        )
     value = float(quantize(x, quantizer))
     return _point(int(encode(x, quantizer)), fmt) | {
         "value": value,
@@ -71,7 +87,7 @@ def _point(code: int, fmt: Format) -> dict[str, Any]:
         "value": float(decode(code, fmt)),
         "code": code,
         "hex": f"0x{code:0{math.ceil(fmt.bits / 4)}X}",
-        "fields": " ".join(fields).strip(),
+        "fields": digits if isinstance(fmt, Integer) else " ".join(fields).strip(),
     }
 
 

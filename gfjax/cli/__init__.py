@@ -17,6 +17,7 @@ app.command()(numbers.formats)
 # A negative number looks like an option.
 app.command("round", context_settings={"ignore_unknown_options": True})(numbers.round_values)
 app.command()(numbers.compare)
+app.command()(numbers.vectors)
 
 
 def _print_version(asked: bool) -> None:
@@ -42,4 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="gfjax")
     except GfjaxError as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        print(f"error: {error.filename}: {error.strerror}; choose another path", file=sys.stderr)
         sys.exit(2)

@@ -1,5 +1,6 @@
 """`gfjax run`, `plan` and `report`. The runner is imported late, to keep `--help` quick."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +23,7 @@ def _print_results(results: dict[str, Any], as_json: bool) -> None:
         print(to_json(results))
         return
     print_table(COLUMNS, table_rows(results), left=(0, COLUMNS.index("verdict")))
-    print(f"\n{results['finding']}")
+    print("", results["finding"], *results["remarks"], sep="\n")
 
 
 def run(
@@ -41,12 +42,19 @@ def plan(config: Config, overrides: Overrides = None, as_json: JsonFlag = False)
     """Show each arm's format for each layer over time, without training."""
     from gfjax.runner.config import load_config
 
-    plans = {name: arm.plan for name, arm in load_config(config, overrides or ()).arms.items()}
+    arms = load_config(config, overrides or ()).arms
+    for name, arm in arms.items():
+        for warning in arm.plan.warnings():
+            print(f"warning: {name}: {warning}", file=sys.stderr)
     if as_json:
-        print(to_json({"schema": 1, "arms": {name: p.as_data() for name, p in plans.items()}}))
+        plans = {name: arm.plan.as_data() for name, arm in arms.items()}
+        train = {name: arm.train.model_dump(exclude_none=True) for name, arm in arms.items()}
+        print(to_json({"schema": 1, "arms": plans, "train": train}))
         return
     rows = [
-        ("" if i else name, *row) for name, p in plans.items() for i, row in enumerate(p.summary())
+        ("" if i else name, *row)
+        for name, arm in arms.items()
+        for i, row in enumerate(arm.summary())
     ]
     print_table(("arm", "layers", "time", "precision"), rows, left=range(4))
 

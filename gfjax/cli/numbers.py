@@ -1,4 +1,4 @@
-"""`gfjax formats`, `round` and `compare`."""
+"""`gfjax formats`, `round`, `compare` and `vectors`."""
 
 import dataclasses
 import math
@@ -13,15 +13,17 @@ from gfjax.cli.output import JsonFlag, print_table
 from gfjax.errors import GfjaxError
 from gfjax.files import read_array, to_json
 from gfjax.formats import CATALOGUE
+from gfjax.formats.catalogue import SCALED
+from gfjax.policy import Accumulator
 from gfjax.policy.syntax import Syntax
-from gfjax.policy.yaml import parse_yaml
+from gfjax.policy.yaml import parse_inline
 from gfjax.rounding import Quantizer
 
 _FORMAT_HELP = "A name such as gf16 or e7m8, or '{exp_bits: 6, man_bits: 9, bias: 35}'."
 
 
 def _quantizer(text: str) -> Quantizer:
-    return Syntax().quantizer(parse_yaml(text) if text.lstrip().startswith("{") else text)
+    return Syntax().quantizer(parse_inline(text))
 
 
 def _finite(value: float, pattern: str) -> str:
@@ -32,8 +34,13 @@ def formats(
     names: Annotated[list[str] | None, typer.Argument(help="Default: the catalogue.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List number formats: bits, range, precision, e/m ratio and golden percentage."""
-    found = [describe_format(_quantizer(name).format) for name in names or CATALOGUE]
+    """List number formats: bits, range, precision, e/m ratio and golden percentage.
+
+    A scaled format's bits include its scales. Its other figures are those of its elements.
+    """
+    found = [
+        describe_format(_quantizer(name)) for name in names or (*CATALOGUE, "int4", "int8", *SCALED)
+    ]
     if as_json:
         print(to_json({"schema": 1, "formats": {each["name"]: each for each in found}}))
         return
@@ -51,17 +58,21 @@ def formats(
     )
     rows = [
         (
-            *(str(each[key]) for key in ("name", "bits", "exp_bits", "man_bits", "bias")),
+            *(
+                "–" if each[key] is None else str(each[key])
+                for key in ("name", "bits", "exp_bits", "man_bits", "bias")
+            ),
             f"{each['smallest']:.3g}",
             format(each["largest"], ".6g" if each["largest"] < 1e6 else ".3g"),
             f"{each['digits']:.1f}",
             _finite(each["ratio"], ".3f"),
             _finite(each["golden_pct"], ".1f"),
             each["specials"],
+            each["scale"] or "",
         )
         for each in found
     ]
-    print_table((*columns, "specials"), rows, left=(0, len(columns)))
+    print_table((*columns, "specials", "scale"), rows, left=(0, len(columns), len(columns) + 1))
 
 
 def round_values(
@@ -109,3 +120,35 @@ def compare(
     except (TypeError, GfjaxError) as error:
         raise GfjaxError(f"{reference} against {actual}: {error}") from None
     print(to_json({"schema": 1, **dataclasses.asdict(result)}) if as_json else result)
+
+
+def vectors(
+    op: Annotated[str, typer.Option(help="round: from float32. mac: a · b + c, one step.")],
+    out: Annotated[Path, typer.Option(help="The folder to write to.")],
+    fmt: Annotated[str, typer.Option("--format", help=_FORMAT_HELP)] = "gf16",
+    accumulator: Annotated[
+        str | None, typer.Option(help="For mac: c's format, or '{format: gf20, product: gf16}'.")
+    ] = None,
+    rounding: Annotated[str | None, typer.Option(help="Of the result. Default: nearest.")] = None,
+    overflow: Annotated[str | None, typer.Option(help="nonfinite or saturate.")] = None,
+    count: Annotated[int, typer.Option(help="Random cases, after the directed ones.")] = 1000,
+    seed: Annotated[int, typer.Option(help="For the random cases.")] = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write hex test vectors that Verilog's $readmemh reads, with the exact answers."""
+    from gfjax.testing.vectors import write_vectors
+
+    quantizer = _quantizer(fmt)
+    adder = Syntax().accumulator(parse_inline(accumulator)) if accumulator else None
+    result = Quantizer(adder.format if adder else quantizer, rounding=rounding, overflow=overflow)
+    if adder:
+        adder = Accumulator(result, chunk=adder.chunk, product=adder.product)
+    manifest = write_vectors(out, op, quantizer if adder else result, adder, count=count, seed=seed)
+    if as_json:
+        print(to_json(manifest))
+        return
+    rows = [
+        (name, str(start), str(end - start)) for name, (start, end) in manifest["groups"].items()
+    ]
+    print_table(("cases", "from index", "count"), rows)
+    print(f"\nWrote {manifest['count']} lines to each of {', '.join(manifest['files'])} in {out}")

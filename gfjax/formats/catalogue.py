@@ -8,6 +8,7 @@ import numpy as np
 
 from gfjax.errors import GfjaxError, located, unknown
 from gfjax.formats.format import Format
+from gfjax.formats.integer import Integer
 
 
 @runtime_checkable
@@ -59,8 +60,26 @@ ALIASES = {
     "float6_e2m3fn": "e2m3",
     "float4_e2m1fn": "e2m1",
 }
-NAMES = (*CATALOGUE, *ALIASES)
-HINT = "`gfjax formats` lists the names; eXmY works too."
+INTEGERS = {
+    name: fmt.named(name)
+    for name, fmt in {
+        "int4": Integer(4),
+        "int8": Integer(8),
+        "mxint8_element": Integer(8, point=6, lopsided=True),
+    }.items()
+}
+# Names of quantizers: (the elements' format, the block, the scale's format).
+SCALED = {
+    "mxfp8": ("e4m3", 32, "e8m0"),
+    "mxfp8_e5m2": ("e5m2", 32, "e8m0"),
+    "mxfp6_e3m2": ("e3m2", 32, "e8m0"),
+    "mxfp6_e2m3": ("e2m3", 32, "e8m0"),
+    "mxfp4": ("e2m1", 32, "e8m0"),
+    "mxint8": ("mxint8_element", 32, "e8m0"),
+    "nvfp4": ("e2m1", 16, "e4m3"),
+}
+NAMES = (*CATALOGUE, *ALIASES, *INTEGERS, *SCALED)
+HINT = "`gfjax formats` lists the names; eXmY and intN work too."
 
 # Golden formats that exist on paper, so that their error can say why they are refused.
 _TOO_WIDE = {"gf24": (9, 14), "gf32": (12, 19)}
@@ -70,7 +89,8 @@ def get_format(fmt: FormatLike) -> Format:
     """The format with this name, in any letter case, or of this dtype.
 
     Beside the catalogue's names, `eXmY` is the IEEE-style format with X exponent and Y mantissa
-    bits, unless it is one of the five OCP names.
+    bits, unless it is one of the five OCP names, and `intN` holds ±(2^(N-1) - 1). The name of a
+    scaled quantizer, such as `mxfp4`, gives the format of its elements.
 
     >>> gf.get_format("GF16") == gf.Format(6, 9), gf.get_format("e7m8").bias
     (True, 63)
@@ -94,9 +114,11 @@ def get_format(fmt: FormatLike) -> Format:
 def find_format(name: str) -> Format | None:
     """The format with this name, or None if the name means nothing."""
     name = name.strip().lower()
-    name = ALIASES.get(name, name)
-    if name in CATALOGUE:
-        return CATALOGUE[name]
+    name = SCALED[name][0] if name in SCALED else ALIASES.get(name, name)
+    if known := CATALOGUE.get(name) or INTEGERS.get(name):
+        return known
+    if match := re.fullmatch(r"int([0-9]{1,3})", name):
+        return Integer(int(match[1])).named(f"int{int(match[1])}")
     match = re.fullmatch(r"e([0-9]{1,3})m([0-9]{1,3})", name)
     widths = (int(match[1]), int(match[2])) if match else _TOO_WIDE.get(name)
     with located(name):

@@ -128,6 +128,10 @@ class Format:
         return (self.largest_code >> self.man_bits) - self.bias
 
     @property
+    def signed_zero(self) -> bool:
+        return self.specials != "fnuz"
+
+    @property
     def sign_code(self) -> int:
         """The sign bit. The codes below it are the magnitudes, in increasing order."""
         return 1 << (self.bits - 1)

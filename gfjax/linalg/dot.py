@@ -7,101 +7,31 @@ share is one matmul with the sum over examples inside it.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gfjax.errors import GfjaxError
-from gfjax.rounding import Rounder
+from gfjax.linalg.lowering import lower
+from gfjax.linalg.spec import Dot, DotRounders
 from gfjax.rounding.binding import define, vary_together
-from gfjax.rounding.primitives import map_examples, pass_tangent
-
-Labels = tuple[int, ...]
-
-
-class DotRounders(NamedTuple):
-    lhs: Rounder | None
-    rhs: Rounder | None
-    cotangent: Rounder | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Dot:
-    """The static part of a product. Axes are labelled as in `einsum`, each in two places or three.
-
-    Negative labels come from `vmap`. They lead each array, the outermost first.
-    """
-
-    lhs: Labels
-    rhs: Labels
-    out: Labels
-    rounders: Any = None  # the tree structure of the DotRounders, whose leaves are operands
-    mapped_words: Labels = ()  # the vmap labels that those leaves have too
-    out_sharding: NamedSharding | None = None
-
-    def labels(self, side: int) -> Labels:
-        return self.rhs if side else self.lhs
+from gfjax.rounding.primitives import pass_tangent
+from gfjax.rounding.rounder import map_rounders, without_taps
+from gfjax.rounding.taps import watch
 
 
 def dot(lhs: jax.Array, rhs: jax.Array, rounders: DotRounders, spec: Dot) -> jax.Array:
     """The product of two arrays of one dtype, each rounded first."""
-    words, structure = jax.tree.flatten(rounders)
+    lhs, rhs = watch(lhs, rounders.lhs, spec.axes(0)), watch(rhs, rounders.rhs, spec.axes(1))
+    words, structure = jax.tree.flatten(without_taps(rounders))
     spec = dataclasses.replace(spec, rounders=structure)
-    return dot_p.bind(*vary_together(lhs, rhs, *words), spec=spec)
-
-
-def _per_example(function: Any, spec: Dot, side: int, arrays: tuple[Any, ...], rounder: Any) -> Any:
-    """Applies `function(*arrays, rounder)` to each example of one operand, as if it were alone.
-
-    Examples that the product sums over are not set apart: they are one batch.
-    """
-    labels = spec.labels(side)
-    apart = [label for label in labels if label < 0 and label in spec.out]
-    axes, front = [labels.index(label) for label in apart], range(len(apart))
-    mapped = map_examples(function, tuple(a in spec.mapped_words for a in apart), len(arrays))
-    return jnp.moveaxis(
-        mapped(*(jnp.moveaxis(x, axes, front) for x in arrays), rounder), front, axes
-    )
-
-
-def _lower(lhs: jax.Array, rhs: jax.Array, *words: jax.Array, spec: Dot) -> jax.Array:
-    operands = [lhs, rhs]
-    for side, rounder in enumerate(spec.rounders.unflatten(words)[:2]):
-        if rounder is not None:
-            operands[side] = _per_example(
-                lambda x, r: r.apply(x), spec, side, (operands[side],), rounder
-            )
-    return _product(operands[0], operands[1], spec)
-
-
-def _product(lhs: jax.Array, rhs: jax.Array, spec: Dot) -> jax.Array:
-    left, right = spec.lhs, spec.rhs
-    own = [label for label in spec.out if (label in left) != (label in right)]
-    if own and own[0] in right:  # this order spares a transpose of the result
-        lhs, rhs, left, right = rhs, lhs, right, left
-    batch = [label for label in spec.out if label in left and label in right]
-    summed = [label for label in spec.lhs if label not in spec.out]
-    order = batch + [label for label in (*left, *right) if label in own]
-    sharding = spec.out_sharding
-    if sharding is not None:
-        mesh_axes = dict(zip(spec.out, sharding.spec, strict=True))
-        sharding = sharding.update(spec=PartitionSpec(*(mesh_axes[label] for label in order)))
-    result = lax.dot_general(
-        lhs,
-        rhs,
-        tuple(
-            tuple([side.index(a) for a in axes] for side in (left, right))
-            for axes in (summed, batch)
-        ),  # type: ignore[arg-type]
-        # GPUs and TPUs multiply in less than float32 unless told otherwise.
-        precision=lax.Precision.HIGHEST,
-        out_sharding=sharding,
-    )
-    return lax.transpose(result, [order.index(label) for label in spec.out])
+    result = dot_p.bind(*vary_together(lhs, rhs, *words), spec=spec)
+    # The cotangent is measured as the left operand's gradient takes it.
+    backward = Dot(spec.out, spec.rhs, spec.lhs)
+    return watch(result, rounders.cotangent, backward.axes(0), cotangent=True)
 
 
 def _abstract(lhs: Any, rhs: Any, *words: Any, spec: Dot) -> Any:
@@ -125,7 +55,7 @@ def _infer_sharding(lhs: Any, rhs: Any, spec: Dot) -> NamedSharding:
 
 def _jvp(primals: Any, tangents: Any, *, spec: Dot) -> tuple[jax.Array, Any]:
     rounders = spec.rounders.unflatten(primals[2:])
-    terms = []
+    terms, tangent_spec = [], dataclasses.replace(spec, tangent=True)
     for side, role in enumerate(("lhs", "rhs")):
         if type(tangents[side]) is ad.Zero:
             continue
@@ -133,8 +63,8 @@ def _jvp(primals: Any, tangents: Any, *, spec: Dot) -> tuple[jax.Array, Any]:
         operands[side] = tangents[side]
         if rounders[side] is not None and rounders[side].clips:
             arrays = (primals[side], tangents[side])
-            operands[side] = _per_example(pass_tangent, spec, side, arrays, rounders[side])
-        terms.append(dot(operands[0], operands[1], rounders._replace(**{role: None}), spec))
+            operands[side] = spec.per_example(pass_tangent, side, arrays, rounders[side])
+        terms.append(dot(operands[0], operands[1], rounders._replace(**{role: None}), tangent_spec))
     result = dot_p.bind(*primals, spec=spec)
     if not terms:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
@@ -155,6 +85,7 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *words: Any, spec: Dot) -> li
         spec.out,
         spec.labels(1 - side),
         spec.labels(side),
+        ones=spec.ones,
         mapped_words=spec.mapped_words,
         out_sharding=sharding,
     )
@@ -163,6 +94,7 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *words: Any, spec: Dot) -> li
         rounders.cotangent and rounders.cotangent.fork(4 + side),
         rounders[1 - side] and rounders[1 - side].fork(6 + side),
         rounders.cotangent and rounders.cotangent.fork(8 + 8 * side),
+        map_rounders(lambda rounder: rounder.fork(8 + 8 * side), rounders.adder),
     )
     results[side] = dot(cotangent, other, fresh, backward)
     return results
@@ -192,7 +124,7 @@ def _batch(axis: Any, operands: Any, dims: Any, *, spec: Dot) -> tuple[jax.Array
     return dot_p.bind(*vary_together(*operands), spec=spec), 0
 
 
-dot_p = define("gfjax_dot", _lower, ("spec",))
+dot_p = define("gfjax_dot", lower, ("spec",))
 dot_p.def_abstract_eval(_abstract)
 ad.primitive_jvps[dot_p] = _jvp
 ad.primitive_transposes[dot_p] = _transpose

@@ -1,6 +1,7 @@
 """`matmul` and `einsum`: subscripts and broadcasting, turned into the matmul primitive."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,12 +10,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from gfjax.errors import GfjaxError
-from gfjax.linalg.dot import Dot, DotRounders, Labels, dot
-from gfjax.policy import PrecisionLike, Rounders, as_precision
-from gfjax.policy.precision import rounders_of
+from gfjax.linalg.dot import dot
+from gfjax.linalg.spec import Dot, DotRounders, Labels
+from gfjax.policy import PrecisionLike, Rounders
+from gfjax.policy.rounders import for_one_call
 from gfjax.rounding.inputs import as_floats
 from gfjax.rounding.primitives import round_both
-from gfjax.rounding.rounder import with_key
 
 
 def matmul(
@@ -23,8 +24,9 @@ def matmul(
     """`jnp.matmul(x, w)` as hardware with this precision computes it.
 
     x takes the `activations` role, w `weights` and the result `outputs`. The two backward
-    matmuls round their own operands, the cotangent with `gradients`. Products and sums are
-    float32 on every device. Stochastic rounding needs a `key`.
+    matmuls round their own operands, the cotangent with `gradients`. Each matmul's scale
+    blocks run along its own summed axes. Without an `accumulator`, products and sums are float32
+    on every device. Stochastic rounding needs a `key`.
 
     >>> x, w = jnp.array([[1.1, 2.2]]), jnp.array([[3.3], [4.4]])
     >>> gf.matmul(x, w, gf.Precision(matmul="e4m3")).tolist()  # 1.125 · 3.25 + 2.25 · 4.5
@@ -52,12 +54,14 @@ def einsum(
     >>> gf.einsum("btd,df->btf", jnp.ones((2, 3, 4)), jnp.ones((4, 5)), "gf16").shape
     (2, 3, 5)
     """
-    rounders = with_key(rounders_of(as_precision(precision)), key)
+    rounders = for_one_call(precision, key)
     return round_both(contract(subscripts, x, w, rounders), rounders.outputs)
 
 
-def contract(subscripts: str, x: Any, w: Any, rounders: Rounders) -> jax.Array:
-    """The product with rounded operands. Its result is not rounded."""
+def contract(
+    subscripts: str, x: Any, w: Any, rounders: Rounders, observer: Callable[..., None] | None = None
+) -> jax.Array:
+    """The product with rounded operands. Its result is not rounded. An observer gets its sizes."""
     lhs, rhs = as_floats(x, rounders.activations), as_floats(w, rounders.weights)
     dtype = np.promote_types(lhs.dtype, rhs.dtype)
     left, right, out = _parse(subscripts, lhs.ndim, rhs.ndim)
@@ -73,8 +77,13 @@ def contract(subscripts: str, x: Any, w: Any, rounders: Rounders) -> jax.Array:
     summed = [label for label in sizes if label not in out]
     lhs, left = _fit(lhs.astype(dtype), left, sizes, summed)
     rhs, right = _fit(rhs.astype(dtype), right, sizes, summed)
-    roles = DotRounders(rounders.activations, rounders.weights, rounders.gradients)
-    return dot(lhs, rhs, roles, Dot(left, right, out))
+    roles = DotRounders(
+        rounders.activations, rounders.weights, rounders.gradients, rounders.accumulator
+    )
+    spec = Dot(left, right, out)
+    if observer is not None:
+        observer(*spec.sizes(lhs.shape, rhs.shape))
+    return dot(lhs, rhs, roles, spec)
 
 
 def _fit(

@@ -9,8 +9,7 @@ from flax import nnx
 from gfjax import ops
 from gfjax.errors import GfjaxError
 from gfjax.nn import Attention, Embed, LayerNorm, Linear
-from gfjax.nn.attention import Op, Product
-from gfjax.nn.set_policy import layers_of
+from gfjax.nn.attention import Op
 
 # Cached, since initialisers are part of a module's identity: equal models then share a program.
 _normal = functools.cache(nnx.initializers.normal)
@@ -86,13 +85,3 @@ class Transformer(nnx.Module):
         for block in self.blocks:
             x = block(x, tokens.shape[-1])
         return self.head(self.norm(x)).reshape(*tokens.shape, self.head.out_features)
-
-    def multiply_adds(self) -> dict[str, tuple[int, str]]:
-        """Each matmul's multiply-adds per token at full context, and its right operand's role."""
-        counts = {}
-        for path, layer in layers_of(self).items():
-            if isinstance(layer, Linear):
-                counts[path] = (layer.in_features * layer.out_features, "weights")
-            elif isinstance(layer, Product):
-                counts[path] = (self.context * self.embed.features, "activations")
-        return counts

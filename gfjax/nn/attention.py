@@ -10,10 +10,9 @@ from flax import nnx
 
 from gfjax import ops
 from gfjax.errors import GfjaxError
-from gfjax.linalg import contract
 from gfjax.nn.base import Layer
-from gfjax.nn.layers import LayerNorm, Linear
-from gfjax.policy import Rounders
+from gfjax.nn.layers import Linear
+from gfjax.nn.norms import LayerNorm
 
 _LECUN = nnx.initializers.lecun_normal()
 
@@ -29,14 +28,14 @@ class Op(Layer):
         """A second use in one pass says `again`, to draw other noise."""
         rounders = self.rounders
         if again and rounders is not None:
-            rounders = Rounders(*(rounder and rounder.fork(2) for rounder in rounders))
+            rounders = rounders.fold(1)
         return self.function(*args, precision=rounders, **kwargs)
 
 
 class Product(Layer):
     """A matmul of two activations, times a constant."""
 
-    _fused = False
+    _fused, _right = False, "activations"
 
     def __init__(self, subscripts: str, factor: float = 1.0) -> None:
         super().__init__()
@@ -46,8 +45,7 @@ class Product(Layer):
     def __call__(self, x: jax.Array, y: jax.Array) -> jax.Array:
         if self.rounders is None:
             return jnp.einsum(self.subscripts, x, y) * self.factor
-        product = contract(self.subscripts, x, y, self.rounders.without_weights())
-        return self.round_output(product * self.factor)
+        return self.round_output(self.contract(self.subscripts, x, y) * self.factor)
 
 
 def check_heads(width: int, heads: int) -> None:

@@ -1,11 +1,14 @@
 """What makes a module a layer that policies can name."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import nnx
 
+from gfjax.linalg import contract
+from gfjax.nn.delayed import AmaxHistory, Sinks, with_history
 from gfjax.policy import Rounders
 from gfjax.rounding.primitives import round_both
 
@@ -48,15 +51,29 @@ class Layer(nnx.Module):
     """A module with a precision of its own. Until it gets one, it rounds nothing."""
 
     _fused = True  # False where transposes surround its result: see `Site`
+    _right: str | None = None  # the role of its matmul's right operand, if it has a matmul
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._birth = Birth()
         self.rounding: PrecisionState | None = nnx.data(None)
+        self.history: AmaxHistory | None = nnx.data(None)
+        self.sinks: Sinks | None = nnx.data(None)
+        self._observer: Callable[..., None] | None = None
 
     @property
     def rounders(self) -> Rounders | None:
         return None if self.rounding is None else self.rounding.get_value()
+
+    def contract(self, subscripts: str, x: jax.Array, y: jax.Array) -> jax.Array:
+        """This layer's matmul, under a policy. Its result is not rounded."""
+        rounders = self.rounders
+        assert rounders is not None
+        rounders = rounders if self._right == "weights" else rounders.without_weights()
+        if self.history is not None:
+            sinks = None if self.sinks is None else self.sinks.get_value()
+            rounders = with_history(rounders, self.history.get_value(), sinks)
+        return contract(subscripts, x, y, rounders, self._observer)
 
     def round_output(self, y: jax.Array, stream: int = 0) -> jax.Array:
         """Applies the `outputs` role. A layer's second result takes stream 2."""

@@ -1,5 +1,6 @@
 """`set_policy`: gives each layer of a model its precision."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,10 @@ from flax import nnx
 
 from gfjax.errors import GfjaxError
 from gfjax.nn.base import Layer, PrecisionState
+from gfjax.nn.delayed import AmaxHistory, History, empty_history
 from gfjax.policy import Plan, PolicyLike, Rounders, as_policy
+from gfjax.policy.cost import Work
+from gfjax.policy.paths import dotted
 from gfjax.rounding.rounder import with_key
 
 
@@ -19,7 +23,8 @@ def set_policy(
 ) -> None:
     """Gives each `gf.nn` layer in a model the precision that a policy names for it.
 
-    Formats are data, so a jitted step is not compiled again when only they change.
+    Formats are data, so a jitted step is not compiled again when only they change. The
+    `params` and `optimizer` roles are left to `gf.optim`. Delayed scaling keeps its history.
 
     Args:
         model: Any NNX module. It is changed in place.
@@ -36,11 +41,16 @@ def set_policy(
     layers = layers_of(model)
     if policy is None:
         for layer in layers.values():
-            layer.rounding = None
+            layer.rounding = layer.history = None
         return
     _check_reach(model, layers)
-    rounders = Plan.of(as_policy(policy), list(layers)).rounders(time)
-    install(layers, with_key(rounders, key))
+    plan = Plan.of(as_policy(policy), list(layers))
+    histories = empty_histories(layers, plan)
+    for path, empty in histories.items():
+        kept = layers[path].history
+        if kept is not None and jax.tree.map(len, kept.get_value()) == jax.tree.map(len, empty):
+            histories[path] = kept.get_value()
+    install(layers, with_key(plan.rounders(time), key), histories)
 
 
 def layers_of(model: nnx.Module) -> dict[str, Layer]:
@@ -51,13 +61,42 @@ def layers_of(model: nnx.Module) -> dict[str, Layer]:
     return dict(sorted(found, key=lambda item: item[1]._birth.tick))
 
 
-def install(layers: Mapping[str, Layer], rounders: Mapping[str, Rounders]) -> None:
+def empty_histories(layers: Mapping[str, Layer], plan: Plan) -> dict[str, History]:
+    """For the layers that ever have delayed scaling."""
+    found = {
+        p: empty_history(plan.layers[p], layer._right)
+        for p, layer in layers.items()
+        if layer._right
+    }
+    return {path: history for path, history in found.items() if history}
+
+
+def install(
+    layers: Mapping[str, Layer], rounders: Mapping[str, Rounders], histories: Mapping[str, History]
+) -> None:
     for path, layer in layers.items():
         layer.rounding = PrecisionState(rounders[path])
+        layer.history = AmaxHistory(histories[path]) if path in histories else None
 
 
-def dotted(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
+def workload_of(model: nnx.Module, *inputs: Any) -> dict[str, list[Work]]:
+    """The matmuls that each layer runs for these inputs. Model and inputs may be abstract."""
+    workload: dict[str, list[Work]] = {}
+    graph, state = nnx.split(model)
+
+    def observe(path: str, role: Any, *sizes: int) -> None:
+        workload.setdefault(path, []).append(Work(*sizes, right=role))  # type: ignore[misc, arg-type]
+
+    def run(state: nnx.State, *inputs: Any) -> None:
+        twin: Any = nnx.merge(graph, state, copy=True)
+        layers = layers_of(twin)
+        install(layers, dict.fromkeys(layers, Rounders()), {})
+        for path, layer in layers.items():
+            layer._observer = functools.partial(observe, path, layer._right)
+        twin(*inputs)
+
+    jax.eval_shape(run, state, *inputs)
+    return workload
 
 
 def _check_reach(model: nnx.Module, layers: Mapping[str, Layer]) -> None:

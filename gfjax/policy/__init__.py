@@ -1,11 +1,14 @@
 """What rounds, where and when."""
 
+from gfjax.policy.accumulator import Accumulator
 from gfjax.policy.plan import Plan
 from gfjax.policy.policy import Policy, PolicyLike, Rule, as_policy
-from gfjax.policy.precision import ROLES, Precision, PrecisionLike, Rounders, as_precision
+from gfjax.policy.precision import ROLES, Precision, PrecisionLike, as_precision
+from gfjax.policy.rounders import Rounders
 
 __all__ = [
     "ROLES",
+    "Accumulator",
     "Plan",
     "Policy",
     "PolicyLike",

@@ -1,21 +1,25 @@
 """`Plan`: a policy resolved against the layers of one model."""
 
 import bisect
+import functools
 import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from gfjax.errors import GfjaxError, nearest
-from gfjax.policy.policy import Policy, lineage, within
-from gfjax.policy.precision import ROLES, Precision, Rounders, choose_rounders
+from gfjax.errors import GfjaxError, located, nearest
+from gfjax.policy.paths import any_block, block_indices, lineage, name_group
+from gfjax.policy.policy import Policy, within
+from gfjax.policy.precision import ROLES, Precision
+from gfjax.policy.rounders import Rounders
 
 # In float32, step / steps may fall just short of a phase's start: XLA multiplies by 1 / steps.
 _SLACK = 1 - 2**-22
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,16 @@ class Plan:
 
     starts: tuple[float, ...]
     layers: dict[str, tuple[Precision, ...]]
+    policy: Policy
+    blocks: tuple[int, ...]  # each layer's
+    # Where the model's own layers do not hold them: each parameter's name and block, or those of
+    # each layer that it stacks.
+    weights: Mapping[str, Sequence[tuple[str, int]]] = field(default_factory=dict, kw_only=True)
 
     @staticmethod
-    def of(policy: Policy, paths: Sequence[str]) -> "Plan":
+    def of(policy: Policy, paths: Sequence[str], blocks: Sequence[int] | None = None) -> "Plan":
         """Resolves a policy for these layers, which are in the order that they run."""
-        blocks = block_indices(paths)
+        blocks = block_indices(paths) if blocks is None else blocks
         count = max(blocks) + 1
         depths = {path: block / count for path, block in zip(paths, blocks, strict=True)}
         _check_fit(policy, depths, count)
@@ -37,10 +46,14 @@ class Plan:
         phases: list[list[Precision]] = []
         for time in times:
             phase = [policy.precision(path, depth=d, time=time) for path, d in depths.items()]
+            for path, precision in zip(paths, phase, strict=True):
+                with located(path or "the model"):
+                    precision.check_whole()
             if not phases or phase != phases[-1]:
                 starts.append(time)
                 phases.append(phase)
-        return Plan(tuple(starts), dict(zip(paths, zip(*phases, strict=True), strict=True)))
+        layers = dict(zip(paths, zip(*phases, strict=True), strict=True))
+        return Plan(tuple(starts), layers, policy, tuple(blocks))
 
     def phase(self, time: Any) -> int:
         """The index of the phase in force."""
@@ -72,10 +85,15 @@ class Plan:
         groups: dict[Any, list[str]] = {}
         for path in self.layers:
             groups.setdefault(self._stretches(path), []).append(path)
+        names = {key: name_group(paths, list(self.layers)) for key, paths in groups.items()}
+        longest = max(names, key=lambda key: len(names[key]))
+        if len(names[longest]) > 40:
+            del names[longest]
+            names[longest] = "the rest"
         return [
-            ("" if i else _name_group(paths, list(self.layers)), f"{start:g} to {end:g}", str(p))
-            for stretches, paths in groups.items()
-            for i, (start, end, p) in enumerate(stretches)
+            ("" if i else name, f"{start:g} to {end:g}", str(precision))
+            for stretches, name in names.items()
+            for i, (start, end, precision) in enumerate(stretches)
         ]
 
     def as_data(self) -> dict[str, list[dict[str, Any]]]:
@@ -88,8 +106,20 @@ class Plan:
             for path in self.layers
         }
 
-    def rounders(self, time: Any) -> dict[str, Rounders]:
-        """Each layer's precision as data, not yet seeded. The time may be traced."""
+    def warnings(self) -> list[str]:
+        """What is simulated faithfully, and yet may mislead."""
+        leaky = [path for path, row in self.layers.items() if any(_leaks(path, p) for p in row)]
+        if not leaky:
+            return []
+        return [
+            f"in {name_group(leaky, list(self.layers))}, positions share a scale, so later tokens "
+            "can affect earlier ones, as they do on such hardware"
+        ]
+
+    def at(
+        self, time: Any, compile: Callable[[Precision], T], choose: Callable[..., T]
+    ) -> dict[str, T]:
+        """Each layer's precision at a time that may be traced, as run-time data, not yet seeded."""
         index: Any = 0
         if isinstance(time, jax.core.Tracer):
             schedules = self.layers
@@ -97,43 +127,23 @@ class Plan:
         else:
             phase = self.phase(time)
             schedules = {path: (row[phase],) for path, row in self.layers.items()}
-        compiled = {row: choose_rounders(row, index) for row in dict.fromkeys(schedules.values())}
+        rows = dict.fromkeys(schedules.values())
+        compiled = {row: choose([compile(each) for each in row], index) for row in rows}
         return {path: compiled[row] for path, row in schedules.items()}
 
-
-def block_indices(paths: Sequence[str]) -> list[int]:
-    """The block of each layer, counted from 0.
-
-    A block is a path up to its first whole number. What precedes the blocks counts as the
-    first, and any other layer as the block before it. With no numbers, each layer is a block.
-    """
-    found = [re.match(r"((?:[^.]+\.)*?)(\d+)(?:\.|$)", path) for path in paths]
-    if not any(found):
-        return list(range(len(paths)))
-    stacks = list(dict.fromkeys(match[1] for match in found if match))
-    keys = [(stacks.index(match[1]), int(match[2])) if match else None for match in found]
-    order = {key: i for i, key in enumerate(sorted({key for key in keys if key}))}
-    blocks = [0]
-    for key in keys:
-        blocks.append(order[key] if key else blocks[-1])
-    return blocks[1:]
+    def rounders(self, time: Any, *, shared: bool = True) -> dict[str, Rounders]:
+        """The roles that act during a pass. See `Rounders.of` for `shared`."""
+        return self.at(time, functools.partial(Rounders.of, shared=shared), Rounders.choose)
 
 
-def _any_block(name: str) -> str:
-    return re.sub(r"\b\d+\b", "*", name)
-
-
-def _name_group(paths: list[str], everything: list[str]) -> str:
-    """The shortest globs that cover these layers and no other."""
-    others = {name for path in everything if path not in paths for name in lineage(path)}
-    if not others:
-        return "all"
-    others |= set(map(_any_block, others))
-    names = (
-        next((n for a in lineage(path) for n in (_any_block(a), a) if n not in others), path)
-        for path in paths
-    )
-    return ", ".join(dict.fromkeys(names))
+def _leaks(path: str, precision: Precision) -> bool:
+    activations, outputs = (q and q.scale for q in (precision.activations, precision.outputs))
+    name = path.rpartition(".")[2]
+    if name in ("embed", "norm", "rope", "softmax", "gelu"):  # no operands
+        activations = None
+    # Attention's second matmul sums over positions, so its blocks run along them.
+    over_positions = activations and not activations.history and re.match(r"mix$|matmul\d", name)
+    return bool(over_positions) or any(s and s.spans_vectors for s in (activations, outputs))
 
 
 def _check_fit(policy: Policy, depths: dict[str, float], blocks: int) -> None:
@@ -148,7 +158,7 @@ def _check_fit(policy: Policy, depths: dict[str, float], blocks: int) -> None:
             continue
         if not matched:
             names = dict.fromkeys(name for path in depths for name in lineage(path))
-            globs = map(_any_block, names)
+            globs = map(any_block, names)
             choices = dict.fromkeys(names if re.search(r"\d", rule.layers) else [*globs, *names])
             raise GfjaxError(
                 f"the glob {rule.layers!r} matches no layer; the nearest names are "

@@ -3,13 +3,14 @@
 import fnmatch
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gfjax.errors import GfjaxError, located
 from gfjax.formats.golden import GOLDEN_SCHEDULE
+from gfjax.policy.paths import lineage
 from gfjax.policy.precision import Precision, PrecisionLike, as_precision
 
 Range = tuple[float, float]
@@ -86,12 +87,6 @@ class Rule:
         return any(fnmatch.fnmatchcase(name, self.layers) for name in lineage(path))
 
 
-def lineage(path: str) -> list[str]:
-    """A dotted path's ancestors, and the path itself."""
-    parts = path.split(".")
-    return [".".join(parts[: n + 1]) for n in range(len(parts))]
-
-
 @dataclass(frozen=True, init=False)
 class Policy:
     """A default precision, and rules that override it. Later rules win, role by role.
@@ -150,9 +145,20 @@ class Policy:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Policy":
         """Reads a YAML file that holds a policy, written as an arm of a config is."""
-        from gfjax.policy.syntax import load_policy  # the syntax is built of policies
+        from gfjax.policy.syntax import Syntax  # the syntax is built of policies
 
-        return load_policy(Path(path))
+        return Syntax().load(Path(path))
+
+    def about(self, roles: Collection[str]) -> "Policy":
+        """The same policy with other roles left out, and without the rules that this empties."""
+        rules = []
+        for rule in self.rules:
+            if kept := {k: v for k, v in rule.precision.roles.items() if k in roles}:
+                scope = {"depth": rule.depth, "time": rule.time, "optional": rule.optional}
+                rules.append(Rule(rule.layers, Precision(**kept), **scope))  # type: ignore[arg-type]
+        policy = Policy(*rules)
+        vars(policy)["blocks"] = self.blocks if rules else None
+        return policy
 
     def precision(self, path: str, *, depth: float = 0.0, time: float = 0.0) -> Precision:
         """The precision of the layer with this path and depth, at this time."""
@@ -169,6 +175,8 @@ PolicyLike = Policy | Rule | PrecisionLike
 def _as_part(part: PolicyLike) -> Policy | Rule:
     if isinstance(part, Policy | Rule):
         return part
+    if isinstance(planned := getattr(part, "policy", None), Policy):  # a plan serves as its policy
+        return planned
     if isinstance(part, str):
         from gfjax.policy.syntax import Syntax
 

@@ -1,33 +1,17 @@
 """`Precision`: how one layer computes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any
 
-from gfjax.errors import located
-from gfjax.rounding import Quantizer, QuantizerLike, Rounder, as_quantizer
-from gfjax.rounding.quantizer import FLOAT32
+from gfjax.errors import GfjaxError, located
+from gfjax.formats.integer import Integer
+from gfjax.policy.accumulator import Accumulator, AccumulatorLike, as_accumulator
+from gfjax.rounding import Quantizer, QuantizerLike, as_quantizer
 
-
-class Rounders(NamedTuple):
-    """A precision as run-time data: a pytree with a `Rounder`, or None, for each role."""
-
-    weights: Rounder | None = None
-    activations: Rounder | None = None
-    gradients: Rounder | None = None
-    outputs: Rounder | None = None
-
-    def without_weights(self) -> "Rounders":
-        """For a product of two activations."""
-        return self._replace(weights=self.activations and self.activations.fork(3))
-
-
-ROLES = Rounders._fields
+OPERANDS = ("weights", "activations", "gradients")
+STORED = ("params", "optimizer")
 # The wider shorthand comes first, so that the narrower one overrides it.
-SHORTHANDS = {
-    "compute": ("weights", "activations", "gradients", "outputs"),
-    "matmul": ("weights", "activations", "gradients"),
-}
+SHORTHANDS = {"compute": (*OPERANDS, "outputs"), "matmul": OPERANDS, "storage": STORED}
 
 
 @dataclass(frozen=True, init=False)
@@ -35,13 +19,17 @@ class Precision:
     """The format of each role in a layer. An unset role stays float32.
 
     Args:
-        compute: Shorthand for all four roles.
-        matmul: Shorthand for `weights`, `activations` and `gradients`. It beats `compute`, and
-            a named role beats both.
+        compute: Shorthand for `matmul` and `outputs`.
+        matmul: Shorthand for `weights`, `activations` and `gradients`. It beats `compute`.
+        storage: Shorthand for `params` and `optimizer`. A named role beats any shorthand.
         weights: A matmul's parameter operand.
         activations: A matmul's other operands, both of them in attention.
         gradients: The cotangent operand of the two backward matmuls.
         outputs: The layer's result, and the cotangent that comes back to it.
+        arithmetic: Every intermediate result in GELU, RoPE, norms and softmax, and its cotangent.
+        accumulator: The running sum of matmuls and reductions: a format or an `Accumulator`.
+        params: The stored parameters. `gf.optim` applies this role and the next.
+        optimizer: The optimizer's stored state.
 
     >>> print(gf.Precision(matmul="e4m3", gradients="e5m2"))
     weights=e4m3, activations=e4m3, gradients=e5m2
@@ -51,36 +39,51 @@ class Precision:
     activations: Quantizer | None
     gradients: Quantizer | None
     outputs: Quantizer | None
+    arithmetic: Quantizer | None
+    accumulator: Accumulator | None
+    params: Quantizer | None
+    optimizer: Quantizer | None
 
     def __init__(
         self,
         compute: QuantizerLike | None = None,
         *,
         matmul: QuantizerLike | None = None,
+        storage: QuantizerLike | None = None,
         weights: QuantizerLike | None = None,
         activations: QuantizerLike | None = None,
         gradients: QuantizerLike | None = None,
         outputs: QuantizerLike | None = None,
+        arithmetic: QuantizerLike | None = None,
+        accumulator: AccumulatorLike | None = None,
+        params: QuantizerLike | None = None,
+        optimizer: QuantizerLike | None = None,
     ) -> None:
-        given = {
-            "compute": compute,
-            "matmul": matmul,
-            "weights": weights,
-            "activations": activations,
-            "gradients": gradients,
-            "outputs": outputs,
+        given = locals()
+        source = {
+            role: name
+            for name in (*SHORTHANDS, *ROLES)
+            for role in SHORTHANDS.get(name, (name,))
+            if given[name] is not None
         }
         vars(self).update(dict.fromkeys(ROLES))
-        for name, value in given.items():
-            if value is not None:
-                with located(name):
-                    quantizer = as_quantizer(value)
-                vars(self).update(dict.fromkeys(SHORTHANDS.get(name, (name,)), quantizer))
+        for role, name in source.items():
+            with located(name):
+                vars(self)[role] = _for_role(role, given[name], name)
 
     @property
     def roles(self) -> dict[str, Any]:
         """The roles that are set."""
         return {role: value for role in ROLES if (value := getattr(self, role)) is not None}
+
+    def check_whole(self) -> None:
+        """What can be judged only once no later rule can add to it."""
+        sizes = [q.hadamard for role in OPERANDS if (q := getattr(self, role)) and q.hadamard]
+        if len(sizes) == 1 or len(set(sizes)) > 1:
+            raise GfjaxError(
+                "a matmul is turned only if both its operands are: give the same `hadamard` to two "
+                "roles or all three (activations and gradients meet in the weight gradient)"
+            )
 
     def __str__(self) -> str:
         names = {role: str(value) for role, value in self.roles.items()}
@@ -89,34 +92,57 @@ class Precision:
                 names = {shorthand: names[roles[0]]} | {
                     role: name for role, name in names.items() if role not in roles
                 }
-        if list(names) == ["compute"]:
-            return names["compute"]
-        return ", ".join(f"{role}={name}" for role, name in names.items()) or "fp32"
+        if len(names) == 1 and self.weights and as_precision(self.weights) == self:
+            return next(iter(names.values()))
+        ordered = sorted(names, key=lambda name: ROLES.index(SHORTHANDS.get(name, (name,))[0]))
+        return ", ".join(f"{name}={names[name]}" for name in ordered) or "fp32"
 
 
+ROLES = tuple(field.name for field in fields(Precision))
 PrecisionLike = Precision | QuantizerLike
 
 
+def _for_role(role: str, given: Any, name: str) -> Quantizer | Accumulator:
+    """Refuses what has no meaning for the role. `name` is the role or shorthand that was used."""
+    if role == "accumulator":
+        return as_accumulator(given)
+    if isinstance(given, Accumulator):
+        raise GfjaxError("an Accumulator belongs to the `accumulator` role")
+    quantizer = as_quantizer(given)
+    if (name, role) == ("storage", "optimizer"):
+        quantizer = Quantizer(quantizer, kahan=False)
+    scale = quantizer.scale
+    if quantizer.kahan and role != "params":
+        raise GfjaxError("kahan carries a remainder between updates, so it is for `params` only")
+    if role not in OPERANDS and (quantizer.hadamard or (scale and scale.history)):
+        option = "hadamard" if quantizer.hadamard else "delayed scaling"
+        raise GfjaxError(f"{option} is for a matmul's operands, not `{role}`; give it to `matmul`")
+    if role == "arithmetic" and scale:
+        raise GfjaxError(
+            f"intermediate results are single numbers, so {quantizer} has no block to scale; "
+            "use a plain format"
+        )
+    if role in STORED and quantizer.gradient == "clipped":
+        raise GfjaxError("no gradient passes through stored values; leave `gradient` out")
+    if isinstance(quantizer.format, Integer) and not scale:
+        raise GfjaxError(
+            f"{quantizer} holds whole numbers only, so it needs a scale, as in "
+            f"{{format: {quantizer.format}, scale: channel}}"
+        )
+    return quantizer
+
+
 def as_precision(precision: PrecisionLike | None) -> Precision:
-    """A bare format means `compute`."""
+    """A bare format means `compute`, and a bare scaled quantizer `matmul`."""
     if isinstance(precision, Precision):
         return precision
-    return Precision(None if precision is None else as_quantizer(precision))
-
-
-def rounders_of(precision: Precision) -> Rounders:
-    """The rounders for a precision that is fixed in the program. Unset roles cost nothing."""
-    return Rounders(**{role: Rounder.of(value) for role, value in precision.roles.items()})
-
-
-def choose_rounders(precisions: Sequence[Precision], index: Any) -> Rounders:
-    """The rounders for `precisions[index]`, as data. The index may be traced.
-
-    An unset role rounds to float32, so that all formats share one program.
-    """
-    return Rounders(
-        *(
-            Rounder.choose([getattr(precision, role) or FLOAT32 for precision in precisions], index)
-            for role in ROLES
-        )
+    if precision is None:
+        return Precision()
+    if isinstance(precision, Accumulator):
+        return Precision(accumulator=precision)
+    quantizer = as_quantizer(precision)
+    return (
+        Precision(matmul=quantizer)
+        if quantizer.scale or quantizer.hadamard
+        else Precision(quantizer)
     )

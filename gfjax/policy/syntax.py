@@ -1,29 +1,38 @@
 """Policies written as plain data: the arms of a config, and policy files."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gfjax.errors import GfjaxError, located, unknown
+from gfjax.files import bundled
 from gfjax.formats import Format, catalogue
+from gfjax.policy.accumulator import Accumulator
 from gfjax.policy.policy import Policy, Rule
 from gfjax.policy.precision import ROLES, SHORTHANDS, Precision, as_precision
 from gfjax.policy.yaml import read_yaml
-from gfjax.rounding import Quantizer
-from gfjax.rounding.quantizer import CHOICES
+from gfjax.rounding import Quantizer, Scale
+from gfjax.rounding.quantizer import OPTIONS
 
 POLICY_SCHEMA = 1
 _FORMAT_KEYS = tuple(catalogue.CATALOGUE["gf16"].layout)
-_QUANTIZER_KEYS = ("format", *CHOICES, *_FORMAT_KEYS, "name")
+_QUANTIZER_KEYS = ("format", *OPTIONS, *_FORMAT_KEYS, "name")
+_ACCUMULATOR_KEYS = ("chunk", "inner", "product")
 _ROLE_KEYS = (*SHORTHANDS, *ROLES)
 _SCOPE_KEYS = ("layers", "depth", "time", "optional")
+_FILE_KEYS = ("policy", "formats", "train", "schema")
 
 
 def check_keys(data: Mapping[str, Any], allowed: Iterable[str]) -> None:
     for key in data:
         if key not in allowed:
             raise unknown("key", key, allowed)
+
+
+def policy_names() -> tuple[str, ...]:
+    return ("golden", *bundled("recipes"))
 
 
 def names_file(name: str) -> bool:
@@ -41,6 +50,8 @@ class Syntax:
     formats: Mapping[str, Quantizer] = dataclasses.field(default_factory=dict)
     folder: Path = Path()
     open_files: tuple[Path, ...] = ()
+    # Collects the `train` settings of the policy files that are read. Without it, they warn.
+    train: dict[str, Any] | None = None
 
     def with_formats(self, definitions: Any) -> "Syntax":
         """Adds the names that a `formats` section defines."""
@@ -50,7 +61,7 @@ class Syntax:
         for name, definition in (definitions or {}).items():
             key = str(name).strip().lower()
             with located(f"formats.{name}"):
-                if key == "golden" or key in syntax.formats or catalogue.find_format(key):
+                if key in (*policy_names(), *syntax.formats) or catalogue.find_format(key):
                     raise GfjaxError("this name already has a meaning; choose another")
                 is_mapping = isinstance(definition, Mapping)
                 quantizer = syntax.quantizer(
@@ -66,11 +77,14 @@ class Syntax:
             if found is None:
                 names = (*self.formats, *catalogue.NAMES, *also)
                 raise unknown("format", data, names, catalogue.HINT)
-            return Quantizer(found)
+            return found if isinstance(found, Quantizer) else Quantizer(data)
         if not isinstance(data, Mapping):
             return Quantizer(data)
         check_keys(data, _QUANTIZER_KEYS)
-        layout, options = _pick(data, _FORMAT_KEYS), _pick(data, CHOICES)
+        layout, options = _pick(data, _FORMAT_KEYS), _pick(data, OPTIONS)
+        if isinstance(options.get("scale"), Mapping):
+            with located("scale"):
+                options["scale"] = self.scale(options["scale"])
         if "format" in data and layout:
             raise GfjaxError(
                 f"{next(iter(layout))} cannot change a named format; "
@@ -82,6 +96,24 @@ class Syntax:
             raise GfjaxError("a format needs `format: NAME`, or both exp_bits and man_bits")
         fmt = Format(**layout)
         return Quantizer(fmt.named(str(data["name"])) if "name" in data else fmt, **options)
+
+    def scale(self, data: Mapping[str, Any]) -> Scale:
+        check_keys(data, ("block", "format", "rule", "history"))
+        given = dict(data)
+        if isinstance(fmt := given.get("format"), Mapping) or str(fmt).lower() in self.formats:
+            given["format"] = self.quantizer(fmt)
+        return Scale(**given)
+
+    def accumulator(self, data: Any) -> Accumulator:
+        """A format as `quantizer` reads it, with `chunk`, `inner` and `product` beside it."""
+        if not isinstance(data, Mapping):
+            return data if isinstance(data, Accumulator) else Accumulator(self.quantizer(data))
+        check_keys(data, (*_ACCUMULATOR_KEYS, *_QUANTIZER_KEYS))
+        options = _pick(data, _ACCUMULATOR_KEYS)
+        for key in options.keys() - {"chunk"}:
+            with located(key):
+                options[key] = self.quantizer(options[key])
+        return Accumulator(self.quantizer(_pick(data, _QUANTIZER_KEYS)), **options)
 
     def precision(self, data: Any) -> Precision:
         """A mapping of roles, or a bare format."""
@@ -100,10 +132,10 @@ class Syntax:
                 f"{option} belongs inside a role, as in "
                 f"{{{role}: {{format: gf16, {option}: {stray[option]}}}}}"
             )
-        roles = {}
+        roles: dict[str, Any] = {}
         for role, value in given.items():
             with located(role):
-                roles[role] = self.quantizer(value)
+                roles[role] = (self.accumulator if role == "accumulator" else self.quantizer)(value)
         return Precision(**roles)
 
     def policy(self, data: Any) -> Policy:
@@ -131,11 +163,45 @@ class Syntax:
         return Policy(Rule(scope.pop("layers", "*"), precision, **scope))
 
     def named_policy(self, name: str) -> Policy:
-        if name.strip().lower() == "golden":
+        key = name.strip().lower()
+        if key == "golden":
             return Policy.golden()
+        if key in bundled("recipes"):
+            return self.load(bundled("recipes")[key], name)
         if names_file(name):
-            return load_policy(self.folder / Path(name).expanduser(), self.open_files)
-        return Policy(Rule("*", self.quantizer(name, also=("golden",))))
+            return self.load(self.folder / Path(name).expanduser())
+        return Policy(Rule("*", self.quantizer(name, also=policy_names())))
+
+    def load(self, path: Path, name: str | None = None) -> Policy:
+        """A file: a bare policy, or `policy` with `schema`, `formats` and `train` beside it."""
+        if path.resolve() in self.open_files:
+            raise GfjaxError(f"{path} includes itself; remove that line")
+        data = read_yaml(path)
+        syntax = Syntax({}, path.parent, (*self.open_files, path.resolve()), self.train)
+        with located(name or path):
+            if not isinstance(data, dict) or not data.keys() & _FILE_KEYS:
+                return syntax.policy(data)
+            if (schema := data.pop("schema", POLICY_SCHEMA)) != POLICY_SCHEMA:
+                raise GfjaxError(
+                    f"it has schema {schema!r}, and this gfjax reads schema {POLICY_SCHEMA}; "
+                    "upgrade gfjax"
+                )
+            syntax = syntax.with_formats(data.pop("formats", None))
+            train = data.pop("train", None) or {}
+            if "policy" in data:
+                check_keys(data, _FILE_KEYS)
+            policy = syntax.policy(data.get("policy", data))
+            if not isinstance(train, dict):
+                raise GfjaxError(f"train: expected keys, as in {{lr: 5e-4}}; got {train!r}")
+        if self.train is not None:
+            self.train.update(train)
+        elif train:
+            warnings.warn(
+                f"{name or path} also sets {', '.join(train)} for training, which only the runner "
+                "applies; in a loop of your own, see gf.optim.loss_scaling",
+                stacklevel=2,
+            )
+        return policy
 
     @staticmethod
     def _each(read: Any, items: Iterable[Any], noun: str) -> list[Any]:
@@ -144,42 +210,3 @@ class Syntax:
             with located(f"{noun} {number}"):
                 results.append(read(item))
         return results
-
-
-def load_policy(path: Path, open_files: tuple[Path, ...] = ()) -> Policy:
-    """Reads a policy file: a bare policy, or `policy` with `schema` and `formats` beside it."""
-    if path.resolve() in open_files:
-        raise GfjaxError(f"{path} includes itself; remove that line")
-    data = read_yaml(path)
-    syntax = Syntax(folder=path.parent, open_files=(*open_files, path.resolve()))
-    with located(path):
-        if not isinstance(data, dict) or not data.keys() & {"schema", "formats", "policy"}:
-            return syntax.policy(data)
-        if (schema := data.pop("schema", POLICY_SCHEMA)) != POLICY_SCHEMA:
-            raise GfjaxError(
-                f"it has schema {schema!r}, and this gfjax reads schema {POLICY_SCHEMA}; "
-                "upgrade gfjax"
-            )
-        syntax = syntax.with_formats(data.pop("formats", None))
-        if "policy" not in data:
-            return syntax.policy(data)
-        check_keys(data, ("policy", "formats", "schema"))
-        return syntax.policy(data["policy"])
-
-
-def policy_as_data(policy: Policy) -> list[dict[str, Any]]:
-    """A list of rules that reads back as the same policy, and needs no `formats` section."""
-    rules = []
-    for rule in policy.rules:
-        scope = {"layers": rule.layers, "depth": list(rule.depth), "time": list(rule.time)}
-        roles = {role: _quantizer_as_data(q) for role, q in rule.precision.roles.items()}
-        if roles:
-            rules.append(scope | {"optional": rule.optional} | roles)
-    return rules or [{"compute": "fp32"}]
-
-
-def _quantizer_as_data(quantizer: Quantizer) -> str | dict[str, Any]:
-    fmt = quantizer.format
-    if catalogue.find_format(fmt.name) != fmt:
-        return {"name": fmt.name, **fmt.layout, **quantizer.options}
-    return fmt.name if quantizer == Quantizer(fmt) else {"format": fmt.name, **quantizer.options}

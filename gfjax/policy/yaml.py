@@ -35,6 +35,11 @@ def parse_yaml(text: str) -> Any:
         raise GfjaxError(f"it is nested more than {MAX_DEPTH} deep; flatten it") from None
 
 
+def parse_inline(text: str) -> Any:
+    """A name stays that text. A mapping or a list is YAML."""
+    return parse_yaml(text) if text.lstrip().startswith(("{", "[")) or ": " in text else text
+
+
 def _explain(error: MarkedYAMLError, text: str) -> str:
     mark = error.problem_mark or error.context_mark
     line = "".join(text.split("\n")[mark.line : mark.line + 1])

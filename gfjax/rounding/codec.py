@@ -8,10 +8,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gfjax.errors import GfjaxError
-from gfjax.formats import Format, get_format
+from gfjax.formats import Format
+from gfjax.formats.integer import Integer
 from gfjax.rounding import bits as f32
 from gfjax.rounding.quantize import quantize
-from gfjax.rounding.quantizer import QuantizerLike
+from gfjax.rounding.quantizer import QuantizerLike, as_quantizer
 
 
 def encode(
@@ -25,13 +26,13 @@ def encode(
     """Rounds x as `quantize` does, and returns the codes as uint8, uint16 or uint32.
 
     The sign is the highest of the format's bits. Every NaN gets the format's one NaN code, or
-    zero if it has none.
+    zero if it has none. Integer formats are in two's complement.
 
     >>> hex(gf.encode(1.0, "gf16")), hex(gf.encode(float("nan"), "gf16"))
     ('0x3e00', '0x7fff')
     """
-    rounded = quantize(x, fmt, rounding=rounding, overflow=overflow, key=key)
-    return _pack(rounded, get_format(fmt))
+    layout = _unscaled(fmt)
+    return _pack(quantize(x, fmt, rounding=rounding, overflow=overflow, key=key), layout)
 
 
 def decode(bits: ArrayLike, fmt: QuantizerLike) -> jax.Array:
@@ -42,7 +43,7 @@ def decode(bits: ArrayLike, fmt: QuantizerLike) -> jax.Array:
     >>> float(gf.decode(0x4124, "gf16"))
     3.140625
     """
-    layout = get_format(fmt)
+    layout = _unscaled(fmt)
     codes = bits if isinstance(bits, jax.Array) else np.asarray(bits)
     if not jnp.issubdtype(codes.dtype, jnp.integer):
         raise TypeError(f"codes are unsigned integers, as `encode` returns, not {codes.dtype}")
@@ -57,6 +58,16 @@ def decode(bits: ArrayLike, fmt: QuantizerLike) -> jax.Array:
     return _unpack(codes, layout)
 
 
+def _unscaled(fmt: QuantizerLike) -> Format:
+    quantizer = as_quantizer(fmt)
+    if quantizer.scale or quantizer.hadamard:
+        raise GfjaxError(
+            f"codes alone do not give the values of {quantizer}; "
+            "use gf.encode_scaled and gf.decode_scaled"
+        )
+    return quantizer.format
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _pack(x: jax.Array, fmt: Format) -> jax.Array:
     bits = f32.split_float64(x)[0] if x.dtype == jnp.float64 else f32.to_bits(x)
@@ -69,6 +80,8 @@ def _pack(x: jax.Array, fmt: Format) -> jax.Array:
     code = ((exponent + below + fmt.bias - 1) << fmt.man_bits) + significand
     code = jnp.where(size == 0, 0, jnp.where(size == f32.INF, fmt.inf_code or 0, code))
     signed = f32.unsigned(code) | (f32.unsigned(bits) >> 31 << (fmt.bits - 1))
+    if isinstance(fmt, Integer):
+        signed = f32.unsigned(jnp.where(bits < 0, -code, code) & (2**fmt.bits - 1))
     signed = jnp.where(size > f32.INF, jnp.uint32(fmt.nan_code or 0), signed)
     return signed.astype(np.min_scalar_type(2**fmt.bits - 1))
 
@@ -90,5 +103,8 @@ def _unpack(codes: jax.Array, fmt: Format) -> jax.Array:
         invalid |= codes >> 32 != 0
     if fmt.specials == "fnuz":
         invalid |= whole == jnp.uint32(fmt.sign_code)
+    if isinstance(fmt, Integer):
+        steps = f32.to_bits(whole << (32 - fmt.bits)) >> (32 - fmt.bits)
+        return jnp.where(invalid, jnp.nan, steps.astype(jnp.float32) * fmt.smallest)
     sign = f32.to_bits(whole >> (fmt.bits - 1) << 31)
     return f32.to_float(jnp.where(invalid, f32.NAN, size | sign))

@@ -5,8 +5,10 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from gfjax.formats import Format
+from gfjax.formats.integer import Integer
 from gfjax.rounding.bits import IMPLICIT, INF, NAN, SIGN, position
 from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.scale import Scale
 
 
 class Kernel(NamedTuple):
@@ -15,6 +17,10 @@ class Kernel(NamedTuple):
     mode: str  # a rounding mode, with both kinds of ties as "nearest"
     deep: bool  # the format is unusual enough to need float32's true exponents
     clips: bool  # the gradient rule is `clipped`
+    lopsided: bool  # negative values go one step further, as in two's complement
+    random_bits: int | None
+    scale: Scale | None
+    hadamard: int | None
 
 
 class Grid(NamedTuple):
@@ -26,6 +32,7 @@ class Grid(NamedTuple):
     odd: Any  # bits that count as set when a code's parity is read
     floor: Any  # the smallest value; or 0, where stochastic carries reach it
     smallest: Any
+    normal: Any  # the smallest normal value
     largest: Any
     zero_limit: Any  # the last input that gives zero, and its tail
     zero_tail: Any
@@ -52,7 +59,15 @@ def kernel_of(quantizer: Quantizer) -> Kernel:
     if quantizer.rounding == "stochastic":  # the odds of such a number may matter too
         deep |= fmt.smallest < 2.0**-95 and (_has_knee(fmt) or not gradual)
     mode = "nearest" if quantizer.rounding.startswith("nearest") else quantizer.rounding
-    return Kernel(mode, deep, quantizer.gradient == "clipped")
+    return Kernel(
+        mode,
+        deep,
+        clips=quantizer.gradient == "clipped",
+        lopsided=isinstance(fmt, Integer) and fmt.lopsided,
+        random_bits=quantizer.random_bits,
+        scale=quantizer.scale,
+        hadamard=quantizer.hadamard,
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,13 +86,14 @@ def grid_of(quantizer: Quantizer) -> Grid:
         odd=-1 if quantizer.rounding == "nearest_away" else IMPLICIT * (fmt.man_bits > 0),
         floor=0 if quantizer.rounding == "stochastic" and not _has_knee(fmt) else smallest,
         smallest=smallest,
+        normal=0 if isinstance(fmt, Integer) else position(Fraction(fmt.smallest_normal)) >> 32,
         largest=largest,
         zero_limit=zero_limit >> 32,
         zero_tail=_as_int32(zero_limit),
         finite_limit=finite_limit >> 32,
         finite_tail=_as_int32(finite_limit),
         overflow=overflow,
-        zero_sign=0 if fmt.specials == "fnuz" else SIGN,
+        zero_sign=SIGN if fmt.signed_zero else 0,
         noise_scale=((fmt.min_exponent - fmt.man_bits - 31) << 23) - 1,
         clip=largest if quantizer.gradient == "clipped" else INF,
     )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gfjax.errors import GfjaxError
 from gfjax.rounding.bits import split_float64
 from gfjax.rounding.rounder import Rounder
 
@@ -18,7 +19,7 @@ def as_floats(x: Any, rounder: Rounder | None = None) -> jax.Array:
     """x as a float32 array, or as float64 if it is that and JAX's x64 mode is on.
 
     Without x64, float64 data from the host has to become float32 here. It gets there through
-    the `rounder` that it is about to meet, which then finds nothing left to round.
+    the `rounder` that it is about to meet, so that it is still rounded only once.
     """
     if not isinstance(x, jax.Array | np.ndarray | np.generic):
         x = _from_python(x)
@@ -33,8 +34,15 @@ def as_floats(x: Any, rounder: Rounder | None = None) -> jax.Array:
         # Without the barrier, XLA drops a cast down that is followed by a cast up.
         return lax.optimization_barrier(jnp.asarray(x)).astype(jnp.float32)
     if x.dtype != jax.dtypes.canonicalize_dtype(x.dtype) and rounder is not None:
-        return rounder.apply_to_bits(*split_float64(x))
+        return rounder.narrow(*split_float64(x))
     return jnp.asarray(x)
+
+
+def check_axis(x: jax.Array, axis: int) -> jax.Array:
+    rank = max(x.ndim, 1)
+    if not -rank <= axis < rank:
+        raise GfjaxError(f"axis must be from {-rank} to {rank - 1} for shape {x.shape}; got {axis}")
+    return x
 
 
 def _from_python(x: Any) -> Any:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gfjax.rounding.bits import INF, MAGNITUDE, normalise, to_bits, unsigned
+from gfjax.rounding.bits import IMPLICIT, INF, MAGNITUDE, MANTISSA, normalise, to_bits, unsigned
 from gfjax.rounding.grid import Grid, Kernel
 
 
@@ -24,6 +24,9 @@ def round_bits(
 ) -> jax.Array:
     """Rounds float32 bits (int32) to a grid. `noise` and `tail` are uint32, one per element."""
     size = bits & MAGNITUDE
+    if kernel.lopsided:
+        top = jnp.where(bits < 0, (grid.largest | MANTISSA) + 1, grid.largest)
+        grid = grid._replace(largest=top, finite_limit=top, overflow=top)
     lifted = jnp.maximum(size, grid.floor)  # what lies below gives the smallest value or zero
     normal = normalise(lifted) if kernel.deep else lifted
     keep = jnp.minimum((normal >> 23) + grid.knee, grid.keep)
@@ -60,6 +63,12 @@ def round_bits(
         increment = jnp.where(outward, dropped + sticky, 0)
         nonzero = jnp.where(outward, nonzero, size >= grid.smallest)
         overflows = jnp.where(outward, overflows, size >= INF)
+    elif kernel.random_bits:
+        assert noise is not None
+        fraction = unsigned((lifted & dropped) << 1 << keep)
+        if rest is not None:
+            fraction |= _shift_sticky(rest, 31 - keep)
+        increment = jnp.where(_goes_up(fraction, noise, kernel.random_bits), dropped + 1, 0)
     else:
         assert noise is not None
         draw = to_bits(noise >> 1) | 1
@@ -69,11 +78,32 @@ def round_bits(
 
     rounded = (lifted + increment) & ~dropped
     if kernel.mode == "stochastic":
+        assert noise is not None
         # No carry reaches up to the floor: there the draw, scaled as a float, decides.
-        bar = to_bits(draw.astype(jnp.float32)) + grid.noise_scale
-        wins = (normalise(size) if kernel.deep else size) > bar
+        small = normalise(size) if kernel.deep else size
+        if kernel.random_bits:
+            significand = unsigned(((small & MANTISSA) | IMPLICIT) << 8)
+            if tail is not None:
+                significand |= _shift_sticky(tail, jnp.int32(24))
+            fraction = _shift_sticky(significand, (normalise(grid.floor) >> 23) - (small >> 23) - 1)
+            wins = (size >= grid.floor) | _goes_up(fraction, noise, kernel.random_bits)
+        else:
+            wins = small > to_bits(draw.astype(jnp.float32)) + grid.noise_scale
         nonzero = jnp.where(grid.floor != 0, wins, unsigned(rounded) >= unsigned(grid.smallest))
     if kernel.mode != "nearest":  # to nearest, only what overflows can pass the largest value
         rounded = jnp.minimum(rounded, grid.largest)
     rounded = jnp.where(overflows, jnp.where(size > INF, size, grid.overflow), rounded)
     return jnp.where(nonzero, rounded | (bits ^ size), bits & grid.zero_sign)
+
+
+def _shift_sticky(x: jax.Array, count: jax.Array) -> jax.Array:
+    """x >> count, with the lowest bit set if any that was set is lost."""
+    count = unsigned(jnp.clip(count, 0, 31))
+    return (x >> count) | (x >> count << count != x).astype(jnp.uint32)
+
+
+def _goes_up(fraction: jax.Array, noise: jax.Array, count: int) -> jax.Array:
+    """Rounds a uint32 fraction to `count` bits, ties to even, and adds that many random bits."""
+    kept = fraction >> (32 - count)
+    kept += (fraction << count > jnp.uint32(2**31) - (kept & 1)).astype(jnp.uint32)
+    return kept + (noise >> (32 - count)) >= 1 << count

@@ -16,6 +16,13 @@ def noise(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
     return (x ^ (x >> 15)) * jnp.uint32(0x846CA68B)
 
 
+def scramble(x: jax.Array) -> jax.Array:
+    """A one-to-one hash of uint32 words."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * jnp.uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
 def _countdown(shape: tuple[int, ...]) -> jax.Array:
     """The row-major index counted from the end, modulo 2^32.
 

@@ -15,8 +15,10 @@ from jax.interpreters import ad, batching, mlir
 
 from gfjax.rounding.binding import define, vary_together
 from gfjax.rounding.bits import to_bits, to_float
+from gfjax.rounding.blocks import Axes
 from gfjax.rounding.grid import Kernel
 from gfjax.rounding.rounder import Rounder
+from gfjax.rounding.taps import watch
 
 Mapped = tuple[bool, ...]
 
@@ -26,21 +28,31 @@ class Site(NamedTuple):
 
     kernels: tuple[Kernel, ...]
     fused: bool  # its neighbours are elementwise, so on a CPU it may share their loop
+    axes: Axes | None  # for scales, counted without the `vmap` axes
     # An entry for each `vmap` axis, which lead the array: whether the words have that axis too.
     # Each example is rounded as if alone, with the noise of its own elements' places.
     mapped: Mapped = ()
 
 
-def round_value(x: jax.Array, rounder: Rounder | None, *, fused: bool = False) -> jax.Array:
+def round_value(
+    x: jax.Array, rounder: Rounder | None, *, fused: bool = False, axes: Axes | None = None
+) -> jax.Array:
     """Rounds a float32 or float64 array. No rounder, no rounding."""
-    return x if rounder is None else _bind(round_p, x, rounder.words, Site(rounder.kernels, fused))
+    if rounder is None:
+        return x
+    return _bind(
+        round_p, watch(x, rounder, axes), rounder.words, Site(rounder.kernels, fused, axes)
+    )
 
 
-def round_cotangent(x: jax.Array, rounder: Rounder | None, *, fused: bool = False) -> jax.Array:
+def round_cotangent(
+    x: jax.Array, rounder: Rounder | None, *, fused: bool = False, axes: Axes | None = None
+) -> jax.Array:
     """Returns x, and rounds the cotangent that comes back to it."""
     if rounder is None:
         return x
-    return _bind(cotangent_p, x, rounder.words, Site(rounder.kernels, fused))
+    x = _bind(cotangent_p, x, rounder.words, Site(rounder.kernels, fused, axes))
+    return watch(x, rounder, axes, cotangent=True)
 
 
 def round_both(x: jax.Array, rounder: Rounder | None, *, fused: bool = False) -> jax.Array:
@@ -50,12 +62,15 @@ def round_both(x: jax.Array, rounder: Rounder | None, *, fused: bool = False) ->
     return round_cotangent(round_value(x, rounder, fused=fused), rounder.fork(1), fused=fused)
 
 
-def pass_tangent(x: jax.Array, tangent: jax.Array, rounder: Rounder) -> jax.Array:
+def pass_tangent(
+    x: jax.Array, tangent: jax.Array, rounder: Rounder, axes: Axes | None
+) -> jax.Array:
     """The gradient rule: the tangent of the rounded x."""
     if not rounder.clips:
         return tangent
-    limit = to_float(rounder.grid.clip).astype(x.dtype)
-    return jnp.where(jnp.abs(x) > limit, jnp.zeros_like(tangent), tangent)
+    return jnp.where(
+        rounder.is_clipped(lax.stop_gradient(x), axes), jnp.zeros_like(tangent), tangent
+    )
 
 
 def map_examples(function: Any, mapped: Mapped, arrays: int = 1) -> Any:
@@ -70,7 +85,9 @@ def _bind(primitive: Primitive, x: Any, words: Any, site: Site) -> jax.Array:
 
 
 def _round(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
-    return map_examples(lambda x, r: r.apply(x), site.mapped)(x, Rounder(words, site.kernels))
+    return map_examples(lambda x, r: r.apply(x, site.axes), site.mapped)(
+        x, Rounder(words, site.kernels)
+    )
 
 
 def _round_on_cpu(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
@@ -81,7 +98,8 @@ def _round_on_cpu(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
     It also recomputes cheap operations for each user, which along a residual stream costs the
     square of the depth. It will not recompute a division, and LLVM later removes this one.
     """
-    if x.dtype != jnp.float32 or any(site.mapped):
+    rounder = Rounder(words, site.kernels)
+    if x.dtype != jnp.float32 or any(site.mapped) or rounder.scaled:
         return _round(x, words, site=site)
 
     def round_once(x: jax.Array) -> jax.Array:
@@ -90,7 +108,7 @@ def _round_on_cpu(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
 
     if site.fused:
         return round_once(x)
-    return lax.cond(Rounder(words, site.kernels).keeps_float32, lambda x: x, round_once, x)
+    return lax.cond(rounder.keeps_float32, lambda x: x, round_once, x)
 
 
 def _identity(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
@@ -98,7 +116,8 @@ def _identity(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
 
 
 def _round_jvp(tangent: Any, x: Any, words: Any, *, site: Site) -> Any:
-    return map_examples(pass_tangent, site.mapped, 2)(x, tangent, Rounder(words, site.kernels))
+    rule = functools.partial(pass_tangent, axes=site.axes)
+    return map_examples(rule, site.mapped, 2)(x, tangent, Rounder(words, site.kernels))
 
 
 def _cotangent_jvp(tangent: Any, x: Any, words: Any, *, site: Site) -> Any:

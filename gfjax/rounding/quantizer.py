@@ -1,10 +1,13 @@
 """`Quantizer`: a format together with the way values are rounded to it."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, fields
 from typing import Any
 
-from gfjax.errors import GfjaxError, check_choice
+from gfjax.errors import GfjaxError, check_choice, check_count
 from gfjax.formats import Format, FormatLike, get_format
+from gfjax.formats.catalogue import SCALED
+from gfjax.rounding.scale import Scale, ScaleLike, as_scale
 
 CHOICES = {
     "rounding": ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic"),
@@ -13,12 +16,19 @@ CHOICES = {
 }
 
 
-def _defaults(fmt: Format) -> dict[str, str]:
-    can_overflow = fmt.inf_code is not None or fmt.nan_code is not None
+def _can_overflow(fmt: Format) -> bool:
+    return fmt.inf_code is not None or fmt.nan_code is not None
+
+
+def _defaults(fmt: Format, scale: Scale | None) -> dict[str, Any]:
     return {
         "rounding": f"nearest_{fmt.ties}",
-        "overflow": "nonfinite" if can_overflow else "saturate",
+        "overflow": "nonfinite" if _can_overflow(fmt) and scale is None else "saturate",
         "gradient": "straight_through",
+        "scale": scale,
+        "random_bits": None,
+        "hadamard": None,
+        "kahan": False,
     }
 
 
@@ -31,18 +41,31 @@ class Quantizer:
         rounding: `nearest_even`, `nearest_away`, `toward_zero`, `up`, `down`, `odd` or
             `stochastic`. By default to nearest, with the format's own ties.
         overflow: `nonfinite` follows IEEE 754, with NaN where the format has no Inf, and is the
-            default if the format has either. `saturate` gives the largest value.
+            default if the format has either and no scale. `saturate` gives the largest value.
         gradient: `straight_through`, or `clipped` for zero beyond the largest value.
+        scale: `tensor`, `channel`, `delayed` or a `Scale`.
+        random_bits: Stochastic rounding first rounds the discarded fraction to this many bits.
+        hadamard: A power of two. A matmul whose operands both have it first turns them by a
+            random Hadamard transform, in runs of this many elements along the summed axis.
+            `quantize` turns, rounds and turns back.
+        kahan: For stored parameters: what each update loses is kept, in the same format, and
+            added to the next.
 
     >>> q = gf.Quantizer("e4m3", overflow="saturate")
     >>> print(q, gf.quantize(1000.0, q))
     e4m3/saturate 448.0
+    >>> print(gf.Quantizer("e4m3", scale="tensor"), gf.Quantizer("MXFP4", rounding="stochastic"))
+    e4m3/tensor mxfp4/stochastic
     """
 
     format: Format
-    rounding: str = field(kw_only=True)
-    overflow: str = field(kw_only=True)
-    gradient: str = field(kw_only=True)
+    rounding: str
+    overflow: str
+    gradient: str
+    scale: Scale | None
+    random_bits: int | None
+    hadamard: int | None
+    kahan: bool
 
     def __init__(
         self,
@@ -51,32 +74,96 @@ class Quantizer:
         rounding: str | None = None,
         overflow: str | None = None,
         gradient: str | None = None,
+        scale: ScaleLike | None = None,
+        random_bits: int | None = None,
+        hadamard: int | None = None,
+        kahan: bool | None = None,
     ) -> None:
         fmt = get_format(format)
-        given = {"rounding": rounding, "overflow": overflow, "gradient": gradient}
-        options = format.options if isinstance(format, Quantizer) else _defaults(fmt)
-        options |= {name: value for name, value in given.items() if value is not None}
+        inherited = _own_options(format)
+        given: dict[str, Any] = {
+            "rounding": rounding,
+            "overflow": overflow,
+            "gradient": gradient,
+            "scale": None if scale is None else as_scale(scale),
+            "random_bits": random_bits,
+            "hadamard": hadamard,
+            "kahan": kahan,
+        }
+        if rounding not in (None, "stochastic"):
+            inherited.pop("random_bits", None)
+        options = inherited | {name: value for name, value in given.items() if value is not None}
+        vars(self).update(_defaults(fmt, options.get("scale")) | options, format=fmt)
+        self._check()
+
+    def _check(self) -> None:
+        fmt = self.format
         for name, choices in CHOICES.items():
-            check_choice(f"{name} mode", options[name], choices)
-        if options["overflow"] == "nonfinite" and _defaults(fmt)["overflow"] == "saturate":
+            check_choice(f"{name} mode", getattr(self, name), choices)
+        if self.overflow == "nonfinite" and not _can_overflow(fmt):
             raise GfjaxError(
                 f"{fmt.name} has no code for Inf or NaN, so overflow='nonfinite' has no meaning; "
                 "use overflow='saturate'"
             )
-        vars(self).update(format=fmt, **options)
+        if self.random_bits is not None:
+            vars(self)["random_bits"] = check_count("random_bits", self.random_bits, most=24)
+            if self.rounding != "stochastic":
+                raise GfjaxError("random_bits has no meaning unless rounding is 'stochastic'")
+        if self.hadamard is not None:
+            size = vars(self)["hadamard"] = check_count("hadamard", self.hadamard, most=4096)
+            if size < 2 or size & (size - 1):
+                raise GfjaxError(f"hadamard must be a power of two, such as 16; got {size}")
+            if self.gradient == "clipped" or (self.scale and self.scale.history):
+                raise GfjaxError(
+                    "hadamard mixes elements, so a clipped gradient or a delayed scale would "
+                    "watch other values than are rounded; leave one of them out"
+                )
+        if not isinstance(self.kahan, bool):
+            raise GfjaxError(f"kahan must be true or false; got {self.kahan!r}")
+        if self.scale and self.scale.format is None and not 2.0**-95 <= fmt.smallest <= 2.0**95:
+            raise GfjaxError(
+                f"an e8m0 scale would take {fmt.name} beyond float32's range; "
+                "use elements with at most 7 exponent bits"
+            )
 
     @property
     def options(self) -> dict[str, Any]:
-        """The constructor's keyword arguments."""
-        return {name: getattr(self, name) for name in CHOICES}
+        """The constructor's keyword arguments that differ from the format's defaults."""
+        defaults = _defaults(self.format, self.scale) | {"scale": None}
+        return {
+            name: getattr(self, name) for name in OPTIONS if getattr(self, name) != defaults[name]
+        }
+
+    def bits_per_element(self, length: int) -> float:
+        """With its share of the scales, on vectors of this length."""
+        return self.format.bits + (self.scale.bits_per_element(length) if self.scale else 0)
 
     def __str__(self) -> str:
-        defaults = _defaults(self.format)
-        unusual = [value for name, value in self.options.items() if value != defaults[name]]
-        return "/".join([self.format.name, *unusual])
+        name, options = self.format.name, self.options
+        if known := _scaled_names().get((self.format, self.scale)):
+            name = known
+            del options["scale"]
+        words = (
+            str(value) if key in (*CHOICES, "scale") else key if value is True else f"{key}={value}"
+            for key, value in options.items()
+        )
+        return "/".join([name, *words])
 
 
+OPTIONS = tuple(field.name for field in fields(Quantizer))[1:]
 QuantizerLike = Quantizer | FormatLike
+
+
+def _own_options(fmt: QuantizerLike) -> dict[str, Any]:
+    if isinstance(fmt, Quantizer):
+        return fmt.options
+    row = SCALED.get(fmt.strip().lower()) if isinstance(fmt, str) else None
+    return {"scale": Scale(*row[1:])} if row else {}
+
+
+@functools.cache
+def _scaled_names() -> dict[tuple[Format, Scale | None], str]:
+    return {(get_format(name), Quantizer(name).scale): name for name in SCALED}
 
 
 def as_quantizer(fmt: QuantizerLike) -> Quantizer:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,42 +11,85 @@ import numpy as np
 from jax import lax
 
 from gfjax.errors import GfjaxError
-from gfjax.rounding.bits import INF, split_float64, to_bits, to_float, unsigned, widen_to_float64
+from gfjax.rounding import bits as f32
+from gfjax.rounding.bits import INF, MAGNITUDE, to_bits, to_float, unsigned
+from gfjax.rounding.blocks import Axes, Blocks
 from gfjax.rounding.grid import Grid, Kernel, grid_of, kernel_of
 from gfjax.rounding.kernel import round_bits
-from gfjax.rounding.noise import noise
+from gfjax.rounding.noise import noise, scramble
 from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.scaling import Scales, find_scales, largest_magnitude
+from gfjax.rounding.taps import Tap
 
 Tree = TypeVar("Tree")
 
-# The words are a Grid, then the index of the kernel in force, then two of seed.
+# The words are a Grid, the index of the kernel in force, a delayed scale's amax, and two of seed.
 _CHOICE = len(Grid._fields)
-_SEED = _CHOICE + 1
+_AMAX = _CHOICE + 1
+_SEED = _AMAX + 1
+_PLACES = np.arange(_SEED + 2)
 _FORK = np.array([0] * _SEED + [0x9E3779B9, 0x6A09E667], np.uint32).view(np.int32)
+
+
+class Scaled(NamedTuple):
+    """An array cut into blocks and divided by their scales, not yet rounded."""
+
+    blocks: Blocks
+    scales: Scales
+    bits: jax.Array
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rounder:
-    """A pytree whose only leaf is `words`, so that a format is an argument of compiled code.
+    """A pytree whose leaf is `words`, so that a format is an argument of compiled code.
 
-    There are several `kernels` only where a traced time chooses between rounding modes.
+    There are several `kernels` only where a traced time or depth chooses between programs.
     """
 
     words: Any
     kernels: tuple[Kernel, ...] = dataclasses.field(metadata={"static": True})
+    tap: Tap | None = None
 
     @staticmethod
     def of(quantizer: Quantizer) -> "Rounder":
-        return Rounder.choose([quantizer], 0)
+        return Rounder(
+            np.array([*grid_of(quantizer), 0, 0, 0, 0], np.int32), (kernel_of(quantizer),)
+        )
 
     @staticmethod
-    def choose(quantizers: Sequence[Quantizer], index: Any) -> "Rounder":
-        """The rounder for `quantizers[index]`, where the index may be traced."""
-        kernels = tuple(dict.fromkeys(map(kernel_of, quantizers)))
-        rows = [(*grid_of(q), kernels.index(kernel_of(q)), 0, 0) for q in quantizers]
-        table = np.array(rows, np.int32)
-        return Rounder(table[0] if len(set(rows)) == 1 else jnp.asarray(table)[index], kernels)
+    def choose(rounders: Sequence["Rounder"], index: Any) -> "Rounder":
+        """`rounders[index]`, where the index may be traced."""
+        kernels = tuple(dict.fromkeys(kernel for r in rounders for kernel in r.kernels))
+        rows = [r._set(_CHOICE, r.pick(kernels.index)).words for r in rounders]
+        return Rounder(
+            choose_row(rows, index), kernels, Tap.choose([r.tap for r in rounders], index)
+        )
+
+    def _set(self, place: int, word: Any) -> "Rounder":
+        on_host = isinstance(self.words, np.ndarray) and isinstance(word, int)
+        words = (np if on_host else jnp).where(place == _PLACES, word, self.words)
+        return dataclasses.replace(self, words=words)
+
+    def pick(self, fact: Callable[[Kernel], int]) -> Any:
+        """A fact about the kernel in force: a Python number, unless it depends on the choice."""
+        facts = [int(fact(kernel)) for kernel in self.kernels]
+        return (
+            facts[0] if len(set(facts)) == 1 else jnp.array(facts, jnp.int32)[self.words[_CHOICE]]
+        )
+
+    def switch(self, function: Callable[["Rounder"], Any]) -> Any:
+        """Calls `function` with this rounder, narrowed to the kernel in force."""
+        branches = [functools.partial(function, self.using(kernel)) for kernel in self.kernels]
+        return lax.switch(self.words[_CHOICE], branches) if len(branches) > 1 else branches[0]()
+
+    def using(self, kernel: Kernel) -> "Rounder":
+        return Rounder(self.words, (kernel,))
+
+    @property
+    def kernel(self) -> Kernel:
+        (kernel,) = self.kernels
+        return kernel
 
     @property
     def stochastic(self) -> bool:
@@ -57,51 +100,153 @@ class Rounder:
         return any(kernel.clips for kernel in self.kernels)
 
     @property
+    def scaled(self) -> bool:
+        return any(kernel.scale for kernel in self.kernels)
+
+    @property
+    def history(self) -> int:
+        """The number of steps that a delayed scale looks back, or 0."""
+        return max(k.scale.history or 0 if k.scale else 0 for k in self.kernels)
+
+    @property
     def grid(self) -> Grid:
         return Grid(*(self.words[i] for i in range(_CHOICE)))
 
     @property
     def keeps_float32(self) -> jax.Array:
-        """Whether every float32 comes through unchanged."""
+        """Whether every float32 comes through unchanged, unless a scale gets in the way."""
         grid = self.grid
         return (grid.smallest == 1) & (grid.largest == INF - 1) & (grid.overflow == INF)
+
+    def with_amax(self, amax: jax.Array) -> "Rounder":
+        return self._set(_AMAX, to_bits(amax))
 
     def fork(self, stream: int) -> "Rounder":
         """The same rounding with other noise. Forks add: fork(1).fork(2) is fork(3)."""
         if not self.stochastic:
             return self
-        return Rounder(self.words + _FORK * np.int32(stream), self.kernels)
+        return dataclasses.replace(self, words=self.words + _FORK * np.int32(stream))
 
-    def apply(self, x: jax.Array) -> jax.Array:
+    def fold(self, number: Any) -> "Rounder":
+        """Noise unrelated to that of any fork, or of any other number. It may be traced."""
+        if not self.stochastic:
+            return self
+        seeds = to_bits(scramble(scramble(unsigned(self.words + _FORK)) + jnp.uint32(number)))
+        return dataclasses.replace(self, words=jnp.where(_PLACES >= _SEED, seeds, self.words))
+
+    def apply(self, x: jax.Array, axes: Axes | None = None) -> jax.Array:
         """Rounds float32 or float64 values. It has no derivative: see `primitives.py`."""
         if x.dtype == jnp.float64:
-            return widen_to_float64(self.apply_to_bits(*split_float64(x)))
-        return self.apply_to_bits(to_bits(x), None)
+            return f32.widen_to_float64(self.apply_to_bits(*f32.split_float64(x), axes))
+        return self.apply_to_bits(to_bits(x), None, axes)
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def apply_to_bits(
+        self, bits: jax.Array, tail: jax.Array | None, axes: Axes | None = None
+    ) -> jax.Array:
+        """Scale blocks run along the last axis, unless `axes` says otherwise."""
+
+        def run(rounder: Rounder) -> jax.Array:
+            if not rounder.scaled:
+                return rounder.round_elements(bits, tail)
+            blocks, scales, elements = rounder.scale_down(rounder._narrow(bits, tail), axes)
+            return blocks.join(scales.multiply(rounder.round_elements(elements)))
+
+        return to_float(self.switch(run))
 
     @jax.jit
-    def apply_to_bits(self, bits: jax.Array, tail: jax.Array | None) -> jax.Array:
+    def narrow(self, bits: jax.Array, tail: jax.Array) -> jax.Array:
+        """Float32 values that this rounder will round as it would these float64 ones."""
+        return to_float(self.switch(lambda rounder: rounder._narrow(bits, tail)))
+
+    def _narrow(self, bits: jax.Array, tail: jax.Array | None) -> jax.Array:
+        scale = self.kernel.scale
+        if tail is None:
+            return bits
+        if scale is None and not self.kernel.hadamard:
+            return self.round_elements(bits, tail)
+        if scale and scale.format is None:  # to odd, which a power of two and the elements undo
+            return bits | (tail != 0).astype(jnp.int32)
+        return bits + (tail > jnp.uint32(2**31) - unsigned(bits & 1)).astype(jnp.int32)
+
+    def round_elements(self, bits: jax.Array, tail: jax.Array | None = None) -> jax.Array:
+        """The kernel alone, with no scale."""
         draws = noise(bits.shape, unsigned(self.words[_SEED:])) if self.stochastic else None
-        branches = [
-            functools.partial(round_bits, bits, self.grid, kernel, draws, tail)
-            for kernel in self.kernels
-        ]
-        return to_float(lax.switch(self.words[_CHOICE], branches))
+        return round_bits(bits, self.grid, self.kernel, draws, tail)
+
+    def scale_down(self, bits: jax.Array, axes: Axes | None) -> Scaled:
+        scale = self.kernel.scale
+        assert scale is not None
+        blocks = Blocks(bits.shape, scale.block, axes or Axes.of(bits.ndim))
+        bits = blocks.split(bits)
+        amax = self.words[_AMAX] if scale.history else largest_magnitude(bits, blocks.within)
+        scales = find_scales(amax, scale, self.grid)
+        return Scaled(blocks, scales, scales.divide(bits))
+
+    def is_clipped(self, x: jax.Array, axes: Axes | None) -> jax.Array:
+        """Where the `clipped` rule makes the gradient zero."""
+
+        def run(rounder: Rounder) -> jax.Array:
+            scale, limit = rounder.kernel.scale, rounder.grid.clip
+            if scale is None:
+                return jnp.abs(x) > to_float(limit).astype(x.dtype)
+            blocks, _, bits = rounder.scale_down(to_bits(x.astype(jnp.float32)), axes)
+            # A division by amax / largest may land an ulp or two beyond the largest value.
+            return blocks.join(bits & MAGNITUDE > limit + (4 if scale.format else 0))
+
+        return self.switch(run)
+
+
+def choose_row(rows: Sequence[Any], index: Any) -> Any:
+    """`rows[index]`. It stays a constant where all are the same constant."""
+    if all(isinstance(row, np.ndarray) for row in rows):
+        same = all(np.array_equal(row, rows[0]) for row in rows)
+        return rows[0] if same else jnp.asarray(np.stack(rows))[index]
+    return rows[0] if len(rows) == 1 else jnp.stack(rows)[index]
 
 
 def _is_rounder(node: object) -> bool:
     return isinstance(node, Rounder)
 
 
+def rounders_in(tree: Any) -> list[Rounder]:
+    return [leaf for leaf in jax.tree.leaves(tree, is_leaf=_is_rounder) if _is_rounder(leaf)]
+
+
+def map_rounders(function: Callable[[Rounder], Rounder], tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: function(x) if _is_rounder(x) else x, tree, is_leaf=_is_rounder)
+
+
+def without_taps(tree: Tree) -> Tree:
+    return map_rounders(lambda rounder: dataclasses.replace(rounder, tap=None), tree)
+
+
+def needs_key(tree: Any) -> bool:
+    return any(rounder.stochastic for rounder in rounders_in(tree))
+
+
 def with_key(tree: Tree, key: jax.Array | None) -> Tree:
     """Gives each stochastic `Rounder` in a pytree a seed of its own, drawn from `key`."""
-    rounders, structure = jax.tree.flatten(tree, is_leaf=_is_rounder)
-    if not any(rounder.stochastic for rounder in rounders):
+    if not needs_key(tree):
         return tree
     if key is None:
         raise GfjaxError("stochastic rounding needs a key; pass key=jax.random.key(0), say")
-    seeds = to_bits(jax.random.bits(key, (len(rounders), 2), jnp.uint32))
-    seeded = [
-        Rounder(jnp.concatenate([r.words[:_SEED], seeds[i]]), r.kernels) if r.stochastic else r
-        for i, r in enumerate(rounders)
-    ]
-    return jax.tree.unflatten(structure, seeded)
+    seeds = to_bits(jax.random.bits(key, (len(rounders_in(tree)), 2), jnp.uint32))
+    places = iter(range(len(seeds)))
+
+    def seeded(rounder: Rounder) -> Rounder:
+        place = next(places)
+        if not rounder.stochastic:
+            return rounder
+        words = jnp.concatenate([rounder.words[:_SEED], seeds[place]])
+        return dataclasses.replace(rounder, words=words)
+
+    return map_rounders(seeded, tree)
+
+
+def refuse_delayed(tree: Any, where: str) -> None:
+    if any(rounder.history for rounder in rounders_in(tree)):
+        raise GfjaxError(
+            f"delayed scaling keeps a history, and {where} has no state to keep it in; use "
+            "scale='tensor', or gf.nn layers with gf.nn.value_and_grad"
+        )

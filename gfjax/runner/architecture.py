@@ -2,16 +2,28 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from gfjax.models import Transformer
-from gfjax.nn.set_policy import dotted, install, layers_of
-from gfjax.policy import Rounders
+from gfjax.nn.delayed import AmaxHistory, History
+from gfjax.nn.set_policy import empty_histories, install, layers_of, workload_of
+from gfjax.policy import Plan, Policy, Rounders
+from gfjax.policy.cost import Workload
+from gfjax.policy.paths import dotted
 from gfjax.runner.settings import Model
 
 Params = dict[str, jax.Array]  # by dotted path
+
+
+class Weights(NamedTuple):
+    """All that a model holds."""
+
+    params: Params
+    histories: dict[str, History]  # for delayed scaling, by layer
 
 
 class Architecture:
@@ -19,29 +31,47 @@ class Architecture:
 
     def __init__(self, settings: Model, vocab: int) -> None:
         self._build = functools.partial(Transformer, vocab=vocab, **settings.model_dump())
-        model = nnx.eval_shape(lambda: self._build(rngs=nnx.Rngs(0)))
-        self._graph, state = nnx.split(model)
-        self._paths = [path for path, _ in nnx.to_flat_state(state)]
-        self.shapes = _by_path(state)
-        self.layers = list(layers_of(model))
-        self.multiply_adds = model.multiply_adds()
+        self._context = settings.context
+        self._abstract = nnx.eval_shape(lambda: self._build(rngs=nnx.Rngs(0)))
+        self._graph, self._state = nnx.split(self._abstract)
+        self.shapes = self.weights_of(self._abstract)
+        self.workload = functools.cache(self._workload)
 
     @staticmethod
     @functools.cache
     def of(settings: Model, vocab: int) -> "Architecture":
         return Architecture(settings, vocab)
 
-    def initial_params(self, seed: int) -> Params:
-        return _by_path(nnx.state(self._build(rngs=nnx.Rngs(seed))))
+    def plan(self, policy: Policy) -> Plan:
+        return Plan.of(policy, list(layers_of(self._abstract)))
 
-    def model(self, params: Params, rounders: Mapping[str, Rounders] | None) -> Transformer:
+    def empty_histories(self, plan: Plan) -> dict[str, History]:
+        return empty_histories(layers_of(self._abstract), plan)
+
+    def _workload(self, batch: int) -> Workload:
+        return workload_of(self._abstract, jax.ShapeDtypeStruct((batch, self._context), jnp.int32))
+
+    def initial_weights(self, seed: int) -> Weights:
+        return self.weights_of(self._build(rngs=nnx.Rngs(seed)))
+
+    def model(
+        self, weights: Weights, rounders: Mapping[str, Rounders] | None, *, training: bool
+    ) -> Any:
         """The model with these weights. Without rounders, it has no rounding in its program."""
-        state = nnx.from_flat_state({path: nnx.Param(params[dotted(path)]) for path in self._paths})
-        model = nnx.merge(self._graph, state)
+        state = nnx.map_state(lambda path, v: v.replace(weights.params[dotted(path)]), self._state)
+        model = nnx.merge(self._graph, state, copy=True)
         if rounders is not None:
-            install(layers_of(model), rounders)
+            install(layers_of(model), rounders, weights.histories)
         return model
 
+    def logits(self, model: Any, rounders: Any, tokens: jax.Array) -> jax.Array:
+        return model(tokens)
 
-def _by_path(state: nnx.State) -> Params:
-    return {dotted(path): variable.get_value() for path, variable in nnx.to_flat_state(state)}
+    def weights_of(self, model: Any) -> Weights:
+        histories = self.by_path(nnx.state(model, AmaxHistory))
+        by_layer = {path.removesuffix("history").rstrip("."): h for path, h in histories.items()}
+        return Weights(self.by_path(nnx.state(model, nnx.Param)), by_layer)
+
+    @staticmethod
+    def by_path(state: nnx.State) -> dict[str, Any]:
+        return {dotted(path): variable.get_value() for path, variable in nnx.to_flat_state(state)}

@@ -20,14 +20,19 @@ class Checkpoints:
         return sorted(int(path.name) for path in self._steps.glob("*") if path.name.isdecimal())
 
     def save(self, step: int, tree: Any) -> None:
-        _save(self._steps / str(step), tree)
+        _save(self._steps / str(step), _numbered(tree))
         for old in self._saved_steps()[:-2]:
             shutil.rmtree(self._steps / str(old))
 
     def latest(self, like: Any) -> tuple[int, Any]:
         """The last step that was saved and its tree, or (0, None)."""
         steps = self._saved_steps()
-        return (steps[-1], _load(self._steps / str(steps[-1]), like)) if steps else (0, None)
+        if not steps:
+            return 0, None
+        leaves = _load(self._steps / str(steps[-1]), _numbered(like))
+        return steps[-1], jax.tree.unflatten(
+            jax.tree.structure(like), map(leaves.get, _numbered(like))
+        )
 
     def discard(self) -> None:
         """Removes what only an unfinished run needs."""
@@ -38,6 +43,10 @@ class Checkpoints:
 
     def weights(self, like: Params) -> Params:
         return jax.device_put(_load(self._weights, like))
+
+
+def _numbered(tree: Any) -> dict[str, Any]:
+    return {str(number): leaf for number, leaf in enumerate(jax.tree.leaves(tree))}
 
 
 def _checkpointer() -> Any:

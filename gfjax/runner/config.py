@@ -9,22 +9,17 @@ from typing import Any
 import numpy as np
 
 from gfjax.errors import GfjaxError, located, nearest
-from gfjax.policy import Plan, Policy
-from gfjax.policy.syntax import Syntax, check_keys, policy_as_data
+from gfjax.files import bundled
+from gfjax.policy.export import policy_as_data
+from gfjax.policy.syntax import Syntax, check_keys
 from gfjax.policy.yaml import read_yaml
 from gfjax.runner.architecture import Architecture
+from gfjax.runner.arm import Arm
 from gfjax.runner.overrides import apply_override
-from gfjax.runner.settings import Data, Model, Train, read_section
+from gfjax.runner.settings import Data, Model, Train, foreign_options, read_section
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 MAX_SEEDS = 10_000
-
-
-@dataclasses.dataclass(frozen=True)
-class Arm:
-    policy: Policy
-    plan: Plan
-    train: Train
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,17 +38,13 @@ class Experiment:
             "model": self.model.model_dump(),
             "seeds": list(self.seeds),
             "arms": {
-                name: {"policy": policy_as_data(arm.policy), "train": arm.train.model_dump()}
+                name: {
+                    "policy": policy_as_data(arm.plan.policy),
+                    "train": arm.train.model_dump(exclude_none=True),
+                }
                 for name, arm in self.arms.items()
             },
         }
-
-
-def bundled_configs() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
-    # A wheel holds them inside the package, and a checkout beside it.
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Experiment:
@@ -94,16 +85,16 @@ def _plain(value: Any) -> Any:
 
 
 def _find(path: Path) -> Path:
-    bundled = bundled_configs()
+    names = bundled()
     if path.is_file() or path.suffix or len(path.parts) != 1:
         return path.expanduser()
-    if path.name not in bundled:
+    if path.name not in names:
         here = [p.name for p in Path().glob("*.y*ml")]
         raise GfjaxError(
             f"{path} is neither a file nor a bundled config; did you mean "
-            f"{nearest(path, [*bundled, *here])}? Bundled: {', '.join(bundled)}."
+            f"{nearest(path, [*names, *here])}? Bundled: {', '.join(names)}."
         )
-    return bundled[path.name]
+    return names[path.name]
 
 
 def _seeds(given: Any) -> tuple[int, ...]:
@@ -128,21 +119,30 @@ def _arms(given: Any, syntax: Syntax, model: Model, train: Train) -> dict[str, A
             "arms: give each arm a name and a policy, as in arms: {fp32: fp32, gf16: gf16}; "
             "the first is the baseline"
         )
-    layers = Architecture.of(model, vocab=1).layers
+    architecture = Architecture.of(model, vocab=1)
     arms = {}
     for name, arm in given.items():
         if not name.strip() or not name.isprintable():
             raise GfjaxError(f"arms: the name {name!r} is blank or has control characters")
-        own = train
-        if isinstance(arm, dict) and arm.keys() & {"policy", "train"}:
-            with located(f"arms.{name}"):
+        changes: Any = {}
+        from_files: dict[str, Any] = {}
+        with located(f"arms.{name}"):
+            if isinstance(arm, dict) and arm.keys() & {"policy", "train"}:
                 check_keys(arm, ("policy", "train"))
                 if "policy" not in arm:
                     raise GfjaxError("with `train`, write {policy: gf16, train: {lr: 5e-4}}")
-            changes = arm.get("train") or {}
-            merged = train.model_dump() | changes if isinstance(changes, dict) else changes
-            arm, own = arm["policy"], read_section(Train, merged, f"arms.{name}.train")
+                arm, changes = arm["policy"], arm.get("train") or {}
+            policy = dataclasses.replace(syntax, train=from_files).policy(arm)
+        own = read_section(Train, _merged(train, from_files, changes), f"arms.{name}.train")
         with located(f"arms.{name}"):
-            policy = syntax.policy(arm)
-            arms[name] = Arm(policy, Plan.of(policy, layers), own.resolved())
+            arms[name] = Arm.of(policy, architecture, own)
     return arms
+
+
+def _merged(train: Train, from_files: dict[str, Any], changes: Any) -> Any:
+    """An arm's own settings beat its policy files', which beat the config's."""
+    if not isinstance(changes, dict):
+        return changes
+    changes = from_files | changes
+    foreign = foreign_options(changes.get("optimizer", train.optimizer))
+    return train.model_dump(exclude=set(foreign)) | changes

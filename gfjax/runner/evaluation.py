@@ -8,50 +8,81 @@ import jax
 import numpy as np
 
 from gfjax.analysis.probes import kl_divergence, sqnr_db
-from gfjax.runner.architecture import Architecture, Params
-from gfjax.runner.settings import Train
-from gfjax.runner.step import Precisions, evaluate_batch, initial_state, step_arguments, train_step
+from gfjax.runner.architecture import Architecture, Weights
+from gfjax.runner.arm import Arm
+from gfjax.runner.step import (
+    Precisions,
+    evaluate_batch,
+    initial_state,
+    step_arguments,
+    stored_weights,
+    train_step,
+)
 
 KL_TOKENS = 4096
+_MOST_TRIES = 24  # a dynamic loss scale halves at each
+_SETTLING = 3  # passes that fill delayed histories, in which early ones lose the small gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class Probed:
+    """What some weights give under one precision."""
+
+    logits: list[np.ndarray]
+    gradient: np.ndarray
+
+    def distance_from(self, reference: "Probed") -> dict[str, float]:
+        divergences = list(map(kl_divergence, reference.logits, self.logits))
+        return {
+            "kl": float(np.concatenate(divergences).mean()),
+            "gradient_sqnr_db": sqnr_db(reference.gradient, self.gradient),
+        }
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
     architecture: Architecture
     windows: np.ndarray
-    train: Train
+    batch: int
     seed: int
 
     def _batch(self, start: int) -> np.ndarray:
         """Always a whole batch, so that there is one program: the last one wraps round."""
-        return self.windows.take(range(start, start + self.train.batch), axis=0, mode="wrap")
+        return self.windows.take(range(start, start + self.batch), axis=0, mode="wrap")
 
-    def _outputs(self, params: Params, precisions: Precisions, count: int) -> Iterator[Any]:
+    def _outputs(self, weights: Weights, precisions: Precisions, count: int) -> Iterator[Any]:
         """Losses and logits for the first `count` windows, batch by batch."""
-        for start in range(0, count, self.train.batch):
+        for start in range(0, count, self.batch):
             arguments = (self._batch(start), np.int32(self.seed), np.int32(start))
-            outputs = evaluate_batch(self.architecture, params, precisions, *arguments)
+            outputs = evaluate_batch(self.architecture, weights, precisions.rounders, *arguments)
             yield [np.asarray(output)[: count - start] for output in outputs]
 
-    def loss(self, params: Params, precisions: Precisions) -> float:
+    def loss(self, weights: Weights, precisions: Precisions) -> float:
         """Nats per token."""
-        losses = [losses for losses, _ in self._outputs(params, precisions, len(self.windows))]
+        losses = [losses for losses, _ in self._outputs(weights, precisions, len(self.windows))]
         with np.errstate(invalid="ignore"):
             return float(np.concatenate(losses).mean(dtype=np.float64))
 
-    def _gradient(self, params: Params, precisions: Precisions) -> np.ndarray:
-        # One training step gives it, with no further program to compile.
-        arguments = step_arguments(self.train, [self._batch(0)], self.seed, 0)
-        state, _ = train_step(self.architecture, initial_state(params), precisions, *arguments)
-        return np.concatenate([np.ravel(leaf) for leaf in jax.device_get(state.gradient).values()])
-
-    def probe(self, params: Params, reference: Precisions, other: Precisions) -> dict[str, float]:
-        """How far the predictions and the gradient move from the reference's."""
+    def probe(self, weights: Weights, arm: Arm) -> Probed:
+        """Under the arm's last precision, once its delayed scales and loss scale have settled."""
+        precisions = arm.precisions(1.0)
+        weights = weights._replace(histories=arm.histories(self.architecture))
+        # A training step gives the gradient, with no further program to compile.
+        arguments = step_arguments(arm.train, [self._batch(0)], self.seed, 0)
+        state = initial_state(arm.method, weights, precisions.stores, arm.train, self.seed)
+        for tries in range(_MOST_TRIES):
+            state, _ = train_step(self.architecture, arm.method, state, precisions, *arguments)
+            gradient = np.concatenate(
+                [np.ravel(g) for g in jax.device_get(state.gradient).values()]
+            )
+            again = weights._replace(histories=state.weights.histories)
+            state = state._replace(
+                weights=stored_weights(again, precisions.stores, np.int32(self.seed))
+            )
+            overflows = arm.train.loss_scale == "dynamic" and not np.isfinite(gradient).all()
+            if not overflows and (not weights.histories or tries >= _SETTLING):
+                break
         count = min(len(self.windows), max(KL_TOKENS // (self.windows.shape[1] - 1), 1))
-        sides = (self._outputs(params, precisions, count) for precisions in (reference, other))
-        divergences = [kl_divergence(a[1], b[1]) for a, b in zip(*sides, strict=True)]
-        gradients = (self._gradient(params, precisions) for precisions in (reference, other))
-        return {
-            "kl": float(np.concatenate(divergences).mean()),
-            "gradient_sqnr_db": sqnr_db(*gradients),
-        }
+        return Probed(
+            [logits for _, logits in self._outputs(state.weights, precisions, count)], gradient
+        )

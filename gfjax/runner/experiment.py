@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from gfjax.errors import GfjaxError, located, unknown
 from gfjax.files import strict, write_text
-from gfjax.policy import Plan, Policy
-from gfjax.runner.architecture import Architecture
+from gfjax.policy import Policy
+from gfjax.runner.architecture import Architecture, Weights
+from gfjax.runner.arm import Arm
 from gfjax.runner.config import ConfigLike, Experiment, load_config
 from gfjax.runner.data import Corpus, load_corpus
 from gfjax.runner.evaluation import Evaluator
@@ -110,7 +109,7 @@ def _train_missing(
     if stored := len({run for runs in ids.values() for run in runs}) - len(missing):
         display.say(f"Reusing {stored} stored run(s); {len(missing)} to train.")
     architecture = Architecture.of(experiment.model, corpus.facts["vocab"])
-    initial_params = functools.lru_cache(1)(architecture.initial_params)
+    initial_weights = functools.lru_cache(1)(architecture.initial_weights)
     config = experiment.as_data()
     with display.bar("all runs", len(missing)) as advance_all:
         for done, (run, (name, seed)) in enumerate(missing.items(), 1):
@@ -126,7 +125,7 @@ def _train_missing(
                     corpus,
                     arm,
                     seed,
-                    initial_params(seed),
+                    initial_weights(seed),
                     checkpoints,
                     lambda step, loss: advance(step, f"loss {loss:.3f}"),
                 )
@@ -149,11 +148,9 @@ def _probe_all(
 ) -> dict[str, list[dict[str, Any]]]:
     """Each arm's probes of the baseline's final weights, for the seeds that have such weights."""
     architecture = Architecture.of(experiment.model, manifest["data"]["vocab"])
-    float32 = jax.device_put(Plan.of(Policy(), architecture.layers).rounders(1.0))
-    weights = functools.lru_cache(1)(
-        lambda run: store.checkpoints(run).weights(architecture.shapes)
-    )
-    windows, train = store.held_out(manifest), experiment.arms[baseline].train
+    train = experiment.arms[baseline].train
+    float32 = Arm.of(Policy(), architecture, train.model_copy(update={"loss_scale": None}))
+    windows = store.held_out(manifest)
     probes: dict[str, list[dict[str, Any]]] = {name: [] for name in experiment.arms}
     with display.bar("probes", len(experiment.seeds)) as advance:
         for done, (seed, run) in enumerate(
@@ -161,13 +158,18 @@ def _probe_all(
         ):
             if (read_json(store.record_path(run)) or {}).get("status") != "ok":
                 continue
-            evaluator = Evaluator(architecture, windows, train, seed)
-            for name, arm in experiment.arms.items():
+            evaluator = Evaluator(architecture, windows, train.batch, seed)
+            paths = {
+                name: store.probe_path(run, probe_id(arm)) for name, arm in experiment.arms.items()
+            }
+            if not all(path.exists() for path in paths.values()):
+                weights = Weights(store.checkpoints(run).weights(architecture.shapes.params), {})
+                reference = evaluator.probe(weights, float32)
+            for name, path in paths.items():
                 advance(done, name)
-                path = store.probe_path(run, probe_id(arm.plan))
                 if not path.exists():
-                    precisions = jax.device_put(arm.plan.rounders(1.0))
-                    write_json(path, evaluator.probe(weights(run), float32, precisions))
+                    probed = evaluator.probe(weights, experiment.arms[name])
+                    write_json(path, probed.distance_from(reference))
                 probes[name].append(read_json(path) or {})
     return probes
 

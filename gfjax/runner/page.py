@@ -6,7 +6,6 @@ from typing import Any
 
 import jinja2
 
-from gfjax.policy.plan import block_indices
 from gfjax.runner.config import Experiment
 from gfjax.runner.figures import draw_all
 from gfjax.runner.results import MetricRow
@@ -51,8 +50,8 @@ def _layer_map(experiment: Experiment) -> dict[str, Any]:
                 stretches.append({"label": label, "fill": fill, "paths": paths})
             bands.append({"start": start, "end": end, "stretches": stretches})
         maps[name] = bands
-    layers = list(next(iter(experiment.arms.values())).plan.layers)
-    blocks = [len(list(group)) for _, group in itertools.groupby(block_indices(layers))]
+    plan = next(iter(experiment.arms.values())).plan
+    blocks = [len(list(group)) for _, group in itertools.groupby(plan.blocks)]
     return {"maps": maps, "fills": fills, "blocks": blocks}
 
 

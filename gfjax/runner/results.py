@@ -4,15 +4,15 @@ import csv
 import io
 import itertools
 import statistics
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from gfjax.analysis import paired
 from gfjax.runner.architecture import Architecture
-from gfjax.runner.config import Arm, Experiment
-from gfjax.runner.wording import finding
+from gfjax.runner.config import Experiment
+from gfjax.runner.wording import finding, remarks
 
 Records = dict[str, list[dict[str, Any] | None]]  # by arm and seed; None if not finished
+_PER_SEED = ("skipped_steps", "loss_scale", "underflow", "stalled")
 
 
 class MetricRow(NamedTuple):
@@ -22,23 +22,6 @@ class MetricRow(NamedTuple):
     train_loss: float  # the mean since the row before
     val_loss: float | None
     lr: float
-
-
-def mean_bits(arm: Arm, architecture: Architecture) -> float:
-    """The mean operand width over all multiply-adds of a run.
-
-    Each product has two backward products of the same size, and among the three each of the
-    left operand, the right operand and the cotangent appears twice.
-    """
-    ends = arm.plan.phase_ends(arm.train.steps)
-    total = weight = 0
-    for path, (count, right) in architecture.multiply_adds.items():
-        for precision, start, end in zip(arm.plan.layers[path], [0, *ends], ends, strict=False):
-            for role in ("activations", right, "gradients"):
-                quantizer = getattr(precision, role)
-                total += count * (end - start) * (quantizer.format.bits if quantizer else 32)
-                weight += count * (end - start)
-    return float(Fraction(total, weight))
 
 
 def summarise(
@@ -60,7 +43,9 @@ def summarise(
             **_difference(records[baseline], runs, status),
             "kl": _mean(probes[name], "kl"),
             "gradient_sqnr_db": _mean(probes[name], "gradient_sqnr_db"),
-            "bits": mean_bits(experiment.arms[name], architecture),
+            "bits": experiment.arms[name].bits(architecture),
+            **{key: [run and run[key] for run in runs] for key in _PER_SEED},
+            "warnings": experiment.arms[name].plan.warnings(),
             "runs": manifest["runs"][name],
         }
     finished = [run for runs in records.values() for run in runs if run]
@@ -68,6 +53,7 @@ def summarise(
     results = {"name": manifest["name"], "baseline": baseline, "seeds": list(experiment.seeds)}
     return results | {
         "finding": finding(baseline, arms),
+        "remarks": remarks(arms),
         "arms": arms,
         "data": manifest["data"],
         "config": manifest["config"],

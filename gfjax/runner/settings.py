@@ -1,7 +1,7 @@
 """The sections of a config, with their defaults and limits."""
 
 import math
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -58,16 +58,31 @@ class Model(Section):
         return self
 
 
+_OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "adamw": {"weight_decay": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8},
+    "sgd": {"weight_decay": 0.0, "momentum": 0.9},
+}
+
+
+def foreign_options(optimizer: Any) -> list[str]:
+    """The keys that only other optimizers have."""
+    own = _OPTIMIZERS.get(str(optimizer), {})
+    return [key for options in _OPTIMIZERS.values() for key in options if key not in own]
+
+
 class Train(Section):
     steps: Count = 200
     batch: Count = 12
     lr: Positive = 1e-3
     min_lr: NonNegative | None = None
     warmup: Annotated[int, Field(ge=0)] | None = None
-    weight_decay: NonNegative = 0.1
-    beta1: Decay = 0.9
-    beta2: Decay = 0.99
-    eps: Positive = 1e-8
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    weight_decay: NonNegative | None = None
+    beta1: Decay | None = None
+    beta2: Decay | None = None
+    eps: Positive | None = None
+    momentum: Decay | None = None
+    loss_scale: Positive | Literal["dynamic"] | None = None
     clip: NonNegative = 1.0
     eval_every: Count | None = None
     log_every: Count | None = None
@@ -79,9 +94,16 @@ class Train(Section):
             raise GfjaxError(f"min_lr, {self.min_lr:g}, is above lr, {self.lr:g}; lower it")
         return self
 
+    @model_validator(mode="after")
+    def _options_fit_the_optimizer(self) -> Self:
+        for key in foreign_options(self.optimizer):
+            if getattr(self, key) is not None:
+                raise GfjaxError(f"{key} has no meaning for {self.optimizer}; leave it out")
+        return self
+
     def resolved(self) -> "Train":
         """With the defaults that depend on other settings filled in."""
-        derived = {
+        derived = _OPTIMIZERS[self.optimizer] | {
             "min_lr": self.lr / 10,
             "warmup": self.steps // 20,
             "eval_every": math.ceil(self.steps / 4),
@@ -119,6 +141,8 @@ def read_section(kind: type[S], data: Any, name: str) -> S:
     if error["type"] in ("extra_forbidden", "invalid_key"):
         raise GfjaxError(f"{name}: {unknown('key', key, kind.model_fields)}")
     expected = error["msg"].replace("Input should", "it should")
+    if key == "loss_scale":
+        expected = "it should be 'dynamic' or a positive number"
     raise GfjaxError(
         f"{name}.{key}: got {error['input']!r}, but {expected[0].lower()}{expected[1:]}"
     )

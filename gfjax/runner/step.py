@@ -15,70 +15,72 @@ import numpy as np
 import optax
 from jax import lax
 
+from gfjax import nn
+from gfjax.optim.storage import Stores
+from gfjax.optim.stored import rounded_params
 from gfjax.policy import Rounders
-from gfjax.rounding.rounder import with_key
-from gfjax.runner.architecture import Architecture, Params
+from gfjax.rounding.rounder import needs_key, with_key
+from gfjax.runner.architecture import Architecture, Params, Weights
+from gfjax.runner.optimizer import Method, build_optimizer, optimizer_settings
 from gfjax.runner.settings import Train
 
 MAX_STEPS_A_CALL = 25
 # LLVM keeps to 256 bits unless asked, even on a CPU that has 512. Other devices ignore it.
 _COMPILER = {"xla_cpu_prefer_vector_width": 512}
-Precisions = Mapping[str, Rounders] | None
+_TRAINING, _EVALUATION, _INITIAL = range(3)
+
+
+class Precisions(NamedTuple):
+    """An arm at one time, as data. Without rounders, there is no rounding in the program."""
+
+    rounders: Mapping[str, Rounders] | None
+    stores: Stores
 
 
 class TrainState(NamedTuple):
-    params: Params
+    weights: Weights
     optimizer: Any
     gradient: Params  # of the last step, before clipping. The probes read it.
 
 
-def _optimizer(lr: Any, settings: Mapping[str, Any]) -> optax.GradientTransformation:
-    return optax.chain(
-        optax.clip_by_global_norm(jnp.where(settings["clip"] > 0, settings["clip"], jnp.inf)),
-        optax.adamw(
-            lr,
-            b1=settings["beta1"],
-            b2=settings["beta2"],
-            eps=settings["eps"],
-            weight_decay=settings["weight_decay"],
-            mask=lambda params: {path: value.ndim > 1 for path, value in params.items()},
-        ),
-    )
-
-
-def _settings(train: Train) -> dict[str, np.float32]:
-    names = ("clip", "beta1", "beta2", "eps", "weight_decay")
-    return {name: np.float32(getattr(train, name)) for name in names}
+def _seeded(tree: Any, seed: Any, use: int, count: Any) -> Any:
+    """Noise depends on the seed, its use, and the step or batch."""
+    if not needs_key(tree):
+        return tree
+    key = jax.random.fold_in(jax.random.key(seed), 2**31 + use)  # clear of nnx.Rngs's counts
+    return with_key(tree, jax.random.fold_in(key, count))
 
 
 @jax.jit
-def initial_state(params: Params) -> TrainState:
-    """A state with buffers of its own, since training consumes them."""
-    optimizer = _optimizer(0.0, _settings(Train())).init(params)
-    return TrainState(jax.tree.map(jnp.copy, params), optimizer, optax.tree.zeros_like(params))
+def stored_weights(weights: Weights, stores: Stores, seed: jax.Array) -> Weights:
+    """As the `params` role stores them, in buffers of their own, since training consumes them."""
+    params = rounded_params(weights.params, _seeded(stores, seed, _INITIAL, 0))
+    return jax.tree.map(jnp.copy, weights._replace(params=params))
 
 
-def _forward(
-    architecture: Architecture, params: Params, precisions: Precisions, windows: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    logits = architecture.model(params, precisions)(windows[:, :-1])
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:])
-    return losses, logits
+@functools.partial(jax.jit, static_argnums=0)
+def _fresh_optimizer(method: Method, params: Params, stores: Stores, settings: Any) -> Any:
+    state = build_optimizer(method, 0.0, settings, _seeded(stores, 0, _INITIAL, 1)).init(params)
+    return state, optax.tree.zeros_like(params)
 
 
-def _seeded(precisions: Precisions, seed: Any, stream: int, count: Any) -> Precisions:
-    """Noise depends on the seed, its use (0 to train, 1 to evaluate) and the step or batch."""
-    if not any(
-        r is not None and r.stochastic for layer in (precisions or {}).values() for r in layer
-    ):
-        return precisions
-    key = jax.random.fold_in(jax.random.key(seed), 2**31 + stream)  # clear of nnx.Rngs's counts
-    return with_key(precisions, jax.random.fold_in(key, count))
+def initial_state(
+    method: Method, weights: Weights, stores: Stores, train: Train, seed: int
+) -> TrainState:
+    weights = stored_weights(weights, stores, np.int32(seed))
+    return TrainState(
+        weights, *_fresh_optimizer(method, weights.params, stores, optimizer_settings(train))
+    )
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1, compiler_options=_COMPILER)
+def losses_of(logits: jax.Array, windows: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_COMPILER)
 def train_step(
     architecture: Architecture,
+    method: Method,
     state: TrainState,
     precisions: Precisions,
     settings: Mapping[str, jax.Array],
@@ -92,16 +94,28 @@ def train_step(
 
     def step(carry: Any) -> Any:
         i, state, losses = carry
-        seeded = _seeded(precisions, seed, 0, first + i)
-        loss, gradient = jax.value_and_grad(
-            lambda params: _forward(architecture, params, seeded, batches[i])[0].mean()
-        )(state.params)
-        optimizer = _optimizer(rates[i], settings)
+        rounders, stores = _seeded(precisions, seed, _TRAINING, first + i)
+        scale = state.optimizer.scale if method.scales_loss else 1
+
+        def scaled_loss(model: Any) -> tuple[jax.Array, jax.Array]:
+            logits = architecture.logits(model, rounders, batches[i][:, :-1])
+            loss = losses_of(logits, batches[i]).mean()
+            return loss * scale, loss
+
+        model = architecture.model(state.weights, rounders, training=True)
+        (_, loss), grads = nn.value_and_grad(scaled_loss, has_aux=True)(model)
+        gradient, params = architecture.by_path(grads), state.weights.params
+        optimizer = build_optimizer(method, rates[i], settings, stores)
         with jax.numpy_dtype_promotion("standard"):  # Adam raises its decays to an integer count
-            updates, moments = optimizer.update(gradient, state.optimizer, state.params)
-        loss = jnp.where(jnp.isfinite(optax.tree.norm(gradient)), loss, jnp.nan)
-        state = TrainState(optax.apply_updates(state.params, updates), moments, gradient)
-        return i + 1, state, losses.at[i].set(loss)
+            updates, moments = optimizer.update(gradient, state.optimizer, params)
+        if method.scales_loss:  # a gradient that is not finite only skips the step
+            gradient = optax.tree.scale(1 / scale, gradient)
+        else:
+            loss = jnp.where(jnp.isfinite(optax.tree.norm(gradient)), loss, jnp.nan)
+        weights = architecture.weights_of(model)._replace(
+            params=optax.apply_updates(params, updates)
+        )
+        return i + 1, TrainState(weights, moments, gradient), losses.at[i].set(loss)
 
     def goes_on(carry: Any) -> jax.Array:
         i, _, losses = carry
@@ -117,17 +131,21 @@ def step_arguments(
     padded = np.zeros((MAX_STEPS_A_CALL, *batches[0].shape), np.int32)
     padded[: len(batches)] = batches
     rates = np.array([train.learning_rate(first + i) for i in range(len(padded))], np.float32)
-    return _settings(train), padded, rates, np.int32(seed), np.int32(first), np.int32(len(batches))
+    counts = np.int32(seed), np.int32(first), np.int32(len(batches))
+    return optimizer_settings(train), padded, rates, *counts
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=_COMPILER)
 def evaluate_batch(
     architecture: Architecture,
-    params: Params,
-    precisions: Precisions,
+    weights: Weights,
+    rounders: Mapping[str, Rounders] | None,
     windows: jax.Array,
     seed: jax.Array,
     index: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Each token's loss, and the logits."""
-    return _forward(architecture, params, _seeded(precisions, seed, 1, index), windows)
+    rounders = _seeded(rounders, seed, _EVALUATION, index)
+    model = architecture.model(weights, rounders, training=False)
+    logits = architecture.logits(model, rounders, windows[:, :-1])
+    return losses_of(logits, windows), logits

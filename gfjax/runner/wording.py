@@ -47,6 +47,30 @@ def finding(baseline: str, arms: dict[str, dict[str, Any]]) -> str:
     return " ".join(sentences) or f"{baseline} is the only arm, so there is nothing to compare."
 
 
+_MOMENTS = {"mu": "Adam's first moment", "nu": "Adam's second moment", "trace": "the momentum"}
+
+
+def remarks(arms: dict[str, dict[str, Any]]) -> list[str]:
+    """What happened inside the runs that their losses do not show."""
+    sentences = []
+    for name, arm in arms.items():
+        facts = []
+        if skipped := [count for count in arm["skipped_steps"] if count is not None]:
+            facts.append(f"loss scaling skipped {statistics.fmean(skipped):.3g} steps a run")
+        underflows = list(filter(None, arm["underflow"]))
+        for field in underflows[0] if underflows else ():
+            if (share := statistics.fmean(each[field] for each in underflows)) >= 0.001:
+                facts.append(
+                    f"{share:.1%} of {_MOMENTS[field]} underflowed to zero in the last step"
+                )
+        stalled = [share for share in arm["stalled"] if share is not None]
+        if stalled and (share := statistics.fmean(stalled)) >= 0.01:
+            facts.append(f"{share:.0%} of the last updates were too small to move their weight")
+        if facts := facts + arm["warnings"]:
+            sentences.append(f"{name}: {'; '.join(facts)}.")
+    return sentences
+
+
 def _cell(value: float | None, pattern: str) -> str:
     return "–" if value is None else format(value, pattern)
 

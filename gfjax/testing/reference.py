@@ -4,10 +4,13 @@ It is slow and obvious on purpose, and shares no code with the kernels that it j
 """
 
 import math
+from collections.abc import Iterable
 from fractions import Fraction
 
 from gfjax.errors import GfjaxError
 from gfjax.formats import Format, get_format
+from gfjax.formats.integer import Integer
+from gfjax.policy.accumulator import AccumulatorLike, as_accumulator
 from gfjax.rounding import Quantizer, QuantizerLike
 
 
@@ -22,6 +25,8 @@ def decode_exact(code: int, fmt: QuantizerLike) -> float:
         raise GfjaxError(f"{code} is not a code of {fmt.name}: those are 0 to {2**fmt.bits - 1}")
     negative, rest = divmod(code, 2 ** (fmt.bits - 1))
     exponent, mantissa = divmod(rest, 2**fmt.man_bits)
+    if isinstance(fmt, Integer):
+        return (rest - negative * 2 ** (fmt.bits - 1)) * fmt.smallest
     sign = -1.0 if negative else 1.0
     if fmt.specials == "ieee" and exponent == 2**fmt.exp_bits - 1:
         return math.nan if mantissa else sign * math.inf
@@ -53,6 +58,8 @@ def round_exact(
     fmt, mode = quantizer.format, quantizer.rounding
     if mode == "stochastic":
         raise GfjaxError("stochastic rounding has no one right value; use 'down' and 'up'")
+    if quantizer.scale or quantizer.hadamard:
+        raise GfjaxError(f"in {quantizer} a number depends on its neighbours; name the elements")
     if x != x:
         return math.nan
     negative = x < 0 or (x == 0 and math.copysign(1, x) < 0)
@@ -61,7 +68,9 @@ def round_exact(
 
     infinite = abs(x) == math.inf
     size = math.inf if infinite else _round_unbounded(abs(Fraction(x)), fmt, mode)
-    if size > fmt.largest:
+    if isinstance(fmt, Integer) and fmt.lopsided and negative and size > fmt.largest:
+        size = fmt.largest + fmt.smallest
+    elif size > fmt.largest:
         stays_finite = mode in ("toward_zero", "odd") and not infinite
         if stays_finite or quantizer.overflow == "saturate":
             size = fmt.largest
@@ -69,7 +78,7 @@ def round_exact(
             size = math.inf if fmt.specials == "ieee" else math.nan
     elif size < fmt.smallest:
         size = 0.0
-        negative &= fmt.specials != "fnuz"
+        negative &= fmt.signed_zero
     return -float(size) if negative else float(size)
 
 
@@ -93,3 +102,43 @@ def _round_unbounded(size: Fraction, fmt: Format, mode: str) -> Fraction:
         "odd": rest > 0 and not lower_is_odd,
     }[mode]
     return (steps + go_up) * step
+
+
+def multiply_add_exact(a: float, b: float, c: float, fmt: QuantizerLike) -> float:
+    """a · b + c with one rounding."""
+    if not all(map(math.isfinite, (a, b, c))):
+        finite = math.isfinite(a) and math.isfinite(b)
+        return round_exact(c if finite else a * b + c, fmt)
+    if total := Fraction(a) * Fraction(b) + Fraction(c):
+        return round_exact(total, fmt)
+    negative = [math.copysign(1, a) != math.copysign(1, b), math.copysign(1, c) < 0]
+    downward = Quantizer(fmt).rounding == "down"
+    return round_exact(-0.0 if (any if downward else all)(negative) else 0.0, fmt)
+
+
+def dot_exact(x: Iterable[float], y: Iterable[float], accumulator: AccumulatorLike) -> float:
+    """Σ x·y as an `Accumulator` defines it, in any mode but `stochastic`.
+
+    >>> gf.testing.dot_exact([1, 545 / 512], [1, 962 / 2**20], "gf16")
+    1.001953125
+    """
+    adder = as_accumulator(accumulator)
+    terms = [(float(a), float(b)) for a, b in zip(x, y, strict=True)]
+    if adder.product is not None:
+        terms = [(product_exact(a, b, adder.product), 1.0) for a, b in terms]
+    if adder.chunk > 1:
+        chunks = (terms[i : i + adder.chunk] for i in range(0, len(terms), adder.chunk))
+        terms = [(_sum_exact(chunk, adder.inner), 1.0) for chunk in chunks]
+    return _sum_exact(terms, adder.format)
+
+
+def product_exact(a: float, b: float, fmt: Quantizer) -> float:
+    ordinary = a and b and math.isfinite(a) and math.isfinite(b)
+    return round_exact(Fraction(a) * Fraction(b) if ordinary else a * b, fmt)
+
+
+def _sum_exact(terms: list[tuple[float, float]], fmt: Quantizer) -> float:
+    total = 0.0
+    for a, b in terms:
+        total = multiply_add_exact(a, b, total, fmt)
+    return total

@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import gfjax as gf
-from gfjax.linalg import dot
-from gfjax.nn.set_policy import layers_of
+from gfjax.linalg import lowering
+from gfjax.nn.set_policy import layers_of, workload_of
 from gfjax.rounding import rounder
 from tests.support import assert_same_bits, equations, on_grid
 
@@ -74,7 +74,7 @@ def test_every_matmul_forward_and_backward_has_its_operands_on_their_grids(monke
     assert not any(
         e.primitive.name == "dot_general" for e in equations(jax.make_jaxpr(step)(model))
     )
-    monkeypatch.setattr(dot.lax, "dot_general", watched)
+    monkeypatch.setattr(lowering.lax, "dot_general", watched)
     jax.block_until_ready(jax.jit(step)(model))
     jax.effects_barrier()
     assert re.search(r" dot\(", unwatched)
@@ -126,7 +126,9 @@ def test_multiply_adds_are_those_of_the_program():
         if eqn.primitive.name == "gfjax_dot":
             spec, (lhs, rhs) = eqn.params["spec"], (v.aval.shape for v in eqn.invars[:2])
             counted += math.prod(dict(zip(spec.lhs + spec.rhs, lhs + rhs, strict=True)).values())
-    assert counted == 6 * sum(count for count, _ in model.multiply_adds().values())
+    assert counted == sum(
+        w.multiply_adds for row in workload_of(model, TOKENS[:1, :6]).values() for w in row
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 import gfjax as gf
 from gfjax.policy import Plan
-from gfjax.policy.plan import block_indices
+from gfjax.policy.paths import block_indices
 
 
 def layers(n):
@@ -95,7 +95,7 @@ def test_the_summary_names_groups_by_their_shortest_globs():
         "gf16", gf.Rule("blocks.*.mlp", "e4m3", time=(0, 0.5)), gf.Rule("blocks.1.attn", "bf16")
     )
     assert Plan.of(policy, layers(3)).summary() == [
-        ("embed, blocks.0.attn, blocks.2.attn, head", "0 to 1", "gf16"),
+        ("embed, blocks.{0,2}.attn, head", "0 to 1", "gf16"),
         ("blocks.*.mlp", "0 to 0.5", "e4m3"),
         ("", "0.5 to 1", "gf16"),
         ("blocks.1.attn", "0 to 1", "bf16"),

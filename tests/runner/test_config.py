@@ -3,7 +3,8 @@ import json
 import pytest
 
 import gfjax as gf
-from gfjax.runner.config import bundled_configs, load_config
+from gfjax.files import bundled
+from gfjax.runner.config import load_config
 from gfjax.runner.identity import run_id
 from gfjax.runner.settings import Train
 
@@ -30,7 +31,7 @@ def test_numbers_are_numbers_names_are_text_and_arms_have_their_own_settings(con
     assert list(experiment.arms) == ["no", "lr0.5", "1e3"]
     trains = [arm.train for arm in experiment.arms.values()]
     assert [(t.lr, t.steps, t.warmup) for t in trains[:2]] == [(1e-3, 1000, 50), (5e-4, 2000, 100)]
-    assert str(experiment.arms["lr0.5"].policy.precision("head")) == "mac16"
+    assert str(experiment.arms["lr0.5"].plan.policy.precision("head")) == "mac16"
 
 
 def test_a_path_starts_from_the_config_or_on_the_command_line_from_here(
@@ -41,7 +42,7 @@ def test_a_path_starts_from_the_config_or_on_the_command_line_from_here(
     assert load_config(config).data.path == str(tmp_path / "in" / "corpus.txt")
     changed = load_config(config, ["data.path=a #1: b.txt", "arms.new=p.yaml"])
     assert changed.data.path == str(tmp_path / "a #1: b.txt")
-    assert changed.arms["new"].policy == gf.Policy("bf16")
+    assert changed.arms["new"].plan.policy == gf.Policy("bf16")
 
 
 def test_overrides_set_add_and_remove(config):
@@ -107,7 +108,7 @@ def test_the_learning_rate_is_optaxs_warmup_and_cosine():
 
 
 def test_bundled_configs_load_and_quickstart_uses_the_whole_golden_schedule():
-    experiments = {name: load_config(name) for name in bundled_configs()}
+    experiments = {name: load_config(name) for name in bundled()}
     assert {"quickstart", "shakespeare"} <= set(experiments)
     quickstart = experiments["quickstart"]
     assert len(quickstart.seeds) >= 3

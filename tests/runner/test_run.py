@@ -82,8 +82,9 @@ def test_the_fp32_arm_is_a_plain_flax_and_optax_training_loop(results):
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
     step = nnx.jit(lambda model, opt, batch: opt.update(model, nnx.grad(loss)(model, batch)))
-    for i in range(60):
-        step(model, optimizer, corpus.batch(1, i, 8))
+    with jax.numpy_dtype_promotion("standard"):
+        for i in range(60):
+            step(model, optimizer, corpus.batch(1, i, 8))
     expected = float(nnx.jit(loss)(model, corpus.held_out))
     assert results["arms"]["fp32"]["val_loss"][1] == pytest.approx(expected, abs=2e-5)
     assert expected < 3.3

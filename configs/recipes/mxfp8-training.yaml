@@ -1,0 +1,9 @@
+# e4m3 for all three operands, in blocks of 32. The scale is rounded up, so that a block's largest
+# value never saturates. Attention's own matmuls and the head stay bfloat16.
+policy:
+  - outputs: bf16
+    matmul: {format: e4m3, scale: {block: 32, format: e8m0, rule: rceil}}
+  - {layers: "*.scores", matmul: bf16, optional: true}
+  - {layers: "*.mix", matmul: bf16, optional: true}
+  - {layers: "*matmul[0-9]*", matmul: bf16, optional: true}   # their names under gf.simulate
+  - {layers: "*head", matmul: bf16, optional: true}

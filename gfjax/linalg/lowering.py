@@ -1,0 +1,125 @@
+"""What the matmul primitive computes: it turns, rounds, multiplies and sums."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from gfjax.errors import GfjaxError
+from gfjax.linalg.accumulate import accumulate
+from gfjax.linalg.spec import Dot, DotRounders
+from gfjax.policy.adder import Adder, Scheme
+from gfjax.rounding.hadamard import pad_to_multiple, rotate
+
+
+def lower(lhs: jax.Array, rhs: jax.Array, *words: jax.Array, spec: Dot) -> jax.Array:
+    if spec.mapped_words:  # each example has a key or a format of its own
+        label = spec.mapped_words[0]
+        *places, out_place = (side.index(label) for side in (spec.lhs, spec.rhs, spec.out))
+        left, right, out = (
+            tuple(a for a in s if a != label) for s in (spec.lhs, spec.rhs, spec.out)
+        )
+        one = Dot(left, right, out, spec.ones, spec.tangent, spec.rounders, spec.mapped_words[1:])
+        mapped = jax.vmap(
+            functools.partial(lower, spec=one), (*places, *[0] * len(words)), out_place
+        )
+        return mapped(lhs, rhs, *words)
+    rounders: DotRounders = spec.rounders.unflatten(words)
+    left_sizes, right_sizes = ([k.hadamard for k in r.kernels] if r else [] for r in rounders[:2])
+    sizes = [None, *sorted(set(filter(None, left_sizes)) & set(right_sizes))]
+    branches = [functools.partial(_turned, lhs, rhs, rounders, spec, size) for size in sizes]
+    if len(sizes) == 1:
+        return branches[0]()
+    left, right = (
+        r.pick(lambda kernel: sizes.index(kernel.hadamard) if kernel.hadamard in sizes else 0)
+        for r in filter(None, rounders[:2])
+    )
+    if isinstance(left, int) and isinstance(right, int):
+        return branches[left if left == right else 0]()
+    return lax.switch(jnp.where(left == right, left, 0), branches)
+
+
+def _turned(
+    lhs: jax.Array, rhs: jax.Array, rounders: DotRounders, spec: Dot, hadamard: int | None
+) -> jax.Array:
+    operands = [lhs, rhs]
+    if hadamard:
+        operands, spec = _one_summed_axis(operands, spec)
+        operands = [rotate(pad_to_multiple(x, hadamard, 0), hadamard, 0) for x in operands]
+    for side, rounder in enumerate((rounders.lhs, rounders.rhs)):
+        if rounder is not None:
+            operands[side] = spec.per_example(
+                lambda x, r, axes: r.apply(x, axes if r.scaled else None),
+                side,
+                (operands[side],),
+                rounder,
+            )
+    adder = rounders.adder
+    if spec.ones and not spec.summed:
+        places = sorted(range(lhs.ndim), key=lambda i: spec.out.index(spec.lhs[i]))
+        sizes = dict(zip(spec.lhs + spec.rhs, lhs.shape + rhs.shape, strict=True))
+        kept = sorted(map(spec.out.index, spec.lhs))
+        return lax.broadcast_in_dim(lhs.transpose(places), [sizes[a] for a in spec.out], kept)
+    if adder is None or spec.tangent:
+        return _native(operands, spec)
+    branches = [functools.partial(_accumulated, operands, spec, adder, s) for s in adder.schemes]
+    return lax.switch(adder.choice, branches)
+
+
+def _one_summed_axis(operands: list[jax.Array], spec: Dot) -> tuple[list[jax.Array], Dot]:
+    """The same product with its summed axes merged, row-major, into the first of each operand."""
+    merged = (max(0, *spec.lhs, *spec.rhs, 0) + 1,)
+    arrays, labels = [], []
+    for side, x in enumerate(operands):
+        along = spec.axes(side).along
+        x = jnp.moveaxis(x, along, range(len(along)))
+        arrays.append(x.reshape(math.prod(x.shape[: len(along)]), *x.shape[len(along) :]))
+        labels.append(merged + tuple(a for a in spec.labels(side) if a in spec.out))
+    return arrays, dataclasses.replace(spec, lhs=labels[0], rhs=labels[1])
+
+
+def _accumulated(
+    operands: list[jax.Array], spec: Dot, adder: Adder, scheme: Scheme | None
+) -> jax.Array:
+    if scheme is None:
+        return _native(operands, spec)
+    if operands[0].dtype != jnp.float32:
+        raise GfjaxError(
+            "an accumulator takes float32 operands; convert them with .astype('float32')"
+        )
+    if spec.ones:  # a sum has no products to round, and its terms are not in their format
+        total, inner = (r._replace(harmless=False) for r in (scheme.total, scheme.inner))
+        scheme = Scheme(scheme.chunk, total, inner, None)
+    operands, spec = _one_summed_axis(operands, spec)
+    order = (spec.lhs[0], *spec.out)
+
+    def spread(x: jax.Array, labels: tuple[int, ...]) -> jax.Array:
+        x = x.transpose([labels.index(label) for label in order if label in labels])
+        return lax.expand_dims(x, [i for i, label in enumerate(order) if label not in labels])
+
+    return accumulate(spread(operands[0], spec.lhs), spread(operands[1], spec.rhs), adder, scheme)
+
+
+def _native(operands: list[jax.Array], spec: Dot) -> jax.Array:
+    (lhs, rhs), left, right = operands, spec.lhs, spec.rhs
+    own = [label for label in spec.out if (label in left) != (label in right)]
+    if own and own[0] in right:  # this order spares a transpose of the result
+        lhs, rhs, left, right = rhs, lhs, right, left
+    batch = [label for label in spec.out if label in left and label in right]
+    order = batch + [label for label in (*left, *right) if label in own]
+    sharding = spec.out_sharding
+    if sharding is not None:
+        mesh_axes = dict(zip(spec.out, sharding.spec, strict=True))
+        sharding = sharding.update(spec=PartitionSpec(*(mesh_axes[label] for label in order)))
+    numbers: Any = tuple(
+        tuple([side.index(a) for a in axes] for side in (left, right))
+        for axes in (spec.summed, batch)
+    )
+    # GPUs and TPUs multiply in less than float32 unless told otherwise.
+    result = lax.dot_general(lhs, rhs, numbers, lax.Precision.HIGHEST, out_sharding=sharding)
+    return lax.transpose(result, [order.index(label) for label in spec.out])

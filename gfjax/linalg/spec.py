@@ -1,0 +1,78 @@
+"""The static and the run-time description of one product."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from gfjax.policy.adder import Adder
+from gfjax.rounding import Rounder
+from gfjax.rounding.blocks import Axes
+from gfjax.rounding.primitives import map_examples
+
+Labels = tuple[int, ...]
+
+
+class DotRounders(NamedTuple):
+    lhs: Rounder | None = None
+    rhs: Rounder | None = None
+    cotangent: Rounder | None = None
+    adder: Adder | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Dot:
+    """Axes are labelled as in `einsum`, each in two places or three.
+
+    Negative labels come from `vmap`. They lead each array, the outermost first.
+    """
+
+    lhs: Labels
+    rhs: Labels
+    out: Labels
+    ones: bool = False  # the right operand is all ones: this is a sum, or a broadcast
+    tangent: bool = False  # forward mode does not model the hardware, so the adder waits
+    rounders: Any = None  # the tree structure of the DotRounders, whose leaves are operands
+    mapped_words: Labels = ()  # the vmap labels that those leaves have too
+    out_sharding: NamedSharding | None = None
+
+    def labels(self, side: int) -> Labels:
+        return self.rhs if side else self.lhs
+
+    @property
+    def summed(self) -> Labels:
+        """In the order in which their terms are taken."""
+        return tuple(label for label in self.lhs if label not in self.out)
+
+    def sizes(self, lhs: tuple[int, ...], rhs: tuple[int, ...]) -> tuple[int, ...]:
+        """(batch, rows, summed, columns), for operands of these shapes."""
+        lengths = dict(zip(self.lhs + self.rhs, lhs + rhs, strict=True))
+        left, right, out = set(self.lhs), set(self.rhs), set(self.out)
+        groups = (left & right & out, left - right, left - out, right - left)
+        return tuple(math.prod(lengths[label] for label in group) for group in groups)
+
+    def axes(self, side: int, labels: Labels | None = None) -> Axes:
+        """An operand's scale blocks run along the summed axes, and tiles across its own."""
+        labels = self.labels(side) if labels is None else labels
+        own = [i for i, label in enumerate(labels) if label not in self.labels(1 - side)]
+        return Axes(tuple(map(labels.index, self.summed)), tuple(own))
+
+    def per_example(self, function: Any, side: int, arrays: tuple[Any, ...], rounder: Any) -> Any:
+        """Applies `function(*arrays, rounder, axes)` to each example of an operand, as if alone.
+
+        Examples that the product sums over are not set apart: they are one batch.
+        """
+        labels = self.labels(side)
+        apart = [label for label in labels if label < 0 and label in self.out]
+        axes = self.axes(side, tuple(label for label in labels if label not in apart))
+        places, front = [labels.index(label) for label in apart], range(len(apart))
+        mapped = map_examples(
+            lambda *given: function(*given, axes),
+            tuple(label in self.mapped_words for label in apart),
+            len(arrays),
+        )
+        results = mapped(*(jnp.moveaxis(x, places, front) for x in arrays), rounder)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, front, places), results)

@@ -1,0 +1,90 @@
+"""Delayed scaling: each operand's scale comes from the largest magnitudes of earlier steps."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.linen.fp8_ops import fp32_max_grad
+from jax import lax
+
+from gfjax.errors import GfjaxError
+from gfjax.policy import Precision, Rounders
+from gfjax.policy.precision import OPERANDS
+from gfjax.rounding.bits import to_bits, to_float
+from gfjax.rounding.scaling import largest_magnitude
+from gfjax.rounding.taps import Tap
+
+# For each operand: the amax in force, then the history, newest first.
+History = dict[str, jax.Array]
+
+
+class AmaxHistory(nnx.Variable):
+    """The variable type that holds a layer's history for delayed scaling.
+
+    `set_policy` creates it and `value_and_grad` updates it. Save it with the parameters.
+
+    >>> layer = gf.nn.Linear(2, 2, rngs=nnx.Rngs(0))
+    >>> gf.nn.set_policy(layer, gf.Quantizer("e4m3", scale="delayed"))
+    >>> list(nnx.state(layer, gf.nn.AmaxHistory))
+    ['history']
+    """
+
+
+class Sinks(nnx.Variable):
+    """Dummy inputs, there only during `value_and_grad`, whose gradients are the step's amaxes."""
+
+
+def empty_history(phases: Sequence[Precision], right: str) -> History:
+    """For a layer with these precisions over time, whose right operand takes this role."""
+    history = {}
+    for operand in OPERANDS:
+        quantizers = [getattr(p, right if operand == "weights" else operand) for p in phases]
+        if length := max((q and q.scale and q.scale.history) or 0 for q in quantizers):
+            history[operand] = jnp.zeros(1 + length, jnp.float32)
+    return history
+
+
+def as_maxima(zeros: Any) -> Any:
+    """Sinks of Flax's type whose cotangents combine by maximum, where float32's would add."""
+    return jax.tree.map(lambda x: lax.convert_element_type(x, fp32_max_grad), zeros)
+
+
+def with_history(rounders: Rounders, history: History, sinks: Any) -> Rounders:
+    changed = {}
+    for operand, row in history.items():
+        if (rounder := getattr(rounders, operand)) and rounder.history:
+            tap = Tap(sinks[operand], _amax) if sinks else Tap(jnp.zeros(()), _refuse)
+            changed[operand] = dataclasses.replace(
+                rounder.with_amax(row[0]), tap=rounder.tap or tap
+            )
+    return rounders._replace(**changed)
+
+
+def pushed(row: jax.Array, amax: jax.Array) -> jax.Array:
+    """One step later. A maximum that is zero or not finite keeps the old scale."""
+    window = jnp.concatenate([jnp.maximum(amax, 0)[None], row[1:-1]])
+    top = to_float(largest_magnitude(to_bits(window)))
+    return jnp.concatenate([jnp.where(jnp.isfinite(top) & (top > 0), top, row[0])[None], window])
+
+
+@jax.custom_batching.custom_vmap
+def _largest(x: jax.Array) -> jax.Array:
+    return to_float(largest_magnitude(to_bits(x.astype(jnp.float32))))
+
+
+# The examples of a `vmap` share one history.
+_largest.def_vmap(lambda size, batched, x: (_largest(x), False))
+
+
+def _amax(x: jax.Array, rounder: Any, axes: Any) -> jax.Array:
+    return _largest(x)
+
+
+def _refuse(x: jax.Array, rounder: Any, axes: Any) -> jax.Array:
+    raise GfjaxError(
+        "this model has delayed scaling, whose history only gf.nn.value_and_grad updates; "
+        "use it in place of nnx.grad or jax.grad"
+    )

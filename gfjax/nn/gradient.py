@@ -1,0 +1,80 @@
+"""`value_and_grad`: Flax's, and the histories of delayed scaling move on one step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from gfjax.nn.delayed import AmaxHistory, Sinks, as_maxima, pushed
+from gfjax.nn.set_policy import layers_of
+
+
+def value_and_grad(function: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+    """`nnx.value_and_grad` for a function whose first argument is the model.
+
+    It also records each delayed operand's largest magnitude, forward and backward. Where a layer
+    is used several times, the largest of them counts. Call it inside a jitted step: with delayed
+    scaling, each call outside one is compiled anew.
+
+    >>> layer = gf.nn.Linear(2, 1, rngs=nnx.Rngs(0))
+    >>> gf.nn.set_policy(layer, gf.Quantizer("e4m3", scale="delayed"))
+    >>> loss, grads = gf.nn.value_and_grad(lambda m, x: m(x).sum())(layer, jnp.array([3.0, -7.0]))
+    >>> float(layer.history["activations"][0])
+    7.0
+    """
+
+    @functools.wraps(function)
+    def differentiated(model: nnx.Module, *args: Any, **kwargs: Any) -> Any:
+        if not _histories(model):
+            return nnx.value_and_grad(lambda m, a, k: function(m, *a, **k), has_aux=has_aux)(
+                model, args, kwargs
+            )
+        # Cotangents combine by maximum only under `jit`. Arguments with no state stay outside it.
+        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=_has_state)
+
+        def whole(model: nnx.Module, nodes: dict[int, Any]) -> Any:
+            args, kwargs = jax.tree.unflatten(
+                structure, [nodes.get(i, x) for i, x in enumerate(leaves)]
+            )
+            return function(model, *args, **kwargs)
+
+        nodes = {i: leaf for i, leaf in enumerate(leaves) if _has_state(leaf)}
+        return nnx.jit(functools.partial(_step, whole, has_aux))(model, nodes)
+
+    return differentiated
+
+
+def _has_state(node: object) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _histories(model: nnx.Module) -> dict[str, AmaxHistory]:
+    return {
+        path: layer.history for path, layer in layers_of(model).items() if layer.history is not None
+    }
+
+
+def _step(function: Callable[..., Any], has_aux: bool, model: nnx.Module, nodes: Any) -> Any:
+    def watched(model: nnx.Module, zeros: Any, nodes: Any) -> Any:
+        layers = layers_of(model)
+        for path, sinks in zeros.items():
+            layers[path].sinks = Sinks(as_maxima(sinks))
+        result = function(model, nodes)
+        for path in zeros:
+            layers[path].sinks = None
+        return result
+
+    zeros = {
+        path: dict.fromkeys(history.get_value(), jnp.zeros((), jnp.float32))
+        for path, history in _histories(model).items()
+    }
+    result, (grads, amaxes) = nnx.value_and_grad(watched, argnums=(0, 1), has_aux=has_aux)(
+        model, zeros, nodes
+    )
+    for path, history in _histories(model).items():
+        rows = history.get_value()
+        history.set_value({name: pushed(row, amaxes[path][name]) for name, row in rows.items()})
+    return result, grads

@@ -1,0 +1,152 @@
+"""Flax's norms, with rounding. Arguments and parameter names are Flax's.
+
+Flax computes them, unless the policy looks inside with `arithmetic` or `accumulator`. Then they
+take two passes, first the mean and then the variance about it, as a narrow format needs.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+
+from gfjax.nn.base import Layer
+from gfjax.policy import Rounders
+from gfjax.rounding.inputs import as_floats
+from gfjax.transform import round_inside
+from gfjax.transform.scope import acts_inside
+
+Statistics = tuple[jax.Array | None, jax.Array]  # the mean, if one is taken, and the variance
+
+
+def _axes(given: Any, rank: int) -> tuple[int, ...]:
+    return tuple(sorted({int(axis) % rank for axis in np.atleast_1d(given)}))
+
+
+class _Norm(Layer):
+    _centred = True
+    # Flax's constructors set these.
+    epsilon: float
+    reduction_axes: Any
+    feature_axes: Any
+    axis_name: Any
+    axis_index_groups: Any
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        if not self._looks_inside:
+            return self._as_flax(x, mask=mask)
+        return self.round_output(self._run(x, None, mask)[0])
+
+    def statistics(self, x: jax.Array, *, mask: jax.Array | None = None) -> Statistics:
+        """The mean and the variance about it, by the two passes. RMSNorm's mean is zero."""
+        mean, variance = self._run(x, None, mask)[1]
+        axes = self._layout(x.ndim)[0]
+        return (jnp.zeros_like(variance) if mean is None else mean).squeeze(axes), variance.squeeze(
+            axes
+        )
+
+    @property
+    def _looks_inside(self) -> bool:
+        return self.rounders is not None and acts_inside(self.rounders)
+
+    def _as_flax(self, x: jax.Array, **options: Any) -> jax.Array:
+        x = x if self.rounders is None else as_floats(x)
+        return self.round_output(super().__call__(x, **options))
+
+    def _layout(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The axes that are averaged over, and those of the features."""
+        return _axes(self.reduction_axes, rank), _axes(self.feature_axes, rank)
+
+    def _along_features(self, variable: Any, x: jax.Array) -> Any:
+        features = self._layout(x.ndim)[1]
+        shape = [n if axis in features else 1 for axis, n in enumerate(x.shape)]
+        return None if variable is None else variable[...].astype(x.dtype).reshape(shape)
+
+    def _run(
+        self, x: jax.Array, known: Statistics | None, mask: Any
+    ) -> tuple[jax.Array, Statistics]:
+        x = as_floats(x)
+        scale, bias = (
+            self._along_features(getattr(self, name, None), x) for name in ("scale", "bias")
+        )
+        mask = None if mask is None else jnp.broadcast_to(mask, x.shape)
+        rounders = self.rounders or Rounders()
+        return round_inside(self._normalise, rounders, x, scale, bias, known, positions=mask)
+
+    def _normalise(
+        self, x: jax.Array, scale: Any, bias: Any, known: Statistics | None, positions: Any = None
+    ) -> tuple[jax.Array, Statistics]:
+        average = functools.partial(self._average, mask=positions)
+        mean = known[0] if known else average(x) if self._centred else None
+        centred = x if mean is None else x - mean
+        variance = known[1] if known else average(centred * centred)
+        y = centred * lax.rsqrt(variance + self.epsilon)
+        y = y if scale is None else y * scale
+        return y if bias is None else y + bias, (mean, variance)
+
+    def _average(self, x: jax.Array, mask: Any) -> jax.Array:
+        axes = self._layout(x.ndim)[0]
+        if mask is None:
+            mean = x.sum(axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
+        else:
+            count = mask.astype(x.dtype).sum(axes, keepdims=True)
+            mean = jnp.where(mask, x, 0).sum(axes, keepdims=True) / count
+        if self.axis_name is None:
+            return mean
+        return lax.pmean(mean, self.axis_name, axis_index_groups=self.axis_index_groups)
+
+
+class LayerNorm(_Norm, nnx.LayerNorm):
+    """`nnx.LayerNorm`: (x - mean) / √(variance + ε) · scale + bias, over the features.
+
+    >>> gf.nn.LayerNorm(2, epsilon=0.0, rngs=nnx.Rngs(0))(jnp.array([1.0, 3.0])).tolist()
+    [-1.0, 1.0]
+    """
+
+
+class RMSNorm(_Norm, nnx.RMSNorm):
+    """`nnx.RMSNorm`: x / √(mean(x²) + ε) · scale, over the features.
+
+    >>> gf.nn.RMSNorm(2, epsilon=0.0, rngs=nnx.Rngs(0))(jnp.array([2.0, -2.0])).tolist()
+    [1.0, -1.0]
+    """
+
+    _centred = False
+
+
+class BatchNorm(_Norm, nnx.BatchNorm):
+    """`nnx.BatchNorm`: normalises each feature over the batch. Running statistics stay float32.
+
+    >>> gf.nn.BatchNorm(1, epsilon=0.0, rngs=nnx.Rngs(0))(jnp.array([[1.0], [3.0]])).tolist()
+    [[-1.0], [1.0]]
+    """
+
+    def __call__(  # type: ignore[override]
+        self,
+        x: jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        running = self.use_running_average if use_running_average is None else use_running_average
+        if running is None or not self._looks_inside:
+            return self._as_flax(x, use_running_average=running, mask=mask)
+        x, kept = as_floats(x), (self.mean, self.var)
+        known: Any = tuple(self._along_features(each, x) for each in kept) if running else None
+        y, statistics = self._run(x, known, mask)
+        if not running:
+            found: Any = lax.stop_gradient(statistics)
+            for variable, new in zip(kept, found, strict=True):
+                old = variable[...]
+                variable[...] = self.momentum * old + (1 - self.momentum) * jnp.reshape(
+                    new, old.shape
+                )
+        return self.round_output(y)
+
+    def _layout(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        features = _axes(self.axis, rank)
+        return tuple(axis for axis in range(rank) if axis not in features), features

@@ -1,0 +1,122 @@
+"""`Storage`: the `params` and `optimizer` roles, resolved for each leaf of the parameters."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gfjax.errors import GfjaxError
+from gfjax.policy import Plan, PolicyLike, Precision, as_policy
+from gfjax.policy.paths import block_indices, block_keys, leaf_paths, lineage, parent
+from gfjax.policy.policy import WHOLE
+from gfjax.policy.precision import STORED
+from gfjax.rounding import Rounder
+from gfjax.rounding.quantizer import FLOAT32
+from gfjax.rounding.rounder import choose_row
+from gfjax.transform.values import is_real
+
+_COMES_FIRST = re.compile(r"(?<!un)embed(?!_out)|wte|wpe|stem|input", re.IGNORECASE)
+
+
+class Store(NamedTuple):
+    """One layer's two roles as run-time data."""
+
+    params: Rounder
+    optimizer: Rounder
+    kahan: Any
+
+    @staticmethod
+    def of(precision: Precision) -> "Store":
+        params, optimizer = precision.params or FLOAT32, precision.optimizer or FLOAT32
+        return Store(Rounder.of(params), Rounder.of(optimizer), np.array(params.kahan))
+
+    @staticmethod
+    def choose(options: Sequence["Store"], index: Any) -> "Store":
+        params, optimizer, kahan = zip(*options, strict=True)
+        return Store(
+            Rounder.choose(params, index),
+            Rounder.choose(optimizer, index),
+            choose_row(kahan, index),
+        )
+
+
+Stores = dict[str, tuple[Store, ...]]  # by leaf: one, or one for each layer that the leaf stacks
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    plan: Plan
+    names: dict[str, tuple[str, ...]]  # the plan's names for each floating-point leaf
+
+    @staticmethod
+    def of(policy: PolicyLike | Plan, params: Any) -> "Storage":
+        leaves = dict(zip(leaf_paths(params), jax.tree.leaves(params), strict=True))
+        paths = [path for path, leaf in leaves.items() if is_real(leaf)]
+        if not paths:
+            raise GfjaxError("the parameters hold no floating-point array, so nothing is stored")
+        stored = as_policy(policy).about(STORED)  # type: ignore[arg-type]
+        if isinstance(policy, Plan):
+            places = {path: _place_in_plan(path, policy) for path in paths}
+        else:
+            places = _places_by_name(paths, any(rule.depth != WHOLE for rule in stored.rules))
+        blocks = dict(place for row in places.values() for place in row)
+        names = {path: tuple(name for name, _ in row) for path, row in places.items()}
+        return Storage(Plan.of(stored, list(blocks), list(blocks.values())), names)
+
+    def _precisions(self, path: str) -> list[Precision]:
+        return [precision for name in self.names[path] for precision in self.plan.layers[name]]
+
+    @property
+    def rounded(self) -> list[str]:
+        """The leaves that are ever stored in anything but float32."""
+        return [
+            path
+            for path in self.names
+            if any(q != FLOAT32 for p in self._precisions(path) for q in p.roles.values())
+        ]
+
+    @property
+    def compensated(self) -> frozenset[str]:
+        """The leaves that ever use Kahan summation."""
+        return frozenset(
+            path
+            for path in self.names
+            if any(p.params and p.params.kahan for p in self._precisions(path))
+        )
+
+    def at(self, time: Any) -> Stores:
+        """Not yet seeded. The time may be traced."""
+        stores = self.plan.at(time, Store.of, Store.choose)
+        return {path: tuple(stores[name] for name in self.names[path]) for path in self.rounded}
+
+
+def _place_in_plan(path: str, plan: Plan) -> Sequence[tuple[str, int]]:
+    if path in plan.weights:
+        return plan.weights[path]
+    blocks = dict(zip(plan.layers, plan.blocks, strict=True))
+    owner = next((name for name in [*reversed(lineage(path)), ""] if name in blocks), None)
+    if owner is None:
+        raise GfjaxError(f"the plan knows no parameter {path!r}; make it with these parameters")
+    return [(path, blocks[owner])]
+
+
+def _places_by_name(paths: list[str], needs_depth: bool) -> dict[str, Sequence[tuple[str, int]]]:
+    """A pytree is sorted by name, so the order in which its layers run has to be guessed."""
+    owners = {path: parent(path) or path for path in paths}
+    layers = list(dict.fromkeys(owners.values()))
+    keys = dict(zip(layers, block_keys(layers), strict=True))
+    if needs_depth and len({key[0] for key in keys.values() if key}) != 1:
+        raise GfjaxError(
+            "a rule for stored values has a depth, and the parameters' names do not show one "
+            "stack of numbered blocks; pass gf.plan(...) in place of the policy"
+        )
+    layers.sort(key=lambda name: 1 if keys[name] else 0 if _COMES_FIRST.search(name) else 2)
+    blocks = dict(zip(layers, block_indices(layers), strict=True))
+    last = max(blocks.values())
+    for name in layers:  # block 10 sorts before block 2, so "the one before" may not be the last
+        if not keys[name] and not _COMES_FIRST.search(name):
+            blocks[name] = last
+    return {path: [(path, blocks[owner])] for path, owner in owners.items()}

@@ -1,0 +1,57 @@
+"""`bits`: the mean operand width over a model's multiply-adds, scales included."""
+
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from gfjax.policy.precision import Precision
+
+
+class Work(NamedTuple):
+    """`count` products of a [rows, summed] by a [summed, columns] matrix, and the two's roles."""
+
+    count: int  # type: ignore[assignment]
+    rows: int
+    summed: int
+    columns: int
+    left: str = "activations"
+    right: str = "weights"
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.count * self.rows * self.summed * self.columns
+
+    def bits(self, precision: Precision, *, training: bool) -> Fraction:
+        """Each product has two backward products of its size, which sum over its other axes."""
+        operands = [(self.left, self.summed), (self.right, self.summed)]
+        if training:
+            operands += [("gradients", self.columns), (self.right, self.columns)]
+            operands += [("gradients", self.rows), (self.left, self.rows)]
+        widths = [
+            quantizer.bits_per_element(max(length, 1))
+            if (quantizer := getattr(precision, role))
+            else 32
+            for role, length in operands
+        ]
+        return sum(map(Fraction, widths), Fraction()) / len(widths)
+
+
+Workload = Mapping[str, Sequence[Work]]  # by layer
+
+
+def mean_bits(
+    workload: Workload,
+    layers: Mapping[str, Sequence[Precision]],
+    durations: Sequence[float],
+    *,
+    training: bool,
+) -> float:
+    """For layers that have each of their precisions for that long. With no matmul, 32."""
+    total = weight = Fraction()
+    for path, works in workload.items():
+        for precision, duration in zip(layers[path], durations, strict=True):
+            for work in works:
+                share = work.multiply_adds * Fraction(duration)
+                total += share * work.bits(precision, training=training)
+                weight += share
+    return float(total / weight) if weight else 32.0

@@ -1,0 +1,44 @@
+"""Policies as the plain data that `syntax.py` reads back, with no `formats` section."""
+
+from typing import Any
+
+from gfjax.formats import Format, catalogue
+from gfjax.policy.accumulator import Accumulator
+from gfjax.policy.policy import Policy
+from gfjax.policy.precision import Precision
+from gfjax.rounding import Quantizer, Scale
+
+
+def policy_as_data(policy: Policy) -> list[dict[str, Any]]:
+    rules = []
+    for rule in policy.rules:
+        scope = {"layers": rule.layers, "depth": list(rule.depth), "time": list(rule.time)}
+        if roles := roles_as_data(rule.precision):
+            rules.append(scope | {"optional": rule.optional} | roles)
+    return rules or [{"compute": "fp32"}]
+
+
+def roles_as_data(precision: Precision, *, named: bool = True) -> dict[str, Any]:
+    """Without names, equal precisions give equal data."""
+    return {role: _as_data(value, named) for role, value in precision.roles.items()}
+
+
+def _as_data(value: Any, named: bool) -> Any:
+    if isinstance(value, Format):
+        if named and catalogue.find_format(value.name) == value:
+            return value.name
+        return {"name": value.name} | value.layout if named else value.layout
+    if isinstance(value, Quantizer):
+        if named and str(value) in catalogue.SCALED:
+            return str(value)
+        fmt, options = _as_data(value.format, named), _fields(value.options, named)
+        return {"format": fmt} | options if options else fmt
+    if isinstance(value, Scale):
+        return {"format": "e8m0"} | _fields(vars(value), named)
+    if isinstance(value, Accumulator):
+        return _fields(vars(value), named)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _fields(fields: dict[str, Any], named: bool) -> dict[str, Any]:
+    return {key: _as_data(value, named) for key, value in fields.items() if value is not None}

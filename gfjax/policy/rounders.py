@@ -1,0 +1,72 @@
+"""`Rounders`: a layer's precision as run-time data."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from gfjax.errors import GfjaxError
+from gfjax.policy.adder import Adder
+from gfjax.policy.precision import SHORTHANDS, STORED, Precision, PrecisionLike, as_precision
+from gfjax.rounding import Rounder
+from gfjax.rounding.quantizer import FLOAT32
+from gfjax.rounding.rounder import map_rounders, refuse_delayed, with_key
+
+
+class Rounders(NamedTuple):
+    """A pytree with an entry for each role that acts during a pass. None costs nothing."""
+
+    weights: Rounder | None = None
+    activations: Rounder | None = None
+    gradients: Rounder | None = None
+    outputs: Rounder | None = None
+    arithmetic: Rounder | None = None
+    accumulator: Adder | None = None
+
+    @staticmethod
+    def of(precision: Precision, *, shared: bool = False) -> "Rounders":
+        """With `shared`, unset `compute` roles round to float32, so all formats share a program."""
+        precision.check_whole()
+        roles: dict[str, Any] = (
+            dict.fromkeys(SHORTHANDS["compute"] if shared else (), FLOAT32) | precision.roles
+        )
+        if roles.get("arithmetic") == FLOAT32:
+            del roles["arithmetic"]
+        made: dict[str, Any] = {
+            role: (Adder if role == "accumulator" else Rounder).of(value)
+            for role, value in roles.items()
+            if role not in STORED
+        }
+        return Rounders(**made)
+
+    @staticmethod
+    def choose(options: Sequence["Rounders"], index: Any) -> "Rounders":
+        """`options[index]`, where the index may be traced."""
+        chosen: dict[str, Any] = {}
+        for role, row in zip(Rounders._fields, zip(*options, strict=True), strict=True):
+            if any(row):
+                unset: Any = Adder.of(None) if role == "accumulator" else Rounder.of(FLOAT32)
+                chosen[role] = type(unset).choose([each or unset for each in row], index)
+        return Rounders(**chosen)
+
+    def without_weights(self) -> "Rounders":
+        """For a product of two activations."""
+        return self._replace(weights=self.activations and self.activations.fork(3))
+
+    def fold(self, number: Any) -> "Rounders":
+        """The same precision for another use, with noise of its own."""
+        return map_rounders(lambda rounder: rounder.fold(number), self)
+
+
+def for_one_call(precision: PrecisionLike | None, key: jax.Array | None) -> Rounders:
+    """The seeded rounders for a function that keeps no state."""
+    precision = as_precision(precision)
+    roles = precision.roles
+    if roles and roles.keys() <= set(STORED):
+        raise GfjaxError(
+            f"`{next(iter(roles))}` is about stored values, and a function stores none; "
+            "use gf.optim.simulate, or set `compute`"
+        )
+    rounders = Rounders.of(precision)
+    refuse_delayed(rounders, "a function")
+    return with_key(rounders, key)

@@ -1,0 +1,61 @@
+"""Views of an array in which the elements that share a scale lie along whole axes."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Axes(NamedTuple):
+    """Blocks run `along` some axes, and tiles `across` others. Several count as one, row-major."""
+
+    along: tuple[int, ...]
+    across: tuple[int, ...]
+
+    @staticmethod
+    def of(rank: int, axis: int = -1) -> "Axes":
+        """Along one axis, and across the last of the others."""
+        along = (axis % rank,) if rank else ()
+        return Axes(along, tuple(i for i in range(rank) if i not in along)[-1:])
+
+
+class Blocks:
+    """Cuts arrays of one shape into blocks. Zeros fill a last block that is too short."""
+
+    def __init__(self, shape: tuple[int, ...], block: str | tuple[int, ...], axes: Axes) -> None:
+        self._order = list(range(len(shape)))
+        self._turned = self._merged = shape
+        sizes: dict[int, int] = {}
+        if not isinstance(block, str):
+            groups = [axes.across, axes.along][-len(block) :]
+            places = [group[0] for group in groups if len(group) == 1]
+            if len(places) < len(groups):  # bring each group's axes together, at the end
+                rest = [i for i in self._order if not any(i in group for group in groups)]
+                self._order = rest + [i for group in groups for i in group]
+                self._turned = tuple(shape[i] for i in self._order)
+                lengths = [math.prod(shape[i] for i in group) for group in groups]
+                self._merged = (*self._turned[: len(rest)], *lengths)
+                places = list(range(len(rest), len(self._merged)))
+            sizes = dict(zip(places, block, strict=True))
+        self._padding = [(0, -n % sizes.get(i, 1)) for i, n in enumerate(self._merged)]
+        split: list[int] = []
+        within = []
+        for i, length in enumerate(self._merged):
+            split += [-(-length // sizes[i]), sizes[i]] if i in sizes else [length]
+            within += [len(split) - 1] * (i in sizes)
+        self.shape = tuple(split)
+        named = {"tensor": tuple(self._order), "channel": axes.along}
+        # The axes of `split`'s result over which a scale is shared.
+        self.within = named[block] if isinstance(block, str) else tuple(within)
+
+    def split(self, x: jax.Array) -> jax.Array:
+        x = x.transpose(self._order).reshape(self._merged)
+        padded = jnp.pad(x, self._padding) if any(n for _, n in self._padding) else x
+        return padded.reshape(self.shape)
+
+    def join(self, x: jax.Array) -> jax.Array:
+        x = x.reshape([n + more for n, (_, more) in zip(self._merged, self._padding, strict=True)])
+        x = x[tuple(slice(n) for n in self._merged)]
+        return x.reshape(self._turned).transpose(np.argsort(self._order).tolist())

@@ -1,0 +1,44 @@
+"""What a rounding did to an array, as numbers that add up over arrays."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gfjax.rounding.bits import INF, MAGNITUDE, to_bits
+from gfjax.rounding.blocks import Axes
+from gfjax.rounding.rounder import Rounder
+
+
+class Events(NamedTuple):
+    """Masks over the elements that meet the format: after scaling, where there is a scale."""
+
+    size: jax.Array  # their magnitudes, as float32 bits
+    overflow: jax.Array  # finite, and beyond what rounds to the largest value
+    underflow: jax.Array  # not zero, and rounded to zero
+    subnormal: jax.Array  # rounded to a subnormal value
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def events(x: jax.Array, rounder: Rounder, axes: Axes | None = None) -> Events:
+    def run(rounder: Rounder) -> Events:
+        bits, grid = to_bits(x.astype(jnp.float32)), rounder.grid
+        if rounder.scaled:
+            blocks, _, scaled = rounder.scale_down(bits, axes)
+            # A block's scale hides no NaN from the count.
+            elements = jnp.where(bits & INF == INF, bits, blocks.join(scaled))
+            rounded = blocks.join(rounder.round_elements(scaled))
+        else:
+            elements, rounded = bits, rounder.round_elements(bits)
+        size, rounded = elements & MAGNITUDE, rounded & MAGNITUDE
+        half_step = (jnp.int32(MAGNITUDE) >> grid.keep) >> 1
+        beyond = (size > grid.largest + half_step) | (rounded >= INF)
+        return Events(
+            size,
+            overflow=beyond & (size < INF),
+            underflow=(bits & MAGNITUDE != 0) & (rounded == 0),
+            subnormal=(rounded != 0) & (rounded < grid.normal),
+        )
+
+    return rounder.switch(run)

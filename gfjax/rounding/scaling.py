@@ -1,0 +1,130 @@
+"""Scales at work: finding them, dividing by them and multiplying back.
+
+Arrays come as float32 bits, cut by `Blocks`. Scales keep the array's rank, so they broadcast.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gfjax.formats import Format
+from gfjax.rounding import bits as f32
+from gfjax.rounding.bits import IMPLICIT, INF, MAGNITUDE, MANTISSA, NAN, SIGN, to_bits, to_float
+from gfjax.rounding.grid import Grid, grid_of, kernel_of
+from gfjax.rounding.kernel import round_bits
+from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.scale import Scale
+
+_LEAST = 2.0**-126  # a smaller float32 factor would be flushed to zero
+# XLA would reorder the arithmetic, or multiply by a reciprocal, and so change the last bit.
+_as_written = lax.optimization_barrier
+
+
+def _divide(x: Any, y: Any) -> jax.Array:
+    x, y = _as_written((jnp.float32(x), jnp.float32(y)))
+    # A divisor that depends on x is no broadcast, whose reciprocal XLA would take once.
+    x, y = jnp.broadcast_arrays(x, y)
+    return _as_written(x / jnp.where(jnp.isnan(x), x, y))
+
+
+class PowersOfTwo(NamedTuple):
+    """E8M0 scales. They move exponents on the bits, so subnormal numbers come through."""
+
+    codes: jax.Array  # 2^(code - 127), and 255 for NaN
+
+    def divide(self, bits: jax.Array) -> jax.Array:
+        size = bits & MAGNITUDE
+        normal = f32.normalise(size)
+        # What would fall below float32's range is far below every element but zero.
+        exponent = jnp.clip((normal >> 23) - (self.codes - 127), 1, 254)
+        moved = (exponent << 23) | (normal & MANTISSA)
+        return jnp.where(size == 0, 0, moved) | (bits & SIGN)
+
+    def multiply(self, bits: jax.Array) -> jax.Array:
+        size = bits & MAGNITUDE
+        exponent = (size >> 23) + (self.codes - 127)
+        moved = f32.denormalise((jnp.minimum(exponent, 254) << 23) | (size & MANTISSA))
+        moved = jnp.where(exponent > 254, INF, moved)
+        size = jnp.where((size == 0) | (size >= INF), size, moved)
+        return jnp.where(self.codes == 255, NAN, size | (bits & SIGN))
+
+
+class Factors(NamedTuple):
+    """One floating-point scale for each block."""
+
+    block: jax.Array
+
+    def divide(self, bits: jax.Array) -> jax.Array:
+        return to_bits(_divide(to_float(bits), self.block))
+
+    def multiply(self, bits: jax.Array) -> jax.Array:
+        return to_bits(to_float(bits) * self.block)
+
+
+class TwoLevels(NamedTuple):
+    """NVFP4's scales: a narrow one for each block, under a float32 for the whole tensor."""
+
+    block: jax.Array
+    tensor: jax.Array
+
+    def divide(self, bits: jax.Array) -> jax.Array:
+        return to_bits(to_float(bits) * _divide(_divide(1, self.tensor), self.block))
+
+    def multiply(self, bits: jax.Array) -> jax.Array:
+        return to_bits(to_float(bits) * _as_written(self.tensor * self.block))
+
+
+Scales = PowersOfTwo | Factors | TwoLevels
+
+
+def largest_magnitude(bits: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
+    """As bits, among which NaN is the largest. Axes that are named stay, with length 1."""
+    return jnp.max(bits & MAGNITUDE, axes, keepdims=axes is not None, initial=0)
+
+
+def find_scales(amax: jax.Array, scale: Scale, grid: Grid) -> Scales:
+    """The scales for blocks whose largest magnitudes have these bits."""
+    fmt = scale.format
+    if fmt is None:
+        return PowersOfTwo(_exponent_codes(amax, scale.rule, grid))
+    largest = to_float(jnp.asarray(grid.largest))
+    ratio = _divide(to_float(amax), largest)
+    if not scale.two_level:
+        factor = jnp.where(amax == 0, 1, jnp.maximum(ratio, _LEAST))
+        return Factors(_store(factor, fmt))
+    top = largest_magnitude(amax)
+    whole = _divide(to_float(top), fmt.largest * largest)
+    whole = jnp.maximum(whole, _LEAST / min(fmt.smallest_normal, 1))
+    whole = jnp.where(top == 0, 1, whole)
+    return TwoLevels(_store(_divide(ratio, whole), fmt), whole)
+
+
+def _exponent_codes(amax: jax.Array, rule: str | None, grid: Grid) -> jax.Array:
+    """Each rule is floor(log2 amax), after an increment that may carry into the exponent."""
+    increment = {
+        "floor": 0,
+        "ceil": MANTISSA,
+        "even": jnp.int32(IMPLICIT >> 1) >> (grid.keep - 8),
+        "rceil": MANTISSA - (grid.largest & MANTISSA),
+    }[str(rule)]
+    finite = jnp.minimum(amax, INF - 1)
+    code = ((f32.normalise(finite) + increment) >> 23) - (grid.largest >> 23) + 127
+    return jnp.where(amax >= INF, 255, jnp.where(amax == 0, 0, jnp.clip(code, 0, 254)))
+
+
+def _store(factor: jax.Array, fmt: Format) -> jax.Array:
+    """To nearest, within the format's normal numbers."""
+    if fmt.bits == 32:
+        return factor
+    grid, kernel = _nearest(fmt)
+    clamped = jnp.clip(factor, fmt.smallest_normal, fmt.largest)
+    return to_float(round_bits(to_bits(clamped), grid, kernel))
+
+
+@functools.cache
+def _nearest(fmt: Format) -> tuple[Grid, Any]:
+    return Grid(*map(np.int32, grid_of(Quantizer(fmt)))), kernel_of(Quantizer(fmt))

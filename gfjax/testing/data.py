@@ -1,0 +1,108 @@
+"""Test data whose right answers are exact. It is made on the host, so no device can change it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gfjax.errors import GfjaxError, check_count
+from gfjax.formats import Format
+from gfjax.rounding import QuantizerLike, as_quantizer, decode, quantize
+
+Shape = int | Sequence[int]
+
+
+class NormData(NamedTuple):
+    """Values [channels, length], and each channel's statistics. See `exact_norm_data`."""
+
+    x: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+    mean_square: np.ndarray
+
+
+def _draws(seed: int, stream: int, shape: Shape, count: int) -> np.ndarray:
+    """Whole numbers below `count`. NumPy never changes a bit generator's raw stream."""
+    return (np.random.PCG64([seed, stream]).random_raw(shape) % np.uint64(count)).astype(np.int64)
+
+
+def exact_norm_data(channels: int, length: int, fmt: QuantizerLike, *, seed: int = 0) -> NormData:
+    """Channels whose mean, variance and mean square are exact in a format.
+
+    So is every partial sum on the way to them, so a norm's statistics must match bit for bit
+    under any role. Values come in pairs m(1 + f), m(1 - f), with m a power of two and f of few
+    bits. Longer channels have pairs ±f about a mean of zero, thinned with zeros.
+
+    Args:
+        channels: The number of rows. Transpose the data for `BatchNorm`.
+        length: A power of two. One too long to be exact is refused.
+
+    >>> data = gf.testing.exact_norm_data(3, 64, "bf16")
+    >>> bool((data.x.var(axis=1) == data.variance).all())
+    True
+    """
+    layout = as_quantizer(fmt).format
+    check_count("channels", channels)
+    if check_count("length", length, least=2) & (length - 1):
+        raise GfjaxError(f"length must be a power of two, so that dividing is exact; got {length}")
+    precision, halvings = layout.man_bits + 1, length.bit_length() - 1
+    centred = precision - halvings < 3
+    # A sum of `terms` squares, each of 2 · `bits` bits and below 2, must fit the mantissa.
+    terms = min(length, 2 ** max(precision - 4, 1)) if centred else length
+    bits = max((precision - terms.bit_length()) // 2, 1)
+    low, high = _exponents(layout, 2 * bits + halvings, terms.bit_length())
+    if precision < 3 or low > high:
+        raise GfjaxError(
+            f"a channel of {length} values is too long to have exact statistics in {layout}; "
+            "use a shorter one"
+        )
+    middle = min(max(0, low), high)
+    m = 2.0 ** np.clip(middle + _draws(seed, 0, (channels, 1), 5) - 2, low, high)
+    m *= 1 - 2 * _draws(seed, 1, (channels, 1), 2)
+    f = (1 + _draws(seed, 2, (channels, terms // 2), 2 ** (bits - 1))) / 2**bits
+    offsets = np.zeros((channels, length // 2))
+    places = np.arange(terms // 2) * (length // terms) + _draws(seed, 3, f.shape, length // terms)
+    np.put_along_axis(offsets, places, f, axis=1)
+    x = m * ((not centred) + np.stack([offsets, -offsets], -1).reshape(channels, length)) + 0.0
+    statistics = x.mean(1), x.var(1), np.square(x).mean(1)
+    return NormData(*(each.astype(np.float32) for each in (x, *statistics)))
+
+
+def _exponents(fmt: Format, below: int, above: int) -> tuple[int, int]:
+    """The range of e for which 2^(2e - below) to 2^(2e + above) are normal or on the grid."""
+    finest = fmt.smallest if fmt.subnormals == "gradual" else 2 * fmt.smallest_normal
+    lowest = math.ceil((math.log2(max(finest, 2.0**-126)) + below) / 2)
+    return lowest, (fmt.max_exponent - above) // 2
+
+
+def sparse_gradients(shape: Shape, *, density: float = 0.25, seed: int = 0) -> np.ndarray:
+    """Whole numbers from -2 to 2, as float32, of which about this share is not zero.
+
+    >>> sorted(set(gf.testing.sparse_gradients(1000).tolist()))
+    [-2.0, -1.0, 0.0, 1.0, 2.0]
+    """
+    if not 0 <= density <= 1:
+        raise GfjaxError(f"density is a share, from 0 to 1; got {density}")
+    values = np.array([-2, -1, 1, 2], np.float32)[_draws(seed, 4, shape, 4)]
+    return np.where(_draws(seed, 5, shape, 2**32) < density * 2**32, values, np.float32(0))
+
+
+def random_on_grid(
+    shape: Shape, fmt: QuantizerLike, *, scale: float | None = 1.0, seed: int = 0
+) -> np.ndarray:
+    """Finite float32 values that a format holds.
+
+    They are uniform between ±scale, rounded. With a scale of None, every finite code is as likely
+    as any other, so they cover the format's whole range.
+
+    >>> x = gf.testing.random_on_grid((2, 3), "e4m3")
+    >>> bool((gf.quantize(x, "e4m3") == x).all())
+    True
+    """
+    quantizer = as_quantizer(fmt)
+    if scale is not None:
+        uniform = scale * (_draws(seed, 6, shape, 2**53) / 2**52 - 1)
+        return np.asarray(quantize(uniform, quantizer, rounding="toward_zero"), np.float32)
+    sizes = np.asarray(decode(_draws(seed, 7, shape, quantizer.format.largest_code + 1), quantizer))
+    return np.where((_draws(seed, 8, shape, 2) == 1) & (sizes != 0), -sizes, sizes)

@@ -1,0 +1,217 @@
+"""Test vectors for a hardware testbench, with answers from the exact reference."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gfjax.errors import GfjaxError, check_choice, check_count
+from gfjax.files import read_text, to_json, write_text
+from gfjax.formats import Format, get_format
+from gfjax.policy import Accumulator
+from gfjax.rounding import Quantizer, encode
+from gfjax.testing.data import random_on_grid
+from gfjax.testing.reference import decode_exact, multiply_add_exact, product_exact, round_exact
+
+SCHEMA = 1
+MAX_COUNT = 1_000_000
+_MANIFEST = "vectors.json"
+Groups = dict[str, list[tuple[float, ...]]]
+
+
+def write_vectors(
+    folder: Path,
+    op: str,
+    quantizer: Quantizer,
+    accumulator: Accumulator | None = None,
+    *,
+    count: int = 1000,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Writes one `$readmemh` file for each port and a manifest, which it returns."""
+    check_choice("operation", op, ("round", "mac"))
+    check_count("count", count, least=0, most=MAX_COUNT)
+    check_count("seed", seed, least=0)
+    if op == "round" and accumulator is not None:
+        raise GfjaxError("--op round has no accumulator; use --op mac, or leave it out")
+    _check_quantizers(quantizer, accumulator)
+    fmt = quantizer.format
+    if op == "round":
+        ports = {"input": get_format("fp32"), "expected": fmt}
+        groups = _rounding_cases(fmt, count, seed)
+        rows = [(x, round_exact(x, quantizer)) for cases in groups.values() for (x,) in cases]
+    else:
+        accumulator = accumulator or Accumulator(quantizer)
+        total = accumulator.format.format
+        ports = {"a": fmt, "b": fmt, "c": total, "expected": total}
+        groups = _mac_cases(fmt, total, count, seed)
+        groups = {
+            k: [case for case in v if _has_code(_mac(case, accumulator), total)]
+            for k, v in groups.items()
+        }
+        rows = [(*case, _mac(case, accumulator)) for cases in groups.values() for case in cases]  # type: ignore[misc]
+    ends = list(itertools.accumulate(map(len, groups.values())))
+    manifest = {
+        "schema": SCHEMA,
+        "op": op,
+        "format": str(quantizer),
+        "accumulator": accumulator and str(accumulator),
+        "rounding": (accumulator.format if accumulator else quantizer).rounding,
+        "overflow": (accumulator.format if accumulator else quantizer).overflow,
+        "seed": seed,
+        "count": len(rows),
+        "files": {
+            f"{name}.hex": {"name": f.name, "bits": f.bits, **f.layout} for name, f in ports.items()
+        },
+        "groups": {
+            name: [start, end] for name, start, end in zip(groups, [0, *ends], ends, strict=False)
+        },
+    }
+    _check_folder(folder, manifest)
+    write_text(folder / _MANIFEST, to_json(manifest) + "\n")
+    for (name, layout), column in zip(ports.items(), zip(*rows, strict=True), strict=True):
+        codes = np.asarray(encode(np.array(column), layout)).tolist()
+        write_text(
+            folder / f"{name}.hex", "".join(f"{c:0{math.ceil(layout.bits / 4)}x}\n" for c in codes)
+        )
+    return manifest
+
+
+def _check_quantizers(quantizer: Quantizer, accumulator: Accumulator | None) -> None:
+    parts = (quantizer, accumulator.format, accumulator.product) if accumulator else (quantizer,)
+    for part in filter(None, parts):
+        if part.rounding == "stochastic":
+            raise GfjaxError("stochastic rounding has no one right answer; choose another mode")
+        if part.scale or part.hadamard or part.kahan:
+            raise GfjaxError(
+                f"vectors hold single numbers; for {part}'s elements, use {part.format}"
+            )
+    if accumulator and accumulator.chunk > 1:
+        raise GfjaxError("one multiply-accumulate step has no chunk; leave `chunk` out")
+
+
+def _check_folder(folder: Path, manifest: dict[str, Any]) -> None:
+    path = folder / _MANIFEST
+    ours = path.exists() and f'"op": "{manifest["op"]}"' in read_text(path)
+    for name in (_MANIFEST, *manifest["files"]):
+        if (folder / name).exists() and not ours:
+            raise GfjaxError(
+                f"{folder / name} is not from `gfjax vectors --op {manifest['op']}`, and would be "
+                "overwritten; choose another folder with --out"
+            )
+
+
+def _mac(case: tuple[float, ...], accumulator: Accumulator) -> float:
+    a, b, c = case
+    if accumulator.product is not None:
+        a, b = product_exact(a, b, accumulator.product), 1.0
+    return multiply_add_exact(a, b, c, accumulator.format)
+
+
+def _has_code(x: float, fmt: Format) -> bool:
+    return not math.isnan(x) or fmt.nan_code is not None
+
+
+def _landmarks(fmt: Format) -> list[int]:
+    """Codes at both ends of the range and of some binades, odd and even."""
+    binade = 2**fmt.man_bits
+    starts = (0, binade, 2 * binade, fmt.bias * binade, fmt.largest_code - 1)
+    codes = {start + offset for start in starts for offset in (-2, -1, 0, 1, 2)}
+    return sorted(code for code in codes if fmt.smallest_code <= code < fmt.largest_code)
+
+
+def _specials(fmt: Format) -> list[float]:
+    sizes = [0.0, fmt.smallest, fmt.largest] + [math.inf] * (fmt.inf_code is not None)
+    return (
+        sizes
+        + [-x for x in sizes if x or fmt.signed_zero]
+        + [math.nan] * (fmt.nan_code is not None)
+    )
+
+
+def _rounding_cases(fmt: Format, count: int, seed: int) -> Groups:
+    def around(values: Iterable[float]) -> list[tuple[float, ...]]:
+        with np.errstate(over="ignore", under="ignore"):
+            x = np.array(list(values)).astype(np.float32)
+            x = np.stack(
+                [np.nextafter(x, np.float32(0)), x, np.nextafter(x, np.float32(np.inf))], 1
+            )
+        return [(sign * float(each),) for each in x.ravel() for sign in (1, -1)]
+
+    values = [(decode_exact(code, fmt), decode_exact(code + 1, fmt)) for code in _landmarks(fmt)]
+    step = fmt.eps * 2.0**fmt.max_exponent
+    fractions = random_on_grid(count, "fp32", seed=seed + 1).astype(np.float64)
+    near = random_on_grid(count, fmt, scale=None, seed=seed).astype(np.float64)
+    with np.errstate(over="ignore", under="ignore"):
+        random = (near + fractions * np.maximum(np.abs(near) * fmt.eps, fmt.smallest)).astype(
+            np.float32
+        )
+    specials = (0.0, -0.0, math.inf, -math.inf, math.nan)
+    return {
+        "ties": around((low + high) / 2 for low, high in values),
+        "exact": around(low for low, _ in values),
+        "underflow": around(
+            [2.0**-149, fmt.smallest_normal, *(fmt.smallest * k / 4 for k in range(1, 7))]
+        ),
+        "overflow": around([*(fmt.largest + step * k / 2 for k in range(3)), 2.0**127]),
+        "specials": [(x,) for x in specials if _has_code(x, fmt)],
+        "random": [(float(x),) for x in random],
+    }
+
+
+def _mac_cases(fmt: Format, total: Format, count: int, seed: int) -> Groups:
+    def operand(x: float) -> float:
+        return round_exact(x, fmt, overflow="saturate")
+
+    def addend(x: float) -> float:
+        return round_exact(x, total, overflow="saturate")
+
+    def making(product: float, c: float) -> list[tuple[float, ...]]:
+        """Operands whose product is this power of two, and just above and below it."""
+        a = operand(2.0 ** (math.floor(math.log2(product)) // 2))
+        b = product / a if a else 0.0
+        return [
+            (sign * a + 0.0, operand(b * nudge), addend(side * c))
+            for nudge in (1, 1 + fmt.eps, 1 - fmt.eps / 2)
+            for sign in (1, -1)
+            for side in (1, -1)
+        ]
+
+    marks = [
+        (decode_exact(code, total), decode_exact(code + 1, total)) for code in _landmarks(total)
+    ]
+    a, b = (random_on_grid(count + 24, fmt, scale=None, seed=seed + i).tolist() for i in (0, 1))
+    small = (random_on_grid(count + 24, fmt, scale=4, seed=seed + i).tolist() for i in (2, 3))
+    pairs = [
+        pair
+        for both in zip(zip(*small, strict=True), zip(a, b, strict=True), strict=True)
+        for pair in both
+    ]
+    factors = (
+        random_on_grid(count, "fp32", seed=seed + 4) * 2.0 ** (np.arange(count) % 13 - 4)
+    ).tolist()
+    step = total.eps * 2.0**total.max_exponent
+    return {
+        "ties": [case for low, high in marks for case in making((high - low) / 2, low)],
+        "cancellation": [
+            (x, y, addend(-x * y * nudge))
+            for x, y in pairs[:24]
+            for nudge in (1, 1 + total.eps, 1 - total.eps)
+        ]
+        + [(x, operand(1), addend(-x)) for x, _ in pairs[:8]],
+        "underflow": [
+            case
+            for product in (total.smallest / 4, total.smallest / 2, total.smallest)
+            for c in (0.0, total.smallest, total.smallest_normal)
+            for case in making(product, c)
+        ],
+        "overflow": [case for k in (0.25, 0.5, 1) for case in making(step * k, total.largest)]
+        + [(fmt.largest, operand(2), addend(c)) for c in (0.0, -total.largest, total.largest)],
+        "specials": list(itertools.product(_specials(fmt), _specials(fmt), _specials(total))),
+        "random": [
+            (x, y, addend(x * y * k)) for (x, y), k in zip(pairs[24:], factors, strict=False)
+        ],
+    }

@@ -1,0 +1,157 @@
+"""Control flow, rebuilt through JAX's public functions around a transformed body."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from gfjax.transform.jaxprs import opened, scan_counts
+from gfjax.transform.scope import Scope
+from gfjax.transform.values import ACTIVATION, POSITION, Address, Kind, Origin, Value, is_inexact
+
+Run = Callable[[Scope, Any, Sequence[Value]], list[Value]]
+
+
+def arrays(values: Sequence[Value]) -> list[Any]:
+    return [value.array for value in values]
+
+
+def tagged(results: Sequence[Any], origins: Sequence[Origin]) -> list[Value]:
+    return [Value(x, origin) for x, origin in zip(results, origins, strict=True)]
+
+
+class Body:
+    """Runs jaxprs on bare arrays, for a JAX function to trace, and keeps the results' origins."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.origins: list[Origin] = []
+
+    def __call__(self, scope: Scope, jaxpr: Any, operands: Sequence[Value]) -> list[Any]:
+        results = self._run(scope, jaxpr, operands)
+        found = [value.origin for value in results]
+        self.origins = [
+            max(pair, key=lambda o: o.kind)
+            for pair in zip(self.origins or found, found, strict=True)
+        ]
+        return arrays(results)
+
+
+def _carried(
+    jaxpr: Any, skipped: int, values: Sequence[Value], loop: Address | None
+) -> list[Origin]:
+    """The origins that a loop's state has in every iteration."""
+    inner = opened(jaxpr)[0]
+    origins = []
+    for value, before, after in zip(values, inner.invars[skipped:], inner.outvars, strict=False):
+        if before is after or value.kind > Kind.ACTIVATION:
+            origins.append(value.origin)
+        elif is_inexact(value.array):
+            origins.append(ACTIVATION)
+        elif value.kind == Kind.CONSTANT and loop is not None:  # a counter
+            origins.append(value.origin._replace(loops=(*value.origin.loops, loop)))
+        else:
+            origins.append(POSITION)
+    return origins
+
+
+def _without(origin: Origin, loop: Address) -> Origin:
+    return origin._replace(loops=tuple(other for other in origin.loops if other != loop))
+
+
+def _scan(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    params, (fixed, carried), body = eqn.params, scan_counts(eqn), Body(run)
+    state, stacks = operands[fixed : fixed + carried], operands[fixed + carried :]
+    origins = _carried(params["jaxpr"], fixed, state, scope.address)
+    for origin in (value.origin for value in stacks):
+        follows = origin.kind in (Kind.CONSTANT, Kind.WEIGHT)
+        origins.append(origin._replace(loops=(*origin.loops, scope.address)) if follows else origin)
+
+    def step(carry: list[Any], sliced: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+        inner = scope.in_scan(params["length"], sliced[0])
+        scope.guide.enter_scan(inner)
+        results = body(
+            inner, params["jaxpr"], operands[:fixed] + tagged(carry + sliced[1], origins)
+        )
+        return results[:carried], results[carried:]
+
+    xs = jnp.arange(params["length"], dtype=jnp.int32), arrays(stacks)
+    last, ys = lax.scan(step, arrays(state), xs, reverse=params["reverse"], unroll=params["unroll"])
+    return tagged([*last, *ys], [_without(origin, scope.address) for origin in body.origins])
+
+
+def _while(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    params, body = eqn.params, Body(run)
+    tests, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    origins = _carried(params["body_jaxpr"], fixed - tests, operands[fixed:], None)
+
+    def goes_on(state: tuple[Any, list[Any]]) -> Any:
+        given = operands[:tests] + tagged(state[1], origins)
+        return run(scope.at(0).salted(state[0]), params["cond_jaxpr"], given)[0].array
+
+    def step(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+        given = operands[tests:fixed] + tagged(state[1], origins)
+        return state[0] + 1, body(scope.at(1).salted(state[0]), params["body_jaxpr"], given)
+
+    _, results = lax.while_loop(goes_on, step, (jnp.int32(0), arrays(operands[fixed:])))
+    return tagged(results, body.origins)
+
+
+def _cond(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    body = Body(run)
+    branches = [
+        lambda number=number, jaxpr=jaxpr: body(scope.at(number), jaxpr, operands[1:])
+        for number, jaxpr in enumerate(eqn.params["branches"])
+    ]
+    if platforms := eqn.params.get("branches_platforms"):
+        named = {
+            p: f for names, f in zip(platforms, branches, strict=True) for p in names or ["default"]
+        }
+        return tagged(lax.platform_dependent(**named), body.origins)
+    return tagged(lax.switch(operands[0].array, branches), body.origins)
+
+
+def _remat(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    params, body = eqn.params, Body(run)
+    again = jax.checkpoint(
+        lambda given: body(scope, params["jaxpr"], given),
+        prevent_cse=params["prevent_cse"] is not False,
+        policy=params["policy"],
+    )
+    return tagged(again(operands), body.origins)
+
+
+def _shard_map(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    params, body = eqn.params, Body(run)
+    axes = params["newly_manual_axes"]
+
+    def on_shard(*given: Any) -> tuple[Any, ...]:
+        inner = scope.on_shard(tuple(sorted(axes, key=str)))
+        return tuple(body(inner, params["jaxpr"], tagged(given, [v.origin for v in operands])))
+
+    mapped = jax.shard_map(
+        on_shard,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=axes,
+        check_vma=params["check_vma"],
+    )
+    return tagged(mapped(*arrays(operands)), body.origins)
+
+
+def _call(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    return run(scope, eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands)
+
+
+CONTROL = {
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "shard_map": _shard_map,
+    **dict.fromkeys(("remat2", "checkpoint"), _remat),
+    **dict.fromkeys(("jit", "closed_call", "core_call", "eval_jaxpr"), _call),
+}

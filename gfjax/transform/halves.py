@@ -1,0 +1,31 @@
+"""Float16 and bfloat16 become float32. Otherwise "GF16" would measure BF16."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gfjax.rounding.inputs import as_floats
+from gfjax.transform.values import dtype_of
+
+_HALVES = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
+
+
+def is_half(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype in _HALVES
+
+
+def widen(x: Any) -> Any:
+    if not is_half(dtype_of(x)):
+        return x
+    return as_floats(x) if isinstance(x, jax.Array) else np.asarray(x).astype(np.float32)
+
+
+def narrow(x: Any, aval: Any) -> Any:
+    """Back to the type that an operation was traced with."""
+    return jnp.asarray(x).astype(aval.dtype) if is_half(getattr(aval, "dtype", None)) else x
+
+
+def widen_dtype(dtype: Any) -> Any:
+    return np.dtype(np.float32) if is_half(dtype) else dtype

@@ -1,0 +1,129 @@
+"""Evaluates a jaxpr, equation by equation, under the precisions that a guide names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from gfjax.policy import Rounders
+from gfjax.transform.control import CONTROL, arrays, tagged
+from gfjax.transform.custom import CUSTOM
+from gfjax.transform.elementwise import operation, origin_of_result
+from gfjax.transform.halves import is_half, narrow, widen, widen_dtype
+from gfjax.transform.jaxprs import as_function, equations, opened
+from gfjax.transform.products import product
+from gfjax.transform.scope import Guide, Scope
+from gfjax.transform.values import (
+    CONSTANT,
+    Kind,
+    Value,
+    is_inexact,
+    is_real,
+    origin_of_constant,
+)
+from gfjax.transform.vocabulary import COMPARE, COMPUTE, EXACT, PRODUCTS
+
+_PLAIN = COMPUTE | EXACT | COMPARE
+_PLAIN_OR_JIT = _PLAIN | {"jit"}
+
+
+def run(scope: Scope, jaxpr: Any, operands: Sequence[Value]) -> list[Value]:
+    inner, constants = opened(jaxpr)
+    given = [Value(x, origin_of_constant(x)) for x in constants] + list(operands)
+    known = {
+        var: Value(widen(value.array), value.origin, value.masked)
+        for var, value in zip([*inner.constvars, *inner.invars], given, strict=True)
+    }
+
+    def read(atom: Any) -> Value:
+        return Value(widen(atom.val), CONSTANT) if isinstance(atom, Literal) else known[atom]
+
+    last_use = {
+        a: i for i, eqn in enumerate(inner.eqns) for a in eqn.invars if not isinstance(a, Literal)
+    }
+    last_use |= {atom: -1 for atom in inner.outvars if not isinstance(atom, Literal)}
+    for number, eqn in enumerate(inner.eqns):
+        if _has_halves(eqn):
+            scope.guide.widened()
+        with eqn.ctx.manager:
+            results = _equation(scope.at(number), eqn, list(map(read, eqn.invars)))
+        known.update(zip(eqn.outvars, results, strict=True))
+        for atom in eqn.invars:  # outside `jit` these are real buffers
+            if not isinstance(atom, Literal) and last_use[atom] == number:
+                known.pop(atom, None)
+    return list(map(read, inner.outvars))
+
+
+def _equation(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    name = eqn.primitive.name
+    scope.guide.visit(eqn)
+    if name in PRODUCTS and _is_product(eqn, operands):
+        return [product(scope, eqn, operands)]
+    if name == "jit" and not scope.guide.elementwise and _is_plain(eqn):
+        return _as_written(scope, eqn, operands)
+    if rule := CONTROL.get(name) or CUSTOM.get(name):
+        return rule(run, scope, eqn, operands)
+    of_positions = name in PRODUCTS and not any(value.kind > Kind.POSITION for value in operands)
+    if name in _PLAIN or of_positions:
+        params = {k: _widened(v) for k, v in eqn.params.items()} if _has_halves(eqn) else eqn.params
+        return operation(scope, eqn, operands, params)
+    if _gives_floats(eqn):
+        scope.guide.unreached(_describe(eqn))
+    return _as_written(scope, eqn, operands)
+
+
+def _gives_floats(eqn: JaxprEqn) -> bool:
+    return any(is_inexact(var.aval) for var in eqn.outvars)
+
+
+def _is_product(eqn: JaxprEqn, operands: list[Value]) -> bool:
+    """Integers need no rounding, and nor do RoPE's angles: positions times rates, with no sum."""
+    if not all(is_real(v.array) for v in operands) or eqn.params.get("batch_group_count", 1) > 1:
+        return False
+    if eqn.primitive.name != "dot_general" or any(value.is_data for value in operands):
+        return True
+    summed = eqn.params["dimension_numbers"][0][0]
+    return any(jax.typeof(operands[0].array).shape[axis] > 1 for axis in summed)
+
+
+def _is_plain(eqn: JaxprEqn) -> bool:
+    """Whether a jitted function can run whole, as it would without a policy."""
+    return len(eqn.outvars) == 1 and all(
+        not _has_halves(each) and (each.primitive.name in _PLAIN_OR_JIT or not _gives_floats(each))
+        for each in equations(eqn)
+    )
+
+
+def _has_halves(eqn: JaxprEqn) -> bool:
+    return any(is_half(getattr(atom.aval, "dtype", None)) for atom in (*eqn.invars, *eqn.outvars))
+
+
+def _as_written(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    looks_up = any(each.primitive.name == "gather" for each in equations(eqn))
+    origin = origin_of_result(scope, operands, looks_up=looks_up)
+    given = [narrow(x, atom.aval) for x, atom in zip(arrays(operands), eqn.invars, strict=True)]
+    return [Value(widen(result), origin) for result in as_function(eqn)(*given)]
+
+
+def _widened(param: Any) -> Any:
+    """The combining function of a scatter or a reduction, for float32."""
+    if not isinstance(param, Jaxpr):
+        return param
+    scope = Scope(Guide({}, Rounders()))
+    avals: list[Any] = [var.aval for var in param.invars]
+
+    def combine(*given: Any) -> list[Any]:
+        return arrays(run(scope, param, tagged(given, [CONSTANT] * len(given))))
+
+    return jax.make_jaxpr(combine)(*(a.update(dtype=widen_dtype(a.dtype)) for a in avals)).jaxpr
+
+
+def _describe(eqn: JaxprEqn) -> str:
+    name = eqn.primitive.name
+    if name == "gfjax_dot":
+        return "a matmul that has a precision of its own"
+    detail = eqn.params.get("target_name") or eqn.params.get("name")
+    if name in PRODUCTS:
+        detail = " by ".join(str(atom.aval.dtype) for atom in eqn.invars)  # type: ignore[attr-defined]
+    return f"{name} ({detail})" if isinstance(detail, str) else name

@@ -1,0 +1,44 @@
+"""The few facts about jaxprs that differ between versions of JAX, or that need care."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
+
+
+def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr, closed or not, and its constants."""
+    return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])
+
+
+def equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """This equation, and all that are nested in it."""
+    yield eqn
+    for jaxpr in jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield from equations(inner)
+
+
+@functools.cache
+def _debug_info() -> Any:
+    info = jax.make_jaxpr(lambda: None)().jaxpr.debug_info
+    return info._replace(arg_names=None, result_paths=None)
+
+
+def as_function(eqn: JaxprEqn) -> Callable[..., list[Any]]:
+    """The equation as it was written, with whatever derivative rule it has."""
+    inputs: list[Any] = [Var(atom.aval) for atom in eqn.invars]
+    outputs = [Var(var.aval) for var in eqn.outvars]
+    alone = eqn.replace(invars=inputs, outvars=outputs)
+    jaxpr = Jaxpr([], inputs, outputs, [alone], eqn.effects, _debug_info())
+    return lambda *arrays: jax.core.eval_jaxpr(jaxpr, [], *arrays)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carried, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carried)

@@ -1,0 +1,95 @@
+"""What the transform knows about each value: where it comes from, and which entries are masked."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Address = tuple[int, ...]  # an equation's number in each jaxpr on the way to it
+
+
+class Kind(enum.IntEnum):
+    """A result has the last kind that is among its operands."""
+
+    CONSTANT = enum.auto()
+    POSITION = enum.auto()  # computed from integer or boolean inputs
+    WEIGHT = enum.auto()
+    ACTIVATION = enum.auto()
+    TANGENT = enum.auto()  # these two arise in custom derivative rules
+    COTANGENT = enum.auto()
+
+
+class Origin(NamedTuple):
+    kind: Kind
+    leaf: int = -1  # for a weight: the number of its leaf
+    row: int | None = None  # the place that it was cut from, if the leaf stacks layers
+    loops: tuple[Address, ...] = ()  # the scans with whose iteration it changes
+
+
+CONSTANT, POSITION, ACTIVATION = (
+    Origin(kind) for kind in (Kind.CONSTANT, Kind.POSITION, Kind.ACTIVATION)
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Value:
+    array: Any
+    origin: Origin = dataclasses.field(metadata={"static": True})
+    masked: Any = None  # True where an attention mask has put a huge negative number
+
+    @property
+    def kind(self) -> Kind:
+        return self.origin.kind
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it is a real floating-point value that depends on more than positions."""
+        return self.kind > Kind.POSITION and is_real(self.array)
+
+
+def dtype_of(x: Any) -> Any:
+    """Of an array, a number or an abstract value. A token has none, and counts as boolean."""
+    return (
+        x.dtype if hasattr(x, "dtype") else np.result_type(x) if np.isscalar(x) else np.dtype(bool)
+    )
+
+
+def is_real(x: Any) -> bool:
+    return bool(jnp.issubdtype(dtype_of(x), jnp.floating))
+
+
+def is_inexact(x: Any) -> bool:
+    return bool(jnp.issubdtype(dtype_of(x), jnp.inexact))
+
+
+def origin_of_input(x: Any) -> Origin:
+    return ACTIVATION if is_inexact(x) else POSITION
+
+
+def origin_of_constant(x: Any) -> Origin:
+    """For what a function closes over. A row of integers may be tokens."""
+    if isinstance(x, jax.core.Tracer) or (jnp.issubdtype(dtype_of(x), jnp.integer) and np.ndim(x)):
+        return origin_of_input(x)
+    return CONSTANT
+
+
+def join(operands: Sequence[Value], *, looks_up: bool = False) -> Origin:
+    """The origin of a result. `looks_up` says that the later operands index into the first."""
+    kind = max((value.kind for value in operands), default=Kind.CONSTANT)
+    loops = tuple(sorted({loop for value in operands for loop in value.origin.loops}))
+    if kind == Kind.CONSTANT:
+        return Origin(kind, loops=loops)
+    if kind == Kind.POSITION and looks_up and is_real(operands[0].array):
+        return ACTIVATION  # from an embedding table that the function closes over
+    if kind != Kind.WEIGHT:
+        return Origin(kind)
+    # It stays a weight unless data has joined it: inputs, or a constant larger than itself.
+    largest = max(operands, key=lambda value: (np.size(value.array), value.kind))
+    if looks_up or largest.kind != kind or any(value.kind == Kind.POSITION for value in operands):
+        return ACTIVATION
+    return largest.origin._replace(loops=loops)

@@ -1,0 +1,60 @@
+"""JAX's primitives, sorted by what the transform does with them.
+
+One that gives floating-point results and is in no list here is reported as not reached.
+"""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+PRODUCTS = _names("dot_general conv_general_dilated")
+
+# These compute new values, which the `arithmetic` role rounds.
+COMPUTE = _names(
+    """
+    add add_any sub mul div rem pow integer_pow square sqrt rsqrt cbrt fma fmuladd polynomial
+    one_minus_square exp exp2 expm1 exp2m1 log log2 log1p log2p1 logistic erf erfc erf_inv
+    sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
+    sinpi cospi tanpi asinpi acospi atanpi atan2pi nextafter
+    lgamma digamma polygamma igamma igammac igamma_grad_a zeta regularized_incomplete_beta
+    bessel_i0e bessel_i1e reduce_sum reduce_prod reduce reduce_window reduce_window_sum
+    cumsum cumprod cumlogsumexp scatter-add scatter-sub scatter-mul select_and_scatter_add
+    psum psum_invariant psum2 reduce_scatter
+    """
+)
+
+# These look at floating-point values, and give booleans or indices.
+COMPARE = _names("eq ne lt le gt ge eq_to lt_to le_to is_finite argmax argmin")
+
+# These only give values another place, so a mask's entries can be followed through them.
+RESHAPE = _names(
+    """
+    reshape transpose broadcast_in_dim squeeze slice dynamic_slice rev concatenate stack tile
+    split unstack
+    """
+)
+
+# These give one of their operands, element by element.
+PASS = _names(
+    """
+    convert_element_type copy stop_gradient name checkpoint_name sharding_constraint reshard
+    device_put stage mesh_cast pvary layout_constraint max min
+    """
+)
+
+# These choose among values, or make them without arithmetic.
+EXACT = (
+    RESHAPE
+    | PASS
+    | _names(
+        """
+        select_n clamp neg abs sign floor ceil round real imag conj complex pad gather scatter
+        scatter-max scatter-min dynamic_update_slice sort top_k approx_top_k cummax cummin
+        reduce_max reduce_min reduce_window_max reduce_window_min select_and_gather_add
+        select_and_scatter iota empty empty2 bitcast_convert_type reduce_precision
+        optimization_barrier random_gamma rng_uniform pmax pmin ppermute all_gather
+        all_gather_invariant all_to_all get swap new_ref freeze gfjax_round gfjax_round_cotangent
+        """
+    )
+)

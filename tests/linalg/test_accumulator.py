@@ -1,0 +1,188 @@
+"""Accumulators against exact rational arithmetic."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gfjax as gf
+from gfjax.linalg import accumulate
+from gfjax.rounding import Rounder
+from gfjax.rounding.bits import to_bits
+from gfjax.rounding.fma import multiply_add
+from gfjax.testing import dot_exact, random_on_grid
+from gfjax.testing.reference import multiply_add_exact
+from tests.support import DETERMINISTIC, assert_same_bits, exact, normal
+
+A = gf.Accumulator
+
+
+def reference(x, w, accumulator):
+    return np.array([[dot_exact(row, column, accumulator) for column in w.T] for row in x])
+
+
+def product(x, w, accumulator, **options):
+    return gf.matmul(x, w, gf.Precision(accumulator=accumulator), **options)
+
+
+def triples():
+    """Anything at all; sums that nearly cancel; the edges of float32; and the specials."""
+    rng = np.random.default_rng(0)
+    a, b, c = rng.integers(0, 2**32, (3, 900), np.uint32).view(np.float32)
+    with np.errstate(all="ignore"):
+        a[300:] = random_on_grid(600, "fp32") * 2.0 ** rng.choice([0, -70, -75, 64], 600)
+        b[300:] = random_on_grid(600, "fp32", seed=1) * a[300:]
+        a[700:], b[700:] = (gf.quantize(x[700:], "e8m5") for x in (a, b))
+        c[300:] = (
+            -a[300:] * b[300:] * (2.0 ** rng.choice([0, 0, 1, -1, 12, 24, 25, -24, -50, 40], 600))
+        )
+    specials = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-45, 3.4e38]
+    return np.concatenate([[a, b, c], np.float32(list(itertools.product(specials, repeat=3))).T], 1)
+
+
+@pytest.mark.parametrize("mode", DETERMINISTIC)
+def test_one_fused_step_matches_exact_arithmetic_for_any_float32(mode):
+    a, b, c = triples()
+    unrounded = jax.jit(lambda *x: multiply_add(*map(to_bits, x), downward=mode == "down"))(a, b, c)
+    for name in ("fp32", "gf16", "bf16"):
+        fmt = gf.Quantizer(name, rounding=mode)
+        expected = [
+            multiply_add_exact(*map(float, each), fmt) for each in zip(a, b, c, strict=True)
+        ]
+        assert_same_bits(Rounder.of(fmt).apply_to_bits(*unrounded), expected, c)
+
+
+ACCUMULATORS = [
+    A("gf16"),
+    A("fp32"),
+    A("bf16", chunk=5),
+    A("gf16", product="gf16"),
+    A("e4m3", product="e5m2"),
+    A("e5m2", chunk=4, inner="e5m2", product="e5m2"),
+    A("dlfloat16", chunk=4, inner="fp16"),
+    A(gf.Quantizer("e7m12", rounding="toward_zero"), chunk=16),
+    A(gf.Quantizer("gf8", rounding="up")),
+    A(gf.Quantizer("fp16", rounding="down"), product=gf.Quantizer("bf16", rounding="odd")),
+    A("e8m22"),
+]
+
+
+@pytest.mark.parametrize("accumulator", ACCUMULATORS, ids=str)
+def test_matmuls_match_exact_arithmetic_on_both_kinds_of_arithmetic(accumulator):
+    x, w = normal(0, 6, 23), normal(1, 23, 5)
+    x[0], x[1] = x[0] * 1e-10, x[1] * 1e5
+    x[2, ::2], w[:, 0] = 0, -np.abs(w[:, 0])
+    x[3] = 0
+    narrow = [exact(each, "e8m4").astype(np.float32) for each in (x, w)]
+    tiny = narrow[0] * np.float32(2.0**-100), narrow[1] * np.float32(2.0**-30)
+    assert [bool(accumulate._are_tame(*pair)) for pair in (narrow, (x, w), tiny)] == [
+        True,
+        False,
+        False,
+    ]
+    for pair in (narrow, (x, w), tiny):
+        assert_same_bits(product(*pair, accumulator), reference(*pair, accumulator))
+
+
+def test_rounding_twice_is_never_let_through():
+    assert product(np.float32([1, 545 / 512]), np.float32([1, 962 / 2**20]), "gf16") == 1.001953125
+    assert gf.quantize(np.float32(1) + np.float32(545 / 512 * 962 / 2**20), "gf16") == 1
+
+
+def test_the_total_starts_at_plus_zero_however_few_terms_follow():
+    for accumulator in (A("gf16"), A("fp32"), A("gf16", product="gf16")):
+        assert_same_bits(product(np.float32([-0.0]), np.float32([1]), accumulator), 0.0)
+    assert_same_bits(product(jnp.ones((2, 0)), jnp.ones((0, 3)), "gf16"), np.zeros((2, 3)))
+
+
+def test_a_long_sum_stalls_and_chunks_rescue_it():
+    assert product(jnp.ones(4096), jnp.ones(4096), "gf16") == 1024
+    x = np.random.default_rng(0).uniform(1 - 3**0.5, 1 + 3**0.5, 16384).astype(np.float32)
+    assert product(x, jnp.ones(16384), "gf16") == 4096
+    for inner in ("fp32", "gf16"):
+        chunked = product(x, jnp.ones(16384), A("gf16", chunk=64, inner=inner))
+        assert float(chunked) == pytest.approx(x.sum(), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "total", "stalls_at"),
+    [
+        ("gf16", 6.40625, 257),
+        ("bf16", 5.0625, 65),
+        ("fp16", 7.0859375, 513),
+        ("e4m3", 3, 9),
+        ("e5m2", 2, 5),
+    ],
+)
+def test_the_harmonic_series_stalls_where_it_should(name, total, stalls_at):
+    n = np.arange(1, 601)
+    terms = gf.quantize(1 / n, name)
+    sums = product(np.float32(n[:, None] >= n), terms, name)
+    assert (sums[-1], np.argmin(np.diff(sums) > 0) + 2) == (total, stalls_at)
+
+
+def test_a_stochastic_adder_is_unbiased_and_does_not_stall():
+    noisy = A(gf.Quantizer("gf16", rounding="stochastic"))
+    sums = np.asarray(product(jnp.ones((400, 4096)), jnp.ones(4096), noisy, key=jax.random.key(0)))
+    # 512 steps of 2 at odds of 1/2, then 512 of 4 at odds of 1/4: a deviation near 84.
+    assert sums.mean() == pytest.approx(4096, abs=15)
+    assert 70 < sums.std() < 100
+
+
+def test_both_backward_matmuls_accumulate_in_row_major_order():
+    x, w, g, adder = normal(0, 3, 5, 7), normal(1, 7, 6), normal(2, 3, 5, 6), A("e5m4", chunk=2)
+    precision = gf.Precision(matmul="e5m3", accumulator=adder)
+    rows, weights, back = (exact(a, "e5m3").reshape(-1, a.shape[-1]) for a in (x, w, g))
+    for function in (gf.matmul, jax.vmap(gf.matmul, (0, None, None))):
+        y, pullback = jax.vjp(lambda x, w, f=function: f(x, w, precision), x, w)
+        dx, dw = pullback(jnp.array(g))
+        assert_same_bits(y.reshape(15, 6), reference(rows, weights, adder))
+        assert_same_bits(dx.reshape(15, 7), reference(back, weights.T, adder))
+        assert_same_bits(dw, reference(rows.T, back, adder))
+
+
+def test_forward_mode_leaves_tangents_unrounded():
+    x, w = normal(0, 2, 9), normal(1, 9, 2)
+    _, tangent = jax.jvp(lambda x: product(x, w, "e4m3"), (x,), (x,))
+    np.testing.assert_allclose(tangent, x @ w, rtol=1e-5)
+
+
+def test_vmap_over_keys_is_a_loop():
+    keys, x = jax.random.split(jax.random.key(0), 3), normal(0, 4, 8)
+
+    def noisy(key):
+        return product(x, x.T, A(gf.Quantizer("e4m3", rounding="stochastic")), key=key)
+
+    assert_same_bits(jax.vmap(noisy)(keys), [noisy(key) for key in keys])
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_accumulators_and_scales_lower_for(platform):
+    precision = gf.Precision(weights="nvfp4", activations="mxfp8", accumulator=A("gf16", chunk=4))
+    gradient = jax.jit(jax.grad(lambda x: gf.matmul(x, x, precision).sum()))
+    text = jax.export.export(gradient, platforms=[platform])(jnp.ones((32, 32))).mlir_module()
+    assert "stablehlo.while" in text
+    assert "f64" not in text and "custom_call" not in text
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: A("mxfp8"), "no block to scale"),
+        (lambda: A("gf16", product="nvfp4"), "product: .*no block to scale"),
+        (lambda: A("e11m52"), "every value must be a float32"),
+        (lambda: A("gf16", chunk=0), "chunk must be"),
+        (lambda: A("gf16", chunk=4, inner=gf.Quantizer("gf16", rounding="up")), "to nearest"),
+        (lambda: gf.Precision(matmul=A("gf16")), "belongs to the `accumulator` role"),
+        (lambda: gf.Precision(arithmetic="mxfp4"), "no block to scale"),
+        (lambda: gf.Precision(matmul="int8"), "needs a scale"),
+        (lambda: gf.Precision(gf.Quantizer("e4m3", scale="delayed")), "not `outputs`"),
+        (lambda: gf.Precision(outputs=gf.Quantizer("bf16", kahan=True)), "`params` only"),
+        (lambda: gf.matmul([1.0], [1.0], gf.Precision(storage="bf16")), "a function stores none"),
+    ],
+)
+def test_what_has_no_meaning_is_refused_with_the_reason(call, message):
+    with pytest.raises(gf.GfjaxError, match=message):
+        call()

@@ -1,0 +1,77 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+
+import gfjax as gf
+from tests.support import exact, normal
+
+X = normal(0, 5, 4)
+
+
+def linear(history=1024):
+    layer = gf.nn.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))
+    gf.nn.set_policy(layer, gf.Quantizer("e4m3", scale=gf.Scale(history=history)))
+    return layer
+
+
+def amaxes(layer):
+    return {name: float(row[0]) for name, row in layer.history.get_value().items()}
+
+
+@nnx.jit
+def step(layer, x):
+    return gf.nn.value_and_grad(lambda m: (3 * (y := m(x)).sum(), y), has_aux=True)(layer)[0][1]
+
+
+def test_a_step_is_scaled_by_the_steps_before_it():
+    layer = linear()
+    w = np.asarray(layer.kernel[...])
+
+    def scaled(x, amax):
+        s = np.float32(amax) / np.float32(448)
+        return exact(x / s, "e4m3", overflow="saturate") * s
+
+    np.testing.assert_allclose(step(layer, X), scaled(X, 448) @ scaled(w, 448), atol=1e-6)
+    assert amaxes(layer) == {"weights": abs(w).max(), "activations": abs(X).max(), "gradients": 3}
+    expected = scaled(4 * X, abs(X).max()) @ scaled(w, abs(w).max())  # so it saturates
+    np.testing.assert_allclose(step(layer, 4 * X), expected, atol=1e-5)
+
+
+def test_the_maximum_ages_out_and_a_zero_or_non_finite_one_keeps_the_old_scale():
+    layer, seen = linear(history=2), []
+    for size in (8, 2, 1, 0, 0, np.inf, 5, 4, np.nan, 3, 3):
+        gf.nn.set_policy(layer, gf.Quantizer("e4m3", scale=gf.Scale(history=2)))  # it keeps them
+        step(layer, jnp.full((1, 4), float(size)))
+        seen.append(amaxes(layer)["activations"])
+    assert seen == [8, 8, 2, 1, 1, 1, 1, 5, 5, 5, 3]
+
+
+def loop(m, xs, gs):
+    return sum((m(x) * g).sum() for x, g in zip(xs, gs, strict=True))
+
+
+def mapped(m, xs, gs):
+    return jax.vmap(lambda x, g: (m(x) * g).sum())(xs, gs).sum()
+
+
+def scanned(m, xs, gs):
+    return lax.map(jax.checkpoint(lambda each: (m(each[0]) * each[1]).sum()), (xs, gs)).sum()
+
+
+@pytest.mark.parametrize("uses", [loop, mapped, scanned])
+def test_several_uses_give_the_maximum_where_cotangents_would_add(uses):
+    layer, xs, gs = (
+        linear(),
+        jnp.array([[1.0] * 4, [-7.0] * 4, [2.0] * 4]),
+        jnp.array([3.0, 1.0, -5.0]),
+    )
+    gf.nn.value_and_grad(uses)(layer, xs, gs)
+    assert (amaxes(layer)["activations"], amaxes(layer)["gradients"]) == (7, 5)
+
+
+def test_a_gradient_that_would_leave_the_history_behind_is_refused():
+    with pytest.raises(gf.GfjaxError, match=r"only gf\.nn\.value_and_grad updates"):
+        nnx.grad(lambda m: m(X).sum())(linear())

@@ -1,0 +1,144 @@
+"""Stored state, loss scaling, delayed scaling and SGD, through whole experiments."""
+
+import jax
+import numpy as np
+import pytest
+
+import gfjax as gf
+from gfjax.files import bundled
+from gfjax.runner import training
+from gfjax.runner.architecture import Architecture
+from gfjax.runner.config import load_config
+from gfjax.runner.store import Store
+from tests.support import on_grid
+
+BASE = {
+    "data": {"eval_tokens": 200},
+    "model": {"layers": 1, "width": 16, "heads": 2, "context": 8},
+    "train": {"steps": 30, "batch": 4, "lr": 5e-3, "checkpoint_every": 10},
+    "seeds": 1,
+}
+STATEFUL = {
+    "policy": [
+        "fp16-amp",
+        {"layers": "*.mlp.up", "matmul": {"format": "e4m3", "scale": "delayed"}},
+        {"layers": "head", "storage": {"format": "bf16", "rounding": "stochastic", "kahan": True}},
+    ],
+    "train": {"optimizer": "sgd", "lr": 0.2},
+}
+ARMS = {"fp32": "fp32", "fp16": {"storage": "fp16"}, "gf16": {"storage": "gf16"}, "all": STATEFUL}
+
+
+def run(folder, arms):
+    return gf.runner.run(BASE | {"arms": arms}, out=folder, progress=False)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("roles")
+    return folder, run(folder, ARMS)
+
+
+def test_stored_weights_lie_on_the_grid_and_the_probe_sees_them_rounded(finished):
+    folder, results = finished
+    model = load_config(BASE | {"arms": ARMS}).model
+    shapes = Architecture.of(model, results["data"]["vocab"]).shapes.params
+    arm = results["arms"]["gf16"]
+    weights = Store(folder).checkpoints(arm["runs"][0]).weights(shapes)
+    assert all(on_grid(x, "gf16") for x in jax.tree.leaves(weights))
+    assert 0 < results["arms"]["fp16"]["kl"] < arm["kl"] < 1e-5
+    assert arm["bits"] == 32
+
+
+def test_the_underflow_of_adams_second_moment_is_in_the_results_and_on_the_page(finished):
+    folder, results = finished
+    shares = [results["arms"][name]["underflow"][0]["nu"] for name in ("fp16", "gf16")]
+    assert shares[0] > 0.01 and shares[1] < shares[0] / 4
+    remark = f"fp16: {shares[0]:.1%} of Adam's second moment underflowed"
+    assert any(each.startswith(remark) for each in results["remarks"])
+    assert "second moment underflowed" in (folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_sgd_trains_and_skipped_steps_are_counted(finished):
+    arm = finished[1]["arms"]["all"]
+    assert arm["val_loss"][0] < 3.6
+    assert arm["loss_scale"] == [2.0 ** (16 - arm["skipped_steps"][0])]
+    assert list(arm["underflow"][0]) == ["trace"]
+    assert arm["gradient_sqnr_db"] > 15
+
+
+def test_a_static_scale_that_always_overflows_skips_every_step(tmp_path):
+    arm = {"policy": STATEFUL["policy"], "train": STATEFUL["train"] | {"loss_scale": 1e30}}
+    results = run(tmp_path, {"big": arm})
+    assert results["arms"]["big"]["skipped_steps"] == [30]
+    assert results["arms"]["big"]["val_loss"][0] > np.log(results["data"]["vocab"]) - 0.1
+    assert "skipped 30 steps" in results["remarks"][0]
+
+
+def test_histories_scales_and_remainders_survive_a_stop(finished, tmp_path, monkeypatch):
+    step = training.train_step
+
+    def stopping(*arguments):
+        if arguments[-2] >= 20:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(training, "train_step", stopping)
+        run(tmp_path, {"all": STATEFUL})
+    resumed, unbroken = run(tmp_path, {"all": STATEFUL})["arms"]["all"], finished[1]["arms"]["all"]
+    keys = ("val_loss", "skipped_steps", "loss_scale", "stalled", "runs")
+    assert [resumed[key] for key in keys] == [unbroken[key] for key in keys]
+
+
+def test_the_bundled_config_has_every_recipe_and_role_and_reads_back_as_itself():
+    experiment = load_config("recipes")
+    assert set(bundled("recipes")) < set(experiment.arms)
+    plans = [arm.plan for arm in experiment.arms.values()]
+    used = {role for plan in plans for row in plan.layers.values() for role in row[0].roles}
+    assert used == set(gf.policy.ROLES)
+    again = load_config(experiment.as_data())
+    assert [arm.plan.layers for arm in again.arms.values()] == [plan.layers for plan in plans]
+    assert again.arms["fp16-amp"].train.loss_scale == "dynamic"
+    middle = experiment.arms["nvfp4-training"].plan.layers["blocks.1.mlp.up"]
+    assert [p.weights.format.name for p in middle] == ["e2m1", "bf16"]
+
+
+def test_a_recipes_training_settings_are_never_dropped_in_silence():
+    with pytest.warns(UserWarning, match="also sets loss_scale"):
+        gf.Policy("fp16-amp")
+
+
+@pytest.mark.parametrize(
+    ("policy", "bits", "warns"),
+    [
+        ("mxfp4", 4.25, True),
+        ("nvfp4", 4.5, True),
+        ({"weights": "mxfp8"}, None, False),
+        ({"format": "e4m3", "scale": "tensor"}, 8, True),
+        ({"format": "e4m3", "scale": "delayed"}, 8, False),
+    ],
+)
+def test_bits_include_scales_and_a_scale_shared_by_positions_is_warned_of(policy, bits, warns):
+    experiment = load_config(BASE | {"arms": {"a": policy}})
+    arm = experiment.arms["a"]
+    assert bits in (None, arm.bits(Architecture.of(experiment.model, 50)))
+    assert bool(arm.plan.warnings()) == warns
+
+
+@pytest.mark.parametrize(
+    ("arm", "message"),
+    [
+        ({"accumulator": {"format": "mxfp8"}}, r"arms\.a: accumulator: .*no block to scale"),
+        ({"accumulator": {"format": "gf16", "chunck": 4}}, "did you mean 'chunk'"),
+        ({"matmul": {"format": "e4m3", "scale": {"block": 32, "rule": "ceil"}}}, "e8m0"),
+        ({"storage": {"format": "e4m3", "scale": "delayed"}}, "for a matmul's operands"),
+        ({"gradients": {"format": "nvfp4", "hadamard": 16}}, "both its operands"),
+        ({"policy": "fp32", "train": {"momentum": 0.9}}, "no meaning for adamw"),
+        ({"policy": "fp16", "train": {"loss_scale": "auto"}}, "'dynamic' or a positive number"),
+        ("fp8-delay", "did you mean 'fp8-delayed'"),
+    ],
+)
+def test_an_arm_with_no_meaning_is_refused_before_any_training(arm, message):
+    with pytest.raises(gf.GfjaxError, match=message):
+        load_config({"arms": {"a": arm}})

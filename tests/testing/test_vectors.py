@@ -1,0 +1,87 @@
+"""The files are read back as a testbench would, and judged by the kernels, which wrote none."""
+
+import json
+
+import numpy as np
+import pytest
+
+import gfjax as gf
+from gfjax.rounding import Rounder
+from gfjax.rounding.bits import to_bits
+from gfjax.rounding.fma import multiply_add
+from gfjax.testing.vectors import write_vectors
+from tests.support import assert_same_bits
+
+QUANTIZERS = [
+    gf.Quantizer("gf16"),
+    gf.Quantizer("e4m3", rounding="down"),
+    gf.Quantizer("e2m1", rounding="odd"),
+    gf.Quantizer("bf16", rounding="nearest_away", overflow="saturate"),
+]
+
+
+def read(folder, name, fmt):
+    lines = (folder / f"{name}.hex").read_text().split()
+    assert set(map(len, lines)) == {-(-gf.get_format(fmt).bits // 4)}
+    return np.asarray(gf.decode(np.array([int(line, 16) for line in lines]), fmt))
+
+
+def group(folder, name):
+    return slice(*json.loads((folder / "vectors.json").read_text())["groups"][name])
+
+
+@pytest.mark.parametrize("quantizer", [*QUANTIZERS, gf.Quantizer("int4")], ids=str)
+def test_rounding_vectors_are_right_and_hold_real_ties(quantizer, tmp_path):
+    write_vectors(tmp_path, "round", quantizer, count=50)
+    x, expected = read(tmp_path, "input", "fp32"), read(tmp_path, "expected", quantizer)
+    assert_same_bits(gf.quantize(x, quantizer), expected, x)
+    ties = x[group(tmp_path, "ties")]
+    assert (
+        gf.quantize(ties, quantizer, rounding="nearest_even")
+        != gf.quantize(ties, quantizer, rounding="nearest_away")
+    ).any()
+    assert len(x[group(tmp_path, "random")]) == 50
+
+
+@pytest.mark.parametrize("quantizer", QUANTIZERS, ids=str)
+def test_mac_vectors_are_right_and_each_group_holds_what_it_names(quantizer, tmp_path):
+    write_vectors(tmp_path, "mac", quantizer, count=50)
+    a, b, c, expected = (read(tmp_path, name, quantizer) for name in ("a", "b", "c", "expected"))
+    unrounded = multiply_add(*map(to_bits, (a, b, c)), downward=quantizer.rounding == "down")
+
+    def rounded(**options):
+        return np.asarray(Rounder.of(gf.Quantizer(quantizer, **options)).apply_to_bits(*unrounded))
+
+    assert_same_bits(rounded(), expected)
+    with np.errstate(all="ignore"):
+        size, fmt = abs(np.float64(a) * b + c), quantizer.format
+    holds = {
+        "ties": rounded(rounding="nearest_even") != rounded(rounding="nearest_away"),
+        "cancellation": (size == 0) & (c != 0),
+        "underflow": (size > 0) & (size < fmt.smallest),
+        "overflow": size > fmt.largest,
+        "specials": np.signbit(c) & (c == 0),
+    }
+    assert [name for name, mask in holds.items() if not mask[group(tmp_path, name)].any()] == []
+
+
+def test_a_wider_total_with_rounded_products(tmp_path):
+    write_vectors(
+        tmp_path, "mac", gf.Quantizer("e4m3"), gf.Accumulator("fp16", product="e5m2"), count=50
+    )
+    a, b = (np.float64(read(tmp_path, name, "e4m3")) for name in "ab")
+    with np.errstate(all="ignore"):
+        total = np.float64(gf.quantize(a * b, "e5m2")) + read(tmp_path, "c", "fp16")
+        assert_same_bits(read(tmp_path, "expected", "fp16"), total.astype(np.float16))
+
+
+def test_the_seed_fixes_the_files_and_others_files_are_left_alone(tmp_path):
+    texts = []
+    for seed in (0, 1, 0):
+        write_vectors(tmp_path, "round", QUANTIZERS[0], count=5, seed=seed)
+        texts.append((tmp_path / "input.hex").read_text())
+    assert texts[0] == texts[2] != texts[1]
+    with pytest.raises(gf.GfjaxError, match="would be overwritten"):
+        write_vectors(tmp_path, "mac", QUANTIZERS[0])
+    with pytest.raises(gf.GfjaxError, match="no one right answer"):
+        write_vectors(tmp_path, "round", gf.Quantizer("gf16", rounding="stochastic"))
