@@ -2,9 +2,10 @@
 
 There are two kinds of arithmetic with the same results. The exact one is integer code for any
 operands. The quick one uses float32's own, and runs when a look at the operands shows that every
-product is a float32 and that no sum can leave float32's normal range.
+product is a float32 and that no sum can overflow, or leave float32's normal range.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -13,31 +14,39 @@ from jax import lax
 
 from gfjax.policy.adder import Adder, Register, Scheme
 from gfjax.rounding import Rounder
-from gfjax.rounding.bits import IMPLICIT, INF, MAGNITUDE, MANTISSA, SIGN, to_bits, to_float
+from gfjax.rounding.binding import once_if, vary_together
+from gfjax.rounding.bits import IMPLICIT, MAGNITUDE, MANTISSA, SIGN, to_bits, to_float
 from gfjax.rounding.fma import multiply_add
+from gfjax.rounding.magic import round_by_magic
 
 _ONE = 0x3F800000
 
 
 def accumulate(a: jax.Array, b: jax.Array, adder: Adder, scheme: Scheme) -> jax.Array:
     """Σ a[k] · b[k] over the first axis. The others broadcast."""
+    zeros = jnp.zeros(jnp.broadcast_shapes(a.shape[1:], b.shape[1:]), jnp.float32)
     if not len(a):
-        return jnp.zeros(jnp.broadcast_shapes(a.shape[1:], b.shape[1:]), jnp.float32)
-
-    def run(arithmetic: Any) -> jax.Array:
-        return _loop(arithmetic, a, b, adder, scheme)
-
-    if not all(register.shortcut for register in scheme[1:] if register):
-        return run(_Exact)
-    return lax.cond(_are_tame(a, b), lambda: run(_Quick), lambda: run(_Exact))
-
-
-def _loop(arithmetic: Any, a: jax.Array, b: jax.Array, adder: Adder, scheme: Scheme) -> jax.Array:
+        return zeros
     # Unseen by XLA, which would take 0 + x for x, though x may be -0.
-    zeros = lax.optimization_barrier(
-        jnp.zeros(jnp.broadcast_shapes(a.shape[1:], b.shape[1:]), jnp.float32)
+    zeros = vary_together(lax.optimization_barrier(zeros), a, adder.total.words)[0]
+    quick, exact = (
+        functools.partial(_loop, kind, a, b, adder, scheme) for kind in (_Quick, _Exact)
     )
+    if not all(register.shortcut for register in scheme[1:] if register):
+        return exact(jnp.int32(0), zeros)
+    tame = _are_tame(a, b) & _cannot_overflow(a, b, adder, scheme)
+    return once_if(~tame, exact, once_if(tame, quick, zeros))
 
+
+def _loop(
+    arithmetic: Any,
+    a: jax.Array,
+    b: jax.Array,
+    adder: Adder,
+    scheme: Scheme,
+    first: Any,
+    zeros: jax.Array,
+) -> jax.Array:
     def add_term(k: jax.Array, total: jax.Array, rounder: Rounder, register: Register) -> jax.Array:
         x, y = (lax.dynamic_index_in_dim(each, k, keepdims=False) for each in (a, b))
         if scheme.product:
@@ -54,9 +63,9 @@ def _loop(arithmetic: Any, a: jax.Array, b: jax.Array, adder: Adder, scheme: Sch
 
     if scheme.chunk == 1:
         return lax.fori_loop(
-            0, len(a), lambda k, s: add_term(k, s, adder.total, scheme.total), zeros
+            first, jnp.int32(len(a)), lambda k, s: add_term(k, s, adder.total, scheme.total), zeros
         )
-    return lax.fori_loop(jnp.int32(0), jnp.int32(-(-len(a) // scheme.chunk)), add_chunk, zeros)
+    return lax.fori_loop(first, jnp.int32(-(-len(a) // scheme.chunk)), add_chunk, zeros)
 
 
 class _Exact:
@@ -100,15 +109,22 @@ class _Quick:
 def _round(x: jax.Array, rounder: Rounder, register: Register) -> jax.Array:
     if register.shortcut == "native":
         return x
-    bits, grid = to_bits(x), rounder.grid
     if register.shortcut == "odd":
-        return to_float(rounder.using(register.kernel).round_elements(bits))
-    # A constant so large that its last place is the format's step at x.
-    binade = jnp.maximum(bits & INF, jnp.maximum(grid.keep - grid.knee, 0) << 23)
-    magic = to_float(binade + (((31 - grid.keep) << 23) | (IMPLICIT >> 1)))
-    size = (jnp.abs(x) + magic) - magic
-    size = jnp.where(size > to_float(grid.largest), to_float(grid.overflow), size)
-    return to_float(to_bits(size) | (bits & SIGN))
+        return to_float(rounder.using(register.kernel).round_elements(to_bits(x)))
+    return round_by_magic(x, rounder.grid)
+
+
+def _cannot_overflow(a: jax.Array, b: jax.Array, adder: Adder, scheme: Scheme) -> jax.Array:
+    """For the registers that round by magic. Each of three roundings at most doubles a term."""
+    a_top, b_top = (jnp.abs(x).max(tuple(range(1, x.ndim)), initial=0) for x in (a, b))
+    bound = 8 * (a_top * b_top + to_float(adder.product.grid.smallest)).sum()
+    registers = zip((adder.total, adder.inner, adder.product), scheme[1:], strict=True)
+    limits = [
+        r.grid.largest for r, register in registers if register and register.shortcut == "magic"
+    ]
+    return bound < to_float(
+        functools.reduce(jnp.minimum, limits, jnp.int32(0x73000000))
+    )  # or 2^103
 
 
 def _are_tame(a: jax.Array, b: jax.Array) -> jax.Array:

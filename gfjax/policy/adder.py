@@ -9,7 +9,7 @@ import numpy as np
 
 from gfjax.policy.accumulator import Accumulator
 from gfjax.rounding import Quantizer, Rounder
-from gfjax.rounding.grid import Kernel, kernel_of
+from gfjax.rounding.grid import Kernel, kernel_of, suits_magic
 from gfjax.rounding.quantizer import FLOAT32
 from gfjax.rounding.rounder import choose_row
 
@@ -40,8 +40,7 @@ def _register(quantizer: Quantizer, addend: Quantizer | None) -> Register:
     if quantizer == FLOAT32:
         shortcut = "native"
     elif 1 <= fmt.man_bits <= 21 and not kernel.deep and kernel.mode not in ("stochastic", "down"):
-        ordinary = fmt.subnormals == "gradual" and fmt.signed_zero and fmt.smallest < 2.0**64
-        shortcut = "magic" if ordinary and quantizer.rounding == "nearest_even" else "odd"
+        shortcut = "magic" if suits_magic(quantizer) else "odd"
     alike = addend is not None and addend.format == fmt
     return Register(kernel, shortcut, shortcut == "magic" and alike and fmt.man_bits <= 10)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -33,3 +34,14 @@ def vary_together(*operands: Any) -> list[Any]:
         lax.pcast(x, names, to="varying") if names else x
         for x, names in zip(operands, missing, strict=True)
     ]
+
+
+def once_if(
+    condition: jax.Array, function: Callable[[Any, jax.Array], jax.Array], x: jax.Array
+) -> Any:
+    """`function(0, x)` if the condition holds, else x, in x's own buffer.
+
+    It is a loop of no turns or one: on a CPU, XLA runs a conditional on one thread, and copies.
+    What does not depend on the zero or on x may be hoisted, and so computed in any case.
+    """
+    return lax.fori_loop(np.int32(0), condition.astype(np.int32), function, x)

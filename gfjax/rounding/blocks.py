@@ -55,6 +55,10 @@ class Blocks:
         padded = jnp.pad(x, self._padding) if any(n for _, n in self._padding) else x
         return padded.reshape(self.shape)
 
+    def spread(self, shared: jax.Array) -> jax.Array:
+        """Gives each element its block's value. In the array's own shape, XLA works in place."""
+        return self.join(jnp.broadcast_to(shared, self.shape))
+
     def join(self, x: jax.Array) -> jax.Array:
         x = x.reshape([n + more for n, (_, more) in zip(self._merged, self._padding, strict=True)])
         x = x[tuple(slice(n) for n in self._merged)]

@@ -24,14 +24,9 @@ class Events(NamedTuple):
 def events(x: jax.Array, rounder: Rounder, axes: Axes | None = None) -> Events:
     def run(rounder: Rounder) -> Events:
         bits, grid = to_bits(x.astype(jnp.float32)), rounder.grid
-        if rounder.scaled:
-            blocks, _, scaled = rounder.scale_down(bits, axes)
-            # A block's scale hides no NaN from the count.
-            elements = jnp.where(bits & INF == INF, bits, blocks.join(scaled))
-            rounded = blocks.join(rounder.round_elements(scaled))
-        else:
-            elements, rounded = bits, rounder.round_elements(bits)
-        size, rounded = elements & MAGNITUDE, rounded & MAGNITUDE
+        scaled = rounder.scale_down(bits, axes)
+        size = jnp.where(bits & INF == INF, bits, scaled) & MAGNITUDE  # a scale hides no NaN
+        rounded = rounder.round_elements(scaled) & MAGNITUDE
         half_step = (jnp.int32(MAGNITUDE) >> grid.keep) >> 1
         beyond = (size > grid.largest + half_step) | (rounded >= INF)
         return Events(

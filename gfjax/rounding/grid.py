@@ -21,6 +21,7 @@ class Kernel(NamedTuple):
     random_bits: int | None
     scale: Scale | None
     hadamard: int | None
+    magic: bool  # it has e8m0 scales, and `magic.py` can round its elements
 
 
 class Grid(NamedTuple):
@@ -49,6 +50,12 @@ def _has_knee(fmt: Format) -> bool:
     return fmt.subnormals == "gradual" and fmt.min_exponent != -126
 
 
+def suits_magic(quantizer: Quantizer) -> bool:
+    fmt = quantizer.format
+    ordinary = fmt.subnormals == "gradual" and fmt.signed_zero and fmt.smallest < 2.0**64
+    return ordinary and quantizer.rounding == "nearest_even" and 1 <= fmt.man_bits <= 21
+
+
 def kernel_of(quantizer: Quantizer) -> Kernel:
     fmt = quantizer.format
     gradual = fmt.subnormals == "gradual"
@@ -59,6 +66,7 @@ def kernel_of(quantizer: Quantizer) -> Kernel:
     if quantizer.rounding == "stochastic":  # the odds of such a number may matter too
         deep |= fmt.smallest < 2.0**-95 and (_has_knee(fmt) or not gradual)
     mode = "nearest" if quantizer.rounding.startswith("nearest") else quantizer.rounding
+    powers_of_two = quantizer.scale is not None and quantizer.scale.format is None
     return Kernel(
         mode,
         deep,
@@ -67,6 +75,7 @@ def kernel_of(quantizer: Quantizer) -> Kernel:
         random_bits=quantizer.random_bits,
         scale=quantizer.scale,
         hadamard=quantizer.hadamard,
+        magic=powers_of_two and quantizer.overflow == "saturate" and suits_magic(quantizer),
     )
 
 

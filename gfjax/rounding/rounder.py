@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from gfjax.rounding.bits import INF, MAGNITUDE, to_bits, to_float, unsigned
 from gfjax.rounding.blocks import Axes, Blocks
 from gfjax.rounding.grid import Grid, Kernel, grid_of, kernel_of
 from gfjax.rounding.kernel import round_bits
+from gfjax.rounding.magic import round_mx
 from gfjax.rounding.noise import noise, scramble
 from gfjax.rounding.quantizer import Quantizer
-from gfjax.rounding.scaling import Scales, find_scales, largest_magnitude
+from gfjax.rounding.scaling import Scales, find_scales, largest_magnitude, spread
 from gfjax.rounding.taps import Tap
 
 Tree = TypeVar("Tree")
@@ -27,16 +28,9 @@ Tree = TypeVar("Tree")
 _CHOICE = len(Grid._fields)
 _AMAX = _CHOICE + 1
 _SEED = _AMAX + 1
+_WORTH_TWO_KERNELS = 2**18  # elements; below it, the second would only cost compile time
 _PLACES = np.arange(_SEED + 2)
 _FORK = np.array([0] * _SEED + [0x9E3779B9, 0x6A09E667], np.uint32).view(np.int32)
-
-
-class Scaled(NamedTuple):
-    """An array cut into blocks and divided by their scales, not yet rounded."""
-
-    blocks: Blocks
-    scales: Scales
-    bits: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -149,8 +143,7 @@ class Rounder:
         def run(rounder: Rounder) -> jax.Array:
             if not rounder.scaled:
                 return rounder.round_elements(bits, tail)
-            blocks, scales, elements = rounder.scale_down(rounder._narrow(bits, tail), axes)
-            return blocks.join(scales.multiply(rounder.round_elements(elements)))
+            return rounder._round_scaled(rounder._narrow(bits, tail), axes)
 
         return to_float(self.switch(run))
 
@@ -174,14 +167,37 @@ class Rounder:
         draws = noise(bits.shape, unsigned(self.words[_SEED:])) if self.stochastic else None
         return round_bits(bits, self.grid, self.kernel, draws, tail)
 
-    def scale_down(self, bits: jax.Array, axes: Axes | None) -> Scaled:
+    def _round_scaled(self, bits: jax.Array, axes: Axes | None) -> jax.Array:
+        scale = self.kernel.scale
+        assert scale is not None
+        blocks, amax, _ = self.find_scales(bits, axes)
+
+        def exactly(x: jax.Array, amax: jax.Array) -> jax.Array:
+            each = spread(find_scales(amax, scale, self.grid), blocks)
+            return to_float(each.multiply(self.round_elements(each.divide(to_bits(x)))))
+
+        if self.kernel.magic and bits.size >= _WORTH_TWO_KERNELS:
+            return to_bits(round_mx(to_float(bits), amax, blocks, scale.rule, self.grid, exactly))
+        return to_bits(exactly(to_float(bits), amax))
+
+    def find_scales(self, bits: jax.Array, axes: Axes | None) -> tuple[Blocks, jax.Array, Scales]:
+        """The blocks, and each one's amax and scale."""
         scale = self.kernel.scale
         assert scale is not None
         blocks = Blocks(bits.shape, scale.block, axes or Axes.of(bits.ndim))
-        bits = blocks.split(bits)
-        amax = self.words[_AMAX] if scale.history else largest_magnitude(bits, blocks.within)
-        scales = find_scales(amax, scale, self.grid)
-        return Scaled(blocks, scales, scales.divide(bits))
+        amax = (
+            self.words[_AMAX]
+            if scale.history
+            else largest_magnitude(blocks.split(bits), blocks.within)
+        )
+        return blocks, amax, find_scales(amax, scale, self.grid)
+
+    def scale_down(self, bits: jax.Array, axes: Axes | None) -> jax.Array:
+        """The elements as the format meets them: divided by their scales, not yet rounded."""
+        if not self.scaled:
+            return bits
+        blocks, _, scales = self.find_scales(bits, axes)
+        return spread(scales, blocks).divide(bits)
 
     def is_clipped(self, x: jax.Array, axes: Axes | None) -> jax.Array:
         """Where the `clipped` rule makes the gradient zero."""
@@ -190,9 +206,9 @@ class Rounder:
             scale, limit = rounder.kernel.scale, rounder.grid.clip
             if scale is None:
                 return jnp.abs(x) > to_float(limit).astype(x.dtype)
-            blocks, _, bits = rounder.scale_down(to_bits(x.astype(jnp.float32)), axes)
+            bits = rounder.scale_down(to_bits(x.astype(jnp.float32)), axes)
             # A division by amax / largest may land an ulp or two beyond the largest value.
-            return blocks.join(bits & MAGNITUDE > limit + (4 if scale.format else 0))
+            return bits & MAGNITUDE > limit + (4 if scale.format else 0)
 
         return self.switch(run)
 

@@ -16,7 +16,7 @@ from gfjax.rounding.inputs import as_floats, check_axis
 from gfjax.rounding.quantizer import Quantizer, QuantizerLike
 from gfjax.rounding.rounder import Rounder, refuse_delayed, with_key
 from gfjax.rounding.scale import Scale
-from gfjax.rounding.scaling import Factors, PowersOfTwo, Scales, TwoLevels
+from gfjax.rounding.scaling import Factors, PowersOfTwo, Scales, TwoLevels, spread
 
 
 class TwoLevelScales(NamedTuple):
@@ -56,8 +56,8 @@ def _encode(x: jax.Array, rounder: Rounder, fmt: Format, axis: int) -> tuple[jax
     assert scale is not None
     if x.dtype == jnp.float64:
         x = rounder.narrow(*split_float64(x))
-    blocks, scales, bits = rounder.scale_down(to_bits(x), Axes.of(x.ndim, axis))
-    codes = encode(to_float(blocks.join(rounder.round_elements(bits))), fmt)
+    blocks, _, scales = rounder.find_scales(to_bits(x), Axes.of(x.ndim, axis))
+    codes = encode(to_float(rounder.round_elements(spread(scales, blocks).divide(to_bits(x)))), fmt)
     shared = scales[0].reshape(_scales_shape(blocks, scale))
     if scale.format is None:
         return codes, shared.astype(jnp.uint8)
@@ -105,7 +105,7 @@ def decode_scaled(
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _multiply(elements: jax.Array, scales: Scales, scale: Scale, axis: int) -> jax.Array:
     blocks = Blocks(elements.shape, scale.block, Axes.of(elements.ndim, axis))
-    return to_float(blocks.join(scales.multiply(blocks.split(to_bits(elements)))))
+    return to_float(spread(scales, blocks).multiply(to_bits(elements)))
 
 
 def _scales_shape(blocks: Blocks, scale: Scale) -> tuple[int, ...]:

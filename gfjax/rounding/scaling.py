@@ -1,6 +1,6 @@
 """Scales at work: finding them, dividing by them and multiplying back.
 
-Arrays come as float32 bits, cut by `Blocks`. Scales keep the array's rank, so they broadcast.
+Arrays come as float32 bits. Scales broadcast against them.
 """
 
 import functools
@@ -14,6 +14,7 @@ from jax import lax
 from gfjax.formats import Format
 from gfjax.rounding import bits as f32
 from gfjax.rounding.bits import IMPLICIT, INF, MAGNITUDE, MANTISSA, NAN, SIGN, to_bits, to_float
+from gfjax.rounding.blocks import Blocks
 from gfjax.rounding.grid import Grid, grid_of, kernel_of
 from gfjax.rounding.kernel import round_bits
 from gfjax.rounding.quantizer import Quantizer
@@ -71,19 +72,39 @@ class TwoLevels(NamedTuple):
     block: jax.Array
     tensor: jax.Array
 
+
+class Reciprocals(NamedTuple):
+    """What two levels come to: a factor for each way."""
+
+    down: jax.Array
+    up: jax.Array
+
     def divide(self, bits: jax.Array) -> jax.Array:
-        return to_bits(to_float(bits) * _divide(_divide(1, self.tensor), self.block))
+        return to_bits(to_float(bits) * self.down)
 
     def multiply(self, bits: jax.Array) -> jax.Array:
-        return to_bits(to_float(bits) * _as_written(self.tensor * self.block))
+        return to_bits(to_float(bits) * self.up)
 
 
-Scales = PowersOfTwo | Factors | TwoLevels
+Scales = PowersOfTwo | Factors | TwoLevels | Reciprocals
+
+
+def spread(scales: Scales, blocks: Blocks) -> PowersOfTwo | Factors | Reciprocals:
+    """For each element, ready to apply."""
+    if isinstance(scales, TwoLevels):  # in NVFP4's order of operations
+        down = _divide(_divide(1, scales.tensor), scales.block)
+        scales = Reciprocals(down, _as_written(scales.tensor * scales.block))
+    return type(scales)(*map(blocks.spread, scales))
 
 
 def largest_magnitude(bits: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
     """As bits, among which NaN is the largest. Axes that are named stay, with length 1."""
-    return jnp.max(bits & MAGNITUDE, axes, keepdims=axes is not None, initial=0)
+    size = bits & MAGNITUDE
+    if axes and bits.ndim - 1 in axes and bits.shape[-1] in (16, 32, 64):
+        # A short row is twice as quick on a CPU if its vectors are first laid over each other.
+        vectors = size.reshape(*bits.shape[:-1], bits.shape[-1] // 8, 8)
+        size = functools.reduce(jnp.maximum, jnp.unstack(vectors, axis=-2))
+    return jnp.max(size, axes, keepdims=axes is not None, initial=0)
 
 
 def find_scales(amax: jax.Array, scale: Scale, grid: Grid) -> Scales:
@@ -103,16 +124,19 @@ def find_scales(amax: jax.Array, scale: Scale, grid: Grid) -> Scales:
     return TwoLevels(_store(_divide(ratio, whole), fmt), whole)
 
 
-def _exponent_codes(amax: jax.Array, rule: str | None, grid: Grid) -> jax.Array:
+def rule_increment(rule: str | None, grid: Grid) -> Any:
     """Each rule is floor(log2 amax), after an increment that may carry into the exponent."""
-    increment = {
+    return {
         "floor": 0,
         "ceil": MANTISSA,
         "even": jnp.int32(IMPLICIT >> 1) >> (grid.keep - 8),
         "rceil": MANTISSA - (grid.largest & MANTISSA),
     }[str(rule)]
+
+
+def _exponent_codes(amax: jax.Array, rule: str | None, grid: Grid) -> jax.Array:
     finite = jnp.minimum(amax, INF - 1)
-    code = ((f32.normalise(finite) + increment) >> 23) - (grid.largest >> 23) + 127
+    code = ((f32.normalise(finite) + rule_increment(rule, grid)) >> 23) - (grid.largest >> 23) + 127
     return jnp.where(amax >= INF, 255, jnp.where(amax == 0, 0, jnp.clip(code, 0, 254)))
 
 

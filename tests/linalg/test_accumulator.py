@@ -82,7 +82,11 @@ def test_matmuls_match_exact_arithmetic_on_both_kinds_of_arithmetic(accumulator)
         False,
         False,
     ]
-    for pair in (narrow, (x, w), tiny):
+    small = (
+        narrow[0] * np.float32([[1], [2.0**-22], *[[2.0**-4]] * 4]),
+        narrow[1] / 2,
+    )  # so nothing overflows
+    for pair in (narrow, small, (x, w), tiny):
         assert_same_bits(product(*pair, accumulator), reference(*pair, accumulator))
 
 
@@ -156,6 +160,20 @@ def test_vmap_over_keys_is_a_loop():
         return product(x, x.T, A(gf.Quantizer("e4m3", rounding="stochastic")), key=key)
 
     assert_same_bits(jax.vmap(noisy)(keys), [noisy(key) for key in keys])
+
+
+def test_under_shard_map_sums_and_scales_are_per_shard():
+    x, w = normal(0, 4, 8), normal(1, 8, 3)
+    precision = gf.Precision(
+        matmul=gf.Quantizer("e4m3", scale="tensor"), accumulator=A("gf16", chunk=3)
+    )
+
+    def each(x):
+        return jax.grad(lambda x: (gf.matmul(x, w, precision) ** 2).sum())(x)
+
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    sharded = jax.jit(jax.shard_map(each, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d")))
+    assert_same_bits(sharded(x), np.concatenate([jax.jit(each)(half) for half in (x[:2], x[2:])]))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -53,6 +53,20 @@ def test_mx_matches_gfloat(name):
     assert_same_bits(both_ways(x, name), expected, x)
 
 
+@pytest.mark.parametrize("rule", ["floor", "ceil", "even", "rceil"])
+def test_the_shortcut_for_large_arrays_changes_no_bit(rule):
+    blocks = wide_blocks(1024)
+    blocks[::7], blocks[::2, 5], blocks[1, 1], blocks[3, 3] = 0, 1e-40, np.inf, np.nan
+    blocks[::14] = -0.0
+    amax = abs(blocks).max(1)
+    for name in ("e5m2", "e2m1", "e4m3", "gf16"):
+        fmt = gf.Quantizer(name, scale=gf.Scale(32, "e8m0", rule))
+        assert Rounder.of(fmt).kernel.magic
+        for chosen in (np.ones(1024, bool), (amax < 2.0**90) & ((amax > 2.0**-50) | (amax == 0))):
+            rows = np.resize(np.flatnonzero(chosen), 2**13)
+            assert_same_bits(gf.quantize(blocks[rows], fmt), gf.quantize(blocks, fmt)[rows])
+
+
 def exponent_by_rule(amax, fmt, rule):
     def floor_log2(value):
         return math.frexp(value)[1] - 1
