@@ -11,6 +11,7 @@ from gfjax.policy import PolicyLike
 from gfjax.runner.architecture import Architecture
 from gfjax.runner.arm import Arm
 from gfjax.runner.settings import Model, Train
+from gfjax.runner.sources import source_of
 from gfjax.runner.step import Precisions, initial_state, step_arguments, train_step
 
 MODEL, VOCAB = Model(layers=4, width=128, heads=4, context=64), 65
@@ -20,7 +21,7 @@ STEPS_A_CALL = 5
 
 class Trainer:
     def __init__(self, policy: PolicyLike | None) -> None:
-        self.architecture = Architecture.of(MODEL, VOCAB)
+        self.architecture = Architecture.of(source_of(MODEL), MODEL.context, VOCAB)
         arm = Arm.of(gf.Policy(policy), self.architecture, TRAIN)
         self.precisions = arm.precisions(0.0) if policy else Precisions(None, {})
         shape = (STEPS_A_CALL, TRAIN.batch, MODEL.context + 1)

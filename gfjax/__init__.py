@@ -20,6 +20,7 @@ from gfjax.rounding import (
     quantize,
     quantize_gradient,
 )
+from gfjax.transform import plan, simulate
 
 if TYPE_CHECKING:
     from gfjax import models, nn, optim, runner, testing  # noqa: F401
@@ -48,8 +49,10 @@ __all__ = [
     "matmul",
     "ops",
     "phi_distance",
+    "plan",
     "quantize",
     "quantize_gradient",
+    "simulate",
 ]
 
 

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
 import codecs
+import hashlib
 import json
 import math
 import os
@@ -66,6 +67,11 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def sha256_of(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def read_array(path: Path) -> np.ndarray:
     """A memory-mapped .npy file. Pickles are never loaded."""
     with reading(path):
@@ -106,5 +112,5 @@ def strict(data: Any) -> Any:
     return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
-def to_json(data: Any) -> str:
-    return json.dumps(strict(data), indent=1, allow_nan=False)
+def to_json(data: Any, *, indent: int | None = 1) -> str:
+    return json.dumps(strict(data), indent=indent, allow_nan=False)

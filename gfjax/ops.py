@@ -34,7 +34,7 @@ def _rounders(precision: Given, key: Key) -> Rounders:
     return precision if isinstance(precision, Rounders) else for_one_call(precision, key)
 
 
-def _apply(
+def apply_rounded(
     function: Callable[..., Any],
     inputs: tuple[Any, ...],
     precision: Given,
@@ -43,6 +43,7 @@ def _apply(
     fused: bool = True,
     **positions: Any,
 ) -> jax.Array:
+    """A plain function of arrays, under a precision."""
     if precision is None:
         return function(*map(jnp.asarray, inputs), **positions)
     rounders = _rounders(precision, key)
@@ -86,7 +87,7 @@ def scale(alpha: ArrayLike, x: ArrayLike, *, precision: Given = None, key: Key =
     >>> gf.ops.scale(0.1, jnp.array([1.0, 2.0]), precision="e4m3").tolist()
     [0.1015625, 0.203125]
     """
-    return _apply(jnp.multiply, (alpha, x), precision, key)
+    return apply_rounded(jnp.multiply, (alpha, x), precision, key)
 
 
 def add(x: ArrayLike, y: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array:
@@ -95,7 +96,7 @@ def add(x: ArrayLike, y: ArrayLike, *, precision: Given = None, key: Key = None)
     >>> float(gf.ops.add(1024.0, 1.0, precision="gf16"))
     1024.0
     """
-    return _apply(jnp.add, (x, y), precision, key)
+    return apply_rounded(jnp.add, (x, y), precision, key)
 
 
 def axpy(
@@ -106,7 +107,7 @@ def axpy(
     >>> float(gf.ops.axpy(2.0, 3.0, 1.0, precision="gf16"))
     7.0
     """
-    return _apply(lambda a, x, y: a * x + y, (alpha, x, y), precision, key)
+    return apply_rounded(lambda a, x, y: a * x + y, (alpha, x, y), precision, key)
 
 
 def gelu(x: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array:
@@ -115,7 +116,7 @@ def gelu(x: ArrayLike, *, precision: Given = None, key: Key = None) -> jax.Array
     >>> float(gf.ops.gelu(1.0, precision="gf16"))
     0.8408203125
     """
-    return _apply(_gelu, (x,), precision, key)
+    return apply_rounded(_gelu, (x,), precision, key)
 
 
 def _gelu(x: jax.Array) -> jax.Array:
@@ -148,8 +149,10 @@ def rope(
     places = np.arange(shape[-2]) if positions is None else positions
     turn = functools.partial(_rope, base=base)
     if isinstance(places, jax.core.Tracer):
-        return _apply(turn, (x,), precision, key, fused=False, positions=places)
-    return _apply(functools.partial(turn, positions=places), (x,), precision, key, fused=False)
+        return apply_rounded(turn, (x,), precision, key, fused=False, positions=places)
+    return apply_rounded(
+        functools.partial(turn, positions=places), (x,), precision, key, fused=False
+    )
 
 
 def _rope(x: jax.Array, positions: Any, base: float) -> jax.Array:
@@ -181,7 +184,7 @@ def softmax(
     >>> gf.ops.softmax(jnp.zeros(3), mask=mask, precision="e2m1").tolist()
     [0.5, 0.5, 0.0]
     """
-    return _apply(
+    return apply_rounded(
         functools.partial(_softmax, axis=axis, mask=mask), (x,), precision, key, fused=False
     )
 

@@ -12,8 +12,36 @@ def kl_divergence(reference_logits: Any, logits: Any) -> np.ndarray:
     Between 16-bit formats it is near 1e-7, which float32 cannot resolve.
     """
     with np.errstate(all="ignore"):
-        p, q = _log_softmax(reference_logits), _log_softmax(logits)
-        return np.maximum(np.sum(np.where(p == -np.inf, 0, np.exp(p) * (p - q)), axis=-1), 0)
+        return _divergence(_log_softmax(reference_logits), _log_softmax(logits))
+
+
+class Predictions:
+    """A reference's logits [tokens, vocab], to score others against."""
+
+    _CHUNK = 2**21  # logits at a time, so that their float64 copies stay small
+
+    def __init__(self, logits: np.ndarray) -> None:
+        self._logits = logits
+
+    def score(self, logits: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        """The mean loss, KL from the reference, and share of tokens whose likeliest is the same."""
+        losses, divergences, rows = [], [], max(self._CHUNK // logits.shape[1], 1)
+        for start in range(0, len(logits), rows):
+            part = slice(start, start + rows)
+            with np.errstate(all="ignore"):
+                q = _log_softmax(logits[part])
+                p = q if logits is self._logits else _log_softmax(self._logits[part])
+                losses.append(-q[np.arange(len(q)), targets[part]])
+                divergences.append(_divergence(p, q))
+        return {
+            "loss": float(np.concatenate(losses).mean()),
+            "kl": float(np.concatenate(divergences).mean()),
+            "top1": float((logits.argmax(1) == self._logits.argmax(1)).mean()),
+        }
+
+
+def _divergence(p: np.ndarray, q: np.ndarray) -> np.ndarray:
+    return np.maximum(np.sum(np.where(p == -np.inf, 0, np.exp(p) * (p - q)), axis=-1), 0)
 
 
 def _log_softmax(logits: Any) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,8 +29,6 @@ def paired(baseline_losses: Sequence[float | None], arm_losses: Sequence[float |
     >>> gf.analysis.paired([2.0, 2.1, 1.9], [2.11, 2.19, 2.0]).verdict
     'worse'
     """
-    from scipy.special import stdtrit  # slow to import, and `import gfjax` has no need of it
-
     baseline, arm = np.array(baseline_losses, float), np.array(arm_losses, float)
     if baseline.ndim != 1 or baseline.shape != arm.shape or not arm.size:
         raise GfjaxError(
@@ -41,10 +39,18 @@ def paired(baseline_losses: Sequence[float | None], arm_losses: Sequence[float |
         return Paired(None, None, None, "diverged")
     if not np.isfinite(baseline).all():
         return Paired(None, None, None, None)
-    differences = arm - baseline
-    mean, n = float(differences.mean()), len(differences)
-    if n == 1:
+    mean, low, high = interval(arm - baseline)
+    if low is None or high is None:
         return Paired(mean, None, None, None)
-    reach = float(stdtrit(n - 1, 0.975) * differences.std(ddof=1) / math.sqrt(n))
-    verdict = "worse" if mean > reach else "better" if mean < -reach else "within noise"
-    return Paired(mean, mean - reach, mean + reach, verdict)
+    return Paired(mean, low, high, "worse" if low > 0 else "better" if high < 0 else "within noise")
+
+
+def interval(values: Any) -> tuple[float, float | None, float | None]:
+    """The mean, and the ends of its 95% Student's t interval. One value gives none."""
+    from scipy.special import stdtrit  # slow to import, and `import gfjax` has no need of it
+
+    mean, n = float(np.mean(values)), len(values)
+    if n == 1:
+        return mean, None, None
+    reach = float(stdtrit(n - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(n))
+    return mean, mean - reach, mean + reach

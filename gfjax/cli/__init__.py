@@ -13,6 +13,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(experiments.run)
 app.command()(experiments.plan)
 app.command()(experiments.report)
+app.command("eval")(experiments.evaluate)
 app.command()(numbers.formats)
 # A negative number looks like an option.
 app.command("round", context_settings={"ignore_unknown_options": True})(numbers.round_values)

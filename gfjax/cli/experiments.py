@@ -1,4 +1,4 @@
-"""`gfjax run`, `plan` and `report`. The runner is imported late, to keep `--help` quick."""
+"""`gfjax run`, `plan`, `report` and `eval`. The runner is imported late, to keep `--help` quick."""
 
 import sys
 from pathlib import Path
@@ -44,8 +44,7 @@ def plan(config: Config, overrides: Overrides = None, as_json: JsonFlag = False)
 
     arms = load_config(config, overrides or ()).arms
     for name, arm in arms.items():
-        for warning in arm.plan.warnings():
-            print(f"warning: {name}: {warning}", file=sys.stderr)
+        _warn(name, arm.plan.warnings())
     if as_json:
         plans = {name: arm.plan.as_data() for name, arm in arms.items()}
         train = {name: arm.train.model_dump(exclude_none=True) for name, arm in arms.items()}
@@ -68,3 +67,38 @@ def report(
     from gfjax import runner
 
     _print_results(runner.report(folder, baseline=baseline), as_json)
+
+
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a local folder.")],
+    text: Annotated[Path, typer.Option(help="The text file to score.")],
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Written as an arm is: gf16, '{matmul: mxfp8}' or a YAML file. Repeat it."
+        ),
+    ] = None,
+    tokens: Annotated[int, typer.Option(help="How many, from the start of the text.")] = 4096,
+    context: Annotated[int | None, typer.Option(help="Tokens in a window. Default: 256.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for results.json and report.html.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score a pretrained model under each policy, against float32."""
+    from gfjax import runner
+    from gfjax.runner.scores import EVAL_COLUMNS, eval_rows
+
+    results = runner.evaluate(model, text, policy or (), out, tokens=tokens, context=context)
+    for name, arm in results["arms"].items():
+        _warn(name, arm["warnings"])
+    if as_json:
+        print(to_json(results))
+        return
+    print_table(EVAL_COLUMNS, eval_rows(results), left=(0, EVAL_COLUMNS.index("verdict")))
+    print(f"\n{results['finding']}")
+
+
+def _warn(name: str, warnings: list[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {name}: {warning}", file=sys.stderr)

@@ -33,14 +33,13 @@ class Op(Layer):
 
 
 class Product(Layer):
-    """A matmul of two activations, times a constant."""
+    """A matmul that holds no weight, times a constant. Its right operand takes the role `right`."""
 
-    _fused, _right = False, "activations"
+    _fused = False
 
-    def __init__(self, subscripts: str, factor: float = 1.0) -> None:
+    def __init__(self, subscripts: str, factor: float = 1.0, *, right: str = "activations") -> None:
         super().__init__()
-        self.subscripts = subscripts
-        self.factor = factor
+        self.subscripts, self.factor, self._right = subscripts, factor, right
 
     def __call__(self, x: jax.Array, y: jax.Array) -> jax.Array:
         if self.rounders is None:
@@ -67,12 +66,18 @@ class Attention(nnx.Module):
     """Pre-norm causal self-attention with RoPE, from [batch, time, width] to the same.
 
     Its layers are `norm`, `qkv`, `rope`, `scores`, `softmax`, `mix` and `out`. The scores are
-    q·k / √(width / heads). The residual sum is the caller's.
+    q·k / √head_size. The residual sum is the caller's.
 
     Args:
         width: The number of features.
         heads: It must divide the width into even parts.
-        use_bias: Whether the norm and the two projections have biases.
+        kv_heads: Fewer heads for keys and values, each shared by a group of queries.
+        head_size: By default width / heads.
+        rotary: The share of each head that RoPE turns. With 0 there is no `rope` layer.
+        rope_base: As `base` in `gf.ops.rope`.
+        norm: The first layer. By default a `LayerNorm`.
+        use_bias: Whether the default norm and the two projections have biases.
+        use_out_bias: Overrides that for `out`.
         kernel_init, out_kernel_init: Initialisers for `qkv` and for `out`.
 
     >>> gf.nn.Attention(8, 2, rngs=nnx.Rngs(0))(jnp.ones((1, 5, 8))).shape
@@ -84,33 +89,65 @@ class Attention(nnx.Module):
         width: int,
         heads: int,
         *,
+        kv_heads: int | None = None,
+        head_size: int | None = None,
+        rotary: float = 1.0,
+        rope_base: float = 10000.0,
+        norm: nnx.Module | None = None,
         use_bias: bool = False,
+        use_out_bias: bool | None = None,
         kernel_init: nnx.Initializer = _LECUN,
         out_kernel_init: nnx.Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        check_heads(width, heads)
+        if head_size is None and (rotary == 1 or heads < 1 or width % heads):
+            check_heads(width, heads)
+        size, kv_heads = head_size or width // heads, kv_heads or heads
+        self.heads, self.kv_heads, self.turned, self.rope_base = (
+            heads,
+            kv_heads,
+            int(size * rotary),
+            rope_base,
+        )
+        if heads % kv_heads:
+            raise GfjaxError(f"{heads} heads cannot share {kv_heads} kv_heads equally")
+        if self.turned % 2 or not 0 <= rotary <= 1:
+            raise GfjaxError(
+                f"RoPE turns pairs, and {rotary:g} of a head of {size} is no whole number of them"
+            )
         first, last = kernel_init, out_kernel_init or kernel_init
-        self.heads = heads
-        self.norm = LayerNorm(width, use_bias=use_bias, rngs=rngs)
-        self.qkv = Linear(width, 3 * width, use_bias=use_bias, kernel_init=first, rngs=rngs)
+        out_bias = use_bias if use_out_bias is None else use_out_bias
+        self.norm: Any = LayerNorm(width, use_bias=use_bias, rngs=rngs) if norm is None else norm
+        fused = (heads + 2 * kv_heads) * size
+        self.qkv = Linear(width, fused, use_bias=use_bias, kernel_init=first, rngs=rngs)
         self.qkv._fused = False
-        self.rope = Op(ops.rope)
-        self.scores = Product("bhqd,bhkd->bhqk", (width // heads) ** -0.5)
+        self.rope = Op(ops.rope) if self.turned else None
+        self.scores = Product("bhqd,bhkd->bhqk", size**-0.5)
         self.softmax = Op(ops.softmax)
         self.mix = Product("bhqk,bhkd->bhqd")
-        self.out = Linear(width, width, use_bias=use_bias, kernel_init=last, rngs=rngs)
+        self.out = Linear(heads * size, width, use_bias=out_bias, kernel_init=last, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.attend_rows(x.reshape(-1, x.shape[-1]), x.shape[-2]).reshape(x.shape)
 
     def attend_rows(self, x: jax.Array, time: int) -> jax.Array:
         """The same for [batch · time, width], which is the shape that a CPU multiplies fastest."""
-        shape = (-1, time, self.heads, x.shape[-1] // self.heads)
+        size, group = self.out.in_features // self.heads, self.heads // self.kv_heads
+        ends = [self.heads * size, (self.heads + self.kv_heads) * size]
         q, k, v = (
-            part.reshape(shape).transpose(0, 2, 1, 3)
-            for part in jnp.split(self.qkv(self.norm(x)), 3, axis=-1)
+            part.reshape(-1, time, part.shape[-1] // size, size).transpose(0, 2, 1, 3)
+            for part in jnp.split(self.qkv(self.norm(x)), ends, axis=-1)
         )
-        scores = self.scores(self.rope(q), self.rope(k, again=True))
-        weights = self.softmax(scores, mask=np.tri(time, dtype=bool))
-        return self.out(self.mix(weights, v).transpose(0, 2, 1, 3).reshape(x.shape))
+        q, k = self._turn(q, again=False), self._turn(k, again=True)
+        if group > 1:
+            k, v = (jnp.repeat(each, group, axis=1) for each in (k, v))
+        weights = self.softmax(self.scores(q, k), mask=np.tri(time, dtype=bool))
+        return self.out(self.mix(weights, v).transpose(0, 2, 1, 3).reshape(len(x), -1))
+
+    def _turn(self, x: jax.Array, again: bool) -> jax.Array:
+        if self.rope is None:
+            return x
+        if self.turned == x.shape[-1]:
+            return self.rope(x, base=self.rope_base, again=again)
+        turned, rest = jnp.split(x, [self.turned], axis=-1)
+        return jnp.concatenate([self.rope(turned, base=self.rope_base, again=again), rest], axis=-1)

@@ -56,7 +56,8 @@ def with_history(rounders: Rounders, history: History, sinks: Any) -> Rounders:
     changed = {}
     for operand, row in history.items():
         if (rounder := getattr(rounders, operand)) and rounder.history:
-            tap = Tap(sinks[operand], _amax) if sinks else Tap(jnp.zeros(()), _refuse)
+            sink = sinks[operand] if sinks else jnp.zeros(())
+            tap = Tap(sink, sink, _amax if sinks else _refuse)
             changed[operand] = dataclasses.replace(
                 rounder.with_amax(row[0]), tap=rounder.tap or tap
             )

@@ -40,17 +40,11 @@ def set_policy(
     """
     layers = layers_of(model)
     if policy is None:
-        for layer in layers.values():
-            layer.rounding = layer.history = None
+        install(layers, None, {})
         return
     _check_reach(model, layers)
     plan = Plan.of(as_policy(policy), list(layers))
-    histories = empty_histories(layers, plan)
-    for path, empty in histories.items():
-        kept = layers[path].history
-        if kept is not None and jax.tree.map(len, kept.get_value()) == jax.tree.map(len, empty):
-            histories[path] = kept.get_value()
-    install(layers, with_key(plan.rounders(time), key), histories)
+    install(layers, with_key(plan.rounders(time), key), histories_for(layers, plan))
 
 
 def layers_of(model: nnx.Module) -> dict[str, Layer]:
@@ -71,12 +65,34 @@ def empty_histories(layers: Mapping[str, Layer], plan: Plan) -> dict[str, Histor
     return {path: history for path, history in found.items() if history}
 
 
+def histories_for(layers: Mapping[str, Layer], plan: Plan) -> dict[str, History]:
+    """Those that the layers hold already, where they fit the plan."""
+    histories = empty_histories(layers, plan)
+    for path, empty in histories.items():
+        kept = layers[path].history
+        if kept is not None and jax.tree.map(len, kept.get_value()) == jax.tree.map(len, empty):
+            histories[path] = kept.get_value()
+    return histories
+
+
 def install(
-    layers: Mapping[str, Layer], rounders: Mapping[str, Rounders], histories: Mapping[str, History]
+    layers: Mapping[str, Layer],
+    rounders: Mapping[str, Rounders] | None,
+    histories: Mapping[str, History],
 ) -> None:
     for path, layer in layers.items():
-        layer.rounding = PrecisionState(rounders[path])
+        layer.rounding = None if rounders is None else PrecisionState(rounders[path])
         layer.history = AmaxHistory(histories[path]) if path in histories else None
+
+
+def observe(layers: Mapping[str, Layer], workload: dict[str, list[Work]]) -> None:
+    """From now on these layers, which must be a copy's, note their matmuls in `workload`."""
+
+    def note(path: str, role: Any, *sizes: int) -> None:
+        workload.setdefault(path, []).append(Work._make((*sizes, "activations", role)))
+
+    for path, layer in layers.items():
+        layer._observer = functools.partial(note, path, layer._right)
 
 
 def workload_of(model: nnx.Module, *inputs: Any) -> dict[str, list[Work]]:
@@ -84,19 +100,29 @@ def workload_of(model: nnx.Module, *inputs: Any) -> dict[str, list[Work]]:
     workload: dict[str, list[Work]] = {}
     graph, state = nnx.split(model)
 
-    def observe(path: str, role: Any, *sizes: int) -> None:
-        workload.setdefault(path, []).append(Work(*sizes, right=role))  # type: ignore[misc, arg-type]
-
     def run(state: nnx.State, *inputs: Any) -> None:
         twin: Any = nnx.merge(graph, state, copy=True)
         layers = layers_of(twin)
         install(layers, dict.fromkeys(layers, Rounders()), {})
-        for path, layer in layers.items():
-            layer._observer = functools.partial(observe, path, layer._right)
+        observe(layers, workload)
         twin(*inputs)
 
     jax.eval_shape(run, state, *inputs)
     return workload
+
+
+def is_covered(model: object) -> bool:
+    """Whether it is a module whose parameters all belong to `gf.nn` layers."""
+    return isinstance(model, nnx.Module) and bool(layers_of(model)) and not _foreign(model)
+
+
+def _foreign(model: nnx.Module) -> list[str]:
+    return [
+        dotted(path) or type(module).__name__
+        for path, module in nnx.iter_modules(model)
+        if not isinstance(module, Layer)
+        and any(isinstance(value, nnx.Param) for value in vars(module).values())
+    ]
 
 
 def _check_reach(model: nnx.Module, layers: Mapping[str, Layer]) -> None:
@@ -104,7 +130,7 @@ def _check_reach(model: nnx.Module, layers: Mapping[str, Layer]) -> None:
     if not layers:
         raise GfjaxError(
             f"{type(model).__name__} has no gf.nn layers, so a policy would change nothing; "
-            "build it from gf.nn.Linear and the others"
+            "build it from gf.nn.Linear and the others, or use gf.simulate"
         )
     for path, layer in layers.items():
         dtype = getattr(layer, "dtype", None)
@@ -113,14 +139,9 @@ def _check_reach(model: nnx.Module, layers: Mapping[str, Layer]) -> None:
                 f"layer {path or type(layer).__name__!r} computes in {jnp.dtype(dtype).name}, "
                 "which would round on top of the policy; build it with dtype=jnp.float32"
             )
-    foreign = [
-        dotted(path) or type(module).__name__
-        for path, module in nnx.iter_modules(model)
-        if not isinstance(module, Layer)
-        and any(isinstance(value, nnx.Param) for value in vars(module).values())
-    ]
-    if foreign:
+    if foreign := _foreign(model):
         warnings.warn(
-            f"the policy does not reach {', '.join(foreign)}: only gf.nn layers are rounded",
+            f"the policy does not reach {', '.join(foreign)}: only gf.nn layers are rounded. "
+            "gf.simulate reaches any model",
             stacklevel=3,
         )

@@ -64,7 +64,7 @@ class Storage:
             places = _places_by_name(paths, any(rule.depth != WHOLE for rule in stored.rules))
         blocks = dict(place for row in places.values() for place in row)
         names = {path: tuple(name for name, _ in row) for path, row in places.items()}
-        return Storage(Plan.of(stored, list(blocks), list(blocks.values())), names)
+        return Storage(Plan.of(stored, list(blocks), list(blocks.values()), stored=True), names)
 
     def _precisions(self, path: str) -> list[Precision]:
         return [precision for name in self.names[path] for precision in self.plan.layers[name]]

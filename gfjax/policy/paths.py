@@ -19,9 +19,9 @@ def key_names(keys: Sequence[Any]) -> list[str]:
     return [jax.tree_util.keystr((key,), simple=True) for key in keys[: len(keys) - boxed]]
 
 
-def leaf_paths(tree: Any) -> list[str]:
+def leaf_paths(tree: Any, is_leaf: Any = None) -> list[str]:
     """Each leaf's dotted path, without a leading `params`."""
-    names = (key_names(keys) for keys, _ in jax.tree.leaves_with_path(tree))
+    names = (key_names(keys) for keys, _ in jax.tree.leaves_with_path(tree, is_leaf))
     return [dotted(words[words[:1] == ["params"] and len(words) > 1 :]) for words in names]
 
 

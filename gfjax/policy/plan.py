@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from gfjax.errors import GfjaxError, located, nearest
 from gfjax.policy.paths import any_block, block_indices, lineage, name_group
 from gfjax.policy.policy import Policy, within
-from gfjax.policy.precision import ROLES, Precision
+from gfjax.policy.precision import ROLES, STORED, Precision
 from gfjax.policy.rounders import Rounders
 
 # In float32, step / steps may fall just short of a phase's start: XLA multiplies by 1 / steps.
@@ -22,9 +22,12 @@ _SLACK = 1 - 2**-22
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
-    """Each layer's precision in each phase of a run. Phase i begins at time `starts[i]`."""
+    """Each layer's precision in each phase of a run. Phase i begins at time `starts[i]`.
+
+    It prints as a table, and serves wherever a policy does.
+    """
 
     starts: tuple[float, ...]
     layers: dict[str, tuple[Precision, ...]]
@@ -33,14 +36,25 @@ class Plan:
     # Where the model's own layers do not hold them: each parameter's name and block, or those of
     # each layer that it stacks.
     weights: Mapping[str, Sequence[tuple[str, int]]] = field(default_factory=dict, kw_only=True)
+    unreached: tuple[str, ...] = field(default=(), kw_only=True)  # operations that stay unrounded
+    notes: tuple[str, ...] = field(default=(), kw_only=True)
 
     @staticmethod
-    def of(policy: Policy, paths: Sequence[str], blocks: Sequence[int] | None = None) -> "Plan":
-        """Resolves a policy for these layers, which are in the order that they run."""
+    def of(
+        policy: Policy,
+        paths: Sequence[str],
+        blocks: Sequence[int] | None = None,
+        *,
+        stored: bool = False,
+    ) -> "Plan":
+        """Resolves a policy for these layers, which are in the order that they run.
+
+        A rule for stored values alone must fit only where the paths are those of `stored` values.
+        """
         blocks = block_indices(paths) if blocks is None else blocks
         count = max(blocks) + 1
         depths = {path: block / count for path, block in zip(paths, blocks, strict=True)}
-        _check_fit(policy, depths, count)
+        _check_fit(policy if stored else policy.about(set(ROLES) - set(STORED)), depths, count)
         times = sorted({0.0, *(edge for rule in policy.rules for edge in rule.time)} - {1.0})
         starts: list[float] = []
         phases: list[list[Precision]] = []
@@ -90,11 +104,31 @@ class Plan:
         if len(names[longest]) > 40:
             del names[longest]
             names[longest] = "the rest"
-        return [
-            ("" if i else name, f"{start:g} to {end:g}", str(precision))
+        rows = [
+            ("" if i else name, _span(start, end), str(precision))
             for stretches, name in names.items()
             for i, (start, end, precision) in enumerate(stretches)
         ]
+        return rows + [  # rules that name single parameters, such as "*.bias"
+            (rule.layers, _span(*rule.time), str(rule.precision))
+            for rule in self.policy.about(STORED).rules
+            if not any(map(rule.matches, self.layers))
+        ]
+
+    def __repr__(self) -> str:
+        rows = [("layer", "depth", "time", "precision")] + [
+            (
+                *(("", "") if i else (path, f"{block / (max(self.blocks) + 1):.3g}")),
+                _span(*span),
+                str(p),
+            )
+            for path, block in zip(self.layers, self.blocks, strict=True)
+            for i, (*span, p) in enumerate(self._stretches(path))
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += [f"note: {note}" for note in self.notes]
+        return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings()])
 
     def as_data(self) -> dict[str, list[dict[str, Any]]]:
         """For each layer, a list of times with the name of each role's format."""
@@ -109,12 +143,13 @@ class Plan:
     def warnings(self) -> list[str]:
         """What is simulated faithfully, and yet may mislead."""
         leaky = [path for path, row in self.layers.items() if any(_leaks(path, p) for p in row)]
-        if not leaky:
-            return []
-        return [
-            f"in {name_group(leaky, list(self.layers))}, positions share a scale, so later tokens "
-            "can affect earlier ones, as they do on such hardware"
-        ]
+        found = [f"the policy does not reach {what}" for what in self.unreached]
+        if leaky:
+            found.append(
+                f"in {name_group(leaky, list(self.layers))}, positions share a scale, so later "
+                "tokens can affect earlier ones, as they do on such hardware"
+            )
+        return found
 
     def at(
         self, time: Any, compile: Callable[[Precision], T], choose: Callable[..., T]
@@ -136,10 +171,23 @@ class Plan:
         return self.at(time, functools.partial(Rounders.of, shared=shared), Rounders.choose)
 
 
+def _span(start: float, end: float) -> str:
+    return f"{start:g} to {end:g}"
+
+
 def _leaks(path: str, precision: Precision) -> bool:
     activations, outputs = (q and q.scale for q in (precision.activations, precision.outputs))
     name = path.rpartition(".")[2]
-    if name in ("embed", "norm", "rope", "softmax", "gelu"):  # no operands
+    if name in (
+        "embed",
+        "positions",
+        "norm",
+        "rope",
+        "softmax",
+        "gelu",
+        "silu",
+        "relu",
+    ):  # no operands
         activations = None
     # Attention's second matmul sums over positions, so its blocks run along them.
     over_positions = activations and not activations.history and re.match(r"mix$|matmul\d", name)

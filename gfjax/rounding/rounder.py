@@ -112,6 +112,12 @@ class Rounder:
         grid = self.grid
         return (grid.smallest == 1) & (grid.largest == INF - 1) & (grid.overflow == INF)
 
+    @property
+    def does_nothing(self) -> bool:
+        """Whether it is known, while tracing, to leave every float32 alone."""
+        plain = self.tap is None and not any(k.scale or k.hadamard for k in self.kernels)
+        return plain and isinstance(self.words, np.ndarray) and bool(self.keeps_float32)
+
     def with_amax(self, amax: jax.Array) -> "Rounder":
         return self._set(_AMAX, to_bits(amax))
 

@@ -21,9 +21,10 @@ Measure = Callable[[jax.Array, "Rounder", Axes | None], jax.Array]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tap:
-    """The cotangent of `sink` is what `measure` makes of each array that a rounder is given."""
+    """A sink's cotangent is what `measure` makes of each array that a rounder is given."""
 
-    sink: Any
+    forward: Any  # the sink for values, or None
+    backward: Any  # the sink for cotangents
     measure: Measure = dataclasses.field(metadata={"static": True})
 
     @staticmethod
@@ -31,20 +32,22 @@ class Tap:
         some = next(filter(None, taps), None)
         if some is None or len(taps) == 1:
             return some
-        sinks = [tap.sink if tap else jnp.zeros_like(some.sink) for tap in taps]
-        return Tap(jnp.stack(sinks)[index], some.measure)
+        whole = [tap or jax.tree.map(jnp.zeros_like, some) for tap in taps]
+        return jax.tree.map(lambda *sinks: jnp.stack(sinks)[index], *whole)
 
 
 def watch(
     x: jax.Array, rounder: "Rounder | None", axes: Axes | None, *, cotangent: bool = False
 ) -> jax.Array:
     """Returns x. If the rounder has a tap, that measures x, or the cotangent that comes back."""
-    if rounder is None or rounder.tap is None:
+    if rounder is None or (tap := rounder.tap) is None:
         return x
-    measure = functools.partial(rounder.tap.measure, axes=axes)  # type: ignore[call-arg]
-    x, sink, words = vary_together(x, rounder.tap.sink, rounder.words)
+    if (sink := tap.backward if cotangent else tap.forward) is None:
+        return x
+    x, sink, words = vary_together(x, sink, rounder.words)
     plain = dataclasses.replace(rounder, words=words, tap=None)
-    return _watch(measure, cotangent, sink.dtype, x, sink, plain)
+    measure = tap.measure  # the closure must not hold the sinks, which are traced
+    return _watch(lambda x, r: measure(x, r, axes), cotangent, sink.dtype, x, sink, plain)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

@@ -1,5 +1,6 @@
-"""Experiments: train under several policies and report what each costs."""
+"""Experiments: train or evaluate under several policies and report what each costs."""
 
 from gfjax.runner.experiment import report, run
+from gfjax.runner.scoring import evaluate
 
-__all__ = ["report", "run"]
+__all__ = ["evaluate", "report", "run"]

@@ -1,6 +1,8 @@
 """A model's structure apart from its weights, so that compiled code can be shared between runs."""
 
 import functools
+import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,13 +10,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from gfjax.models import Transformer
+from gfjax.errors import GfjaxError
+from gfjax.nn import PrecisionState
 from gfjax.nn.delayed import AmaxHistory, History
-from gfjax.nn.set_policy import empty_histories, install, layers_of, workload_of
+from gfjax.nn.set_policy import empty_histories, install, is_covered, layers_of, workload_of
 from gfjax.policy import Plan, Policy, Rounders
 from gfjax.policy.cost import Workload
 from gfjax.policy.paths import dotted
-from gfjax.runner.settings import Model
+from gfjax.runner.sources import Source
+from gfjax.transform.halves import widen
+from gfjax.transform.jaxprs import equations
+from gfjax.transform.simulation import Program
+from gfjax.transform.vocabulary import PRODUCTS
 
 Params = dict[str, jax.Array]  # by dotted path
 
@@ -23,55 +30,141 @@ class Weights(NamedTuple):
     """All that a model holds."""
 
     params: Params
+    rest: Params  # such as running statistics, and dropout's random streams
     histories: dict[str, History]  # for delayed scaling, by layer
 
 
 class Architecture:
-    """Compared by identity: `of` returns one object for each shape."""
+    """Compared by identity: `of` returns one object for each shape.
 
-    def __init__(self, settings: Model, vocab: int) -> None:
-        self._build = functools.partial(Transformer, vocab=vocab, **settings.model_dump())
-        self._context = settings.context
-        self._abstract = nnx.eval_shape(lambda: self._build(rngs=nnx.Rngs(0)))
+    A model gets its policy through its `gf.nn` layers if they hold all its matmuls, and else
+    through `simulate`.
+    """
+
+    def __init__(self, source: Source, context: int, vocab: int) -> None:
+        self.source, self._context, self.vocab = source, context, vocab
+        checkpoint = source.checkpoint
+        self._abstract: Any = (
+            checkpoint.abstract if checkpoint else nnx.eval_shape(lambda: source.build(vocab, 0))
+        )
+        self._is_ours = not source.is_factory
+        if not self._is_ours:
+            install(layers_of(self._abstract), None, {})  # only the arms say how it computes
         self._graph, self._state = nnx.split(self._abstract)
-        self.shapes = self.weights_of(self._abstract)
+        self.shapes = jax.eval_shape(
+            lambda state: self.weights_of(nnx.merge(self._graph, state)), self._state
+        )
+        self._on_layers = is_covered(self._abstract)
+        if self._on_layers and not self._is_ours:
+            self._on_layers = not self._has_bare_matmuls()
         self.workload = functools.cache(self._workload)
+        self._program = functools.cache(self._trace)
 
     @staticmethod
     @functools.cache
-    def of(settings: Model, vocab: int) -> "Architecture":
-        return Architecture(settings, vocab)
+    def of(source: Source, context: int, vocab: int) -> "Architecture":
+        return Architecture(source, context, vocab)
+
+    def _tokens(self, batch: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((batch, self._context), jnp.int32)
+
+    def _jaxpr(self, rounders: Mapping[str, Rounders] | None) -> Any:
+        return jax.make_jaxpr(
+            lambda weights, tokens: self.model(weights, rounders, training=True)(tokens)
+        )(self.shapes, self._tokens(2))
+
+    def _has_bare_matmuls(self) -> bool:
+        jaxpr = self._jaxpr(dict.fromkeys(layers_of(self._abstract), Rounders()))
+        return any(each.primitive.name in PRODUCTS for eqn in jaxpr.eqns for each in equations(eqn))
+
+    def _trace(self, batch: int) -> Program:
+        programs = []
+        jax.eval_shape(
+            lambda weights, tokens: programs.append(
+                Program(self.model(weights, None, training=True), (tokens,), {})
+            ),
+            self.shapes,
+            self._tokens(batch),
+        )
+        return programs[0]
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A factory's covers its whole program, and so whatever its file imports."""
+        if self._is_ours:
+            return self.source.identity
+        jaxpr = self._jaxpr(None)
+        shapes = [getattr(aval, "shape", None) for aval in jaxpr.out_avals]
+        if shapes != [(2, self._context, self.vocab)]:
+            raise GfjaxError(
+                f"model.factory: the model must map tokens [batch, time] to logits [batch, time, vocab]; "
+                f"for {(2, self._context)} and a vocab of {self.vocab} it gave {shapes}"
+            )
+        program = re.sub(r" at 0x[0-9a-f]+| at \S+\.py:\d+", "", str(jaxpr))
+        return hashlib.sha256((self.source.identity + program).encode()).hexdigest()
 
     def plan(self, policy: Policy) -> Plan:
-        return Plan.of(policy, list(layers_of(self._abstract)))
+        if self._on_layers:
+            return Plan.of(policy, list(layers_of(self._abstract)))
+        return self._program(2).plan(policy)
 
     def empty_histories(self, plan: Plan) -> dict[str, History]:
-        return empty_histories(layers_of(self._abstract), plan)
+        return empty_histories(layers_of(self._abstract), plan) if self._on_layers else {}
 
     def _workload(self, batch: int) -> Workload:
-        return workload_of(self._abstract, jax.ShapeDtypeStruct((batch, self._context), jnp.int32))
+        if self._on_layers:
+            return workload_of(self._abstract, self._tokens(batch))
+        return self._program(batch).layout.workload
 
     def initial_weights(self, seed: int) -> Weights:
-        return self.weights_of(self._build(rngs=nnx.Rngs(seed)))
+        model = self.source.build(self.vocab, seed)
+        install(layers_of(model), None, {})
+        return self.weights_of(model)
 
     def model(
         self, weights: Weights, rounders: Mapping[str, Rounders] | None, *, training: bool
     ) -> Any:
         """The model with these weights. Without rounders, it has no rounding in its program."""
-        state = nnx.map_state(lambda path, v: v.replace(weights.params[dotted(path)]), self._state)
-        model = nnx.merge(self._graph, state, copy=True)
-        if rounders is not None:
+        values = weights.params | weights.rest
+
+        def restore(path: tuple[Any, ...], old: Any) -> Any:
+            value = values[dotted(path)]
+            value = jax.random.wrap_key_data(value) if _is_key(_value(old)) else value
+            return old.replace(value) if isinstance(old, nnx.Variable) else value
+
+        model = nnx.merge(self._graph, nnx.map_state(restore, self._state), copy=True)
+        if not self._is_ours:
+            model.train() if training else model.eval()
+        if rounders is not None and self._on_layers:
             install(layers_of(model), rounders, weights.histories)
         return model
 
-    def logits(self, model: Any, rounders: Any, tokens: jax.Array) -> jax.Array:
-        return model(tokens)
+    def logits(
+        self, model: Any, rounders: Mapping[str, Rounders] | None, tokens: jax.Array
+    ) -> jax.Array:
+        if rounders is None or self._on_layers:
+            return model(tokens)
+        return Program(model, (tokens,), {}).run(rounders)
 
     def weights_of(self, model: Any) -> Weights:
-        histories = self.by_path(nnx.state(model, AmaxHistory))
-        by_layer = {path.removesuffix("history").rstrip("."): h for path, h in histories.items()}
-        return Weights(self.by_path(nnx.state(model, nnx.Param)), by_layer)
+        params, histories, _, rest = nnx.state(model, nnx.Param, AmaxHistory, PrecisionState, ...)
+        return Weights(
+            jax.tree.map(widen, self.by_path(params)),
+            {
+                k: jax.random.key_data(x) if _is_key(x) else jax.tree.map(widen, x)
+                for k, x in self.by_path(rest).items()
+            },
+            {k.removesuffix("history").rstrip("."): h for k, h in self.by_path(histories).items()},
+        )
 
     @staticmethod
-    def by_path(state: nnx.State) -> dict[str, Any]:
-        return {dotted(path): variable.get_value() for path, variable in nnx.to_flat_state(state)}
+    def by_path(state: Any) -> dict[str, Any]:
+        return {dotted(path): _value(leaf) for path, leaf in nnx.to_flat_state(state)}
+
+
+def _value(leaf: Any) -> Any:
+    return leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
+
+
+def _is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

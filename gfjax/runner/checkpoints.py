@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gfjax.errors import GfjaxError
-from gfjax.runner.architecture import Params
+from gfjax.runner.architecture import Weights
 
 
 class Checkpoints:
@@ -38,11 +38,14 @@ class Checkpoints:
         """Removes what only an unfinished run needs."""
         shutil.rmtree(self._steps, ignore_errors=True)
 
-    def save_weights(self, params: Params) -> None:
-        _save(self._weights, params)
+    def save_weights(self, weights: Weights) -> None:
+        _save(self._weights, weights.params | weights.rest)
 
-    def weights(self, like: Params) -> Params:
-        return jax.device_put(_load(self._weights, like))
+    def weights(self, like: Weights) -> Weights:
+        """The final weights, without the histories of delayed scaling."""
+        found = jax.device_put(_load(self._weights, like.params | like.rest))
+        params, rest = ({path: found[path] for path in part} for part in (like.params, like.rest))
+        return Weights(params, rest, {})
 
 
 def _numbered(tree: Any) -> dict[str, Any]:

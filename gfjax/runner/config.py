@@ -17,6 +17,7 @@ from gfjax.runner.architecture import Architecture
 from gfjax.runner.arm import Arm
 from gfjax.runner.overrides import apply_override
 from gfjax.runner.settings import Data, Model, Train, foreign_options, read_section
+from gfjax.runner.sources import Source, anchored, source_of
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 MAX_SEEDS = 10_000
@@ -28,14 +29,18 @@ class Experiment:
     source: str  # what error messages call the config
     data: Data
     model: Model
+    origin: Source
     seeds: tuple[int, ...]
     arms: dict[str, Arm]
+
+    def architecture(self, vocab: int) -> Architecture:
+        return Architecture.of(self.origin, self.model.context, vocab)
 
     def as_data(self) -> dict[str, Any]:
         """The resolved config: every default and format spelt out. It reads back as a config."""
         return {
             "data": self.data.model_dump(exclude_none=True),
-            "model": self.model.model_dump(),
+            "model": self.model.model_dump(exclude_none=True),
             "seeds": list(self.seeds),
             "arms": {
                 name: {
@@ -64,13 +69,15 @@ def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Experiment
         if data.path is not None:
             whole = (folder / Path(data.path).expanduser()).absolute()
             data = data.model_copy(update={"path": str(whole)})
-        model = read_section(Model, raw.get("model"), "model")
+        model = anchored(read_section(Model, raw.get("model"), "model"), folder)
         train = read_section(Train, raw.get("train"), "train")
         seeds = _seeds(raw.get("seeds", 3))
         syntax = Syntax(folder=folder).with_formats(raw.get("formats"))
-        return Experiment(
-            name, source, data, model, seeds, _arms(raw.get("arms"), syntax, model, train)
-        )
+        origin = source_of(model)
+        # No layer's name depends on the vocabulary, so any size serves until the data is read.
+        vocab = origin.checkpoint.design.vocab if origin.checkpoint else 64
+        arms = _arms(raw.get("arms"), syntax, Architecture.of(origin, model.context, vocab), train)
+        return Experiment(name, source, data, model, origin, seeds, arms)
 
 
 def _plain(value: Any) -> Any:
@@ -113,13 +120,12 @@ def _seeds(given: Any) -> tuple[int, ...]:
     return tuple(seeds)
 
 
-def _arms(given: Any, syntax: Syntax, model: Model, train: Train) -> dict[str, Arm]:
+def _arms(given: Any, syntax: Syntax, architecture: Architecture, train: Train) -> dict[str, Arm]:
     if not isinstance(given, dict) or not given:
         raise GfjaxError(
             "arms: give each arm a name and a policy, as in arms: {fp32: fp32, gf16: gf16}; "
             "the first is the baseline"
         )
-    architecture = Architecture.of(model, vocab=1)
     arms = {}
     for name, arm in given.items():
         if not name.strip() or not name.isprintable():

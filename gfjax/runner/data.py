@@ -11,6 +11,7 @@ import numpy as np
 
 from gfjax.errors import GfjaxError
 from gfjax.files import read_array, read_text, reading
+from gfjax.models.pretrained import Checkpoint
 from gfjax.runner.download import check_sha256, fetch
 from gfjax.runner.settings import Data
 
@@ -33,21 +34,29 @@ class Corpus:
         return self.train[starts[:, None] + np.arange(length)].astype(np.int32)
 
 
-def load_corpus(data: Data, context: int) -> Corpus:
+def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) -> Corpus:
+    """Text is cut into characters, or by a pretrained model's own tokenizer."""
     name = data.url or data.path or "the built-in corpus"
     split: int | None = None
     alphabet: str | None
     if data.path is None and data.url is None:
         training, held_out = builtin_text(data.val_fraction)
-        (tokens, alphabet), split = _characters(training + held_out), len(training)
+        tokens, alphabet = _tokenize(training + held_out, checkpoint)
+        # One more, since a token may span the cut.
+        split = len(checkpoint.tokenize(training)) + 1 if checkpoint else len(training)
     else:
-        tokens, alphabet = _read(data)
+        tokens, alphabet = _read(data, checkpoint)
     if not len(tokens):
         raise GfjaxError(f"{name} is empty; give a text file, or leave `data` out for the built-in")
     if split is None:
         split = int(len(tokens) * (1 - data.val_fraction))
     _check_length(name, len(tokens), split, context, data.val_fraction)
     sha256, vocab = _scan(tokens, name)
+    if checkpoint and vocab > checkpoint.design.vocab:
+        raise GfjaxError(
+            f"{name} holds the token {vocab - 1}, and the model has only {checkpoint.design.vocab}"
+        )
+    vocab = checkpoint.design.vocab if checkpoint else vocab
     available = (len(tokens) - split - 1) // context
     count = min(available, max(data.eval_tokens // context, 1))
     starts = split + np.arange(count) * available // count * context
@@ -82,7 +91,7 @@ def builtin_text(val_fraction: float) -> tuple[str, str]:
     return "".join(kept[:cut]), "".join(kept[cut:])
 
 
-def _read(data: Data) -> tuple[np.ndarray, str | None]:
+def _read(data: Data, checkpoint: Checkpoint | None) -> tuple[np.ndarray, str | None]:
     if data.url is not None and data.sha256 is not None:
         path = fetch(data.url, data.sha256)
     else:
@@ -93,7 +102,7 @@ def _read(data: Data) -> tuple[np.ndarray, str | None]:
         start = file.read(6)
     if start != b"\x93NUMPY" and not (start and path.suffix.lower() == ".npy"):
         text = read_text(path)
-        return _characters(text if text.strip() else "")
+        return _tokenize(text if text.strip() else "", checkpoint)
     tokens = read_array(path)
     if tokens.size and (tokens.ndim != 1 or tokens.dtype.kind not in "iu"):
         raise GfjaxError(
@@ -101,6 +110,10 @@ def _read(data: Data) -> tuple[np.ndarray, str | None]:
             "save the tokens as one row of integers"
         )
     return tokens.reshape(-1), None
+
+
+def _tokenize(text: str, checkpoint: Checkpoint | None) -> tuple[np.ndarray, str | None]:
+    return (checkpoint.tokenize(text), None) if checkpoint else _characters(text)
 
 
 def _characters(text: str) -> tuple[np.ndarray, str]:

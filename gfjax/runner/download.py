@@ -1,6 +1,5 @@
 """Downloads, checked against their SHA-256 and kept in the user's cache."""
 
-import hashlib
 import http.client
 import os
 import shutil
@@ -11,14 +10,13 @@ from pathlib import Path
 import platformdirs
 
 from gfjax.errors import GfjaxError
-from gfjax.files import reading, replacing
+from gfjax.files import replacing, sha256_of
 
 TIMEOUT_SECONDS = 30
 
 
 def check_sha256(path: Path, expected: str, name: object) -> None:
-    with reading(path), path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
+    found = sha256_of(path)
     if found != expected.lower():
         raise GfjaxError(
             f"{name} has SHA-256 {found}, not {expected}; "

@@ -19,7 +19,7 @@ from gfjax.runner.step import (
     train_step,
 )
 
-KL_TOKENS = 4096
+KL_TOKENS, KL_LOGITS = 4096, 2**25  # the most of each that a probe compares
 _MOST_TRIES = 24  # a dynamic loss scale halves at each
 _SETTLING = 3  # passes that fill delayed histories, in which early ones lose the small gradients
 
@@ -82,7 +82,8 @@ class Evaluator:
             overflows = arm.train.loss_scale == "dynamic" and not np.isfinite(gradient).all()
             if not overflows and (not weights.histories or tries >= _SETTLING):
                 break
-        count = min(len(self.windows), max(KL_TOKENS // (self.windows.shape[1] - 1), 1))
+        tokens = min(KL_TOKENS, KL_LOGITS // self.architecture.vocab)
+        count = min(len(self.windows), max(tokens // (self.windows.shape[1] - 1), 1))
         return Probed(
             [logits for _, logits in self._outputs(state.weights, precisions, count)], gradient
         )

@@ -10,7 +10,6 @@ from typing import Any
 from gfjax.errors import GfjaxError, located, unknown
 from gfjax.files import strict, write_text
 from gfjax.policy import Policy
-from gfjax.runner.architecture import Architecture, Weights
 from gfjax.runner.arm import Arm
 from gfjax.runner.config import ConfigLike, Experiment, load_config
 from gfjax.runner.data import Corpus, load_corpus
@@ -19,7 +18,7 @@ from gfjax.runner.identity import probe_id, run_id
 from gfjax.runner.progress import Progress
 from gfjax.runner.results import metric_rows, metrics_csv, summarise
 from gfjax.runner.store import SCHEMA, Store, environment, read_json, write_json
-from gfjax.runner.training import train_run
+from gfjax.runner.training import Run
 
 PathLike = str | os.PathLike[str]
 
@@ -54,7 +53,9 @@ def run(
     """
     experiment = load_config(config, overrides)
     with located(f"{experiment.source}: data"):
-        corpus = load_corpus(experiment.data, experiment.model.context)
+        corpus = load_corpus(
+            experiment.data, experiment.model.context, experiment.origin.checkpoint
+        )
     store = Store(Path("runs", experiment.name) if out is None else Path(out).expanduser())
     ids = {
         name: [run_id(experiment, corpus.facts, arm, seed) for seed in experiment.seeds]
@@ -63,6 +64,7 @@ def run(
     manifest = {
         "name": experiment.name,
         "config": experiment.as_data(),
+        "model": experiment.architecture(corpus.facts["vocab"]).identity,
         "data": corpus.facts,
         "runs": ids,
     }
@@ -108,7 +110,7 @@ def _train_missing(
                 missing.setdefault(ids[name][i], (name, seed))
     if stored := len({run for runs in ids.values() for run in runs}) - len(missing):
         display.say(f"Reusing {stored} stored run(s); {len(missing)} to train.")
-    architecture = Architecture.of(experiment.model, corpus.facts["vocab"])
+    architecture = experiment.architecture(corpus.facts["vocab"])
     initial_weights = functools.lru_cache(1)(architecture.initial_weights)
     config = experiment.as_data()
     with display.bar("all runs", len(missing)) as advance_all:
@@ -120,15 +122,15 @@ def _train_missing(
             )
             with display.bar(f"{name}, seed {seed}", arm.train.steps) as advance:
                 advance(0, "compiling")
-                outcome = train_run(
+                outcome = Run(
                     architecture,
                     corpus,
                     arm,
                     seed,
-                    initial_weights(seed),
                     checkpoints,
                     lambda step, loss: advance(step, f"loss {loss:.3f}"),
-                )
+                    functools.partial(store.save_sample, run),
+                ).train(initial_weights(seed))
             own = config | {"seeds": [seed], "arms": {name: config["arms"][name]}}
             record = {"config": own, "data": corpus.facts, **environment(), **outcome}
             write_json(store.record_path(run), record)
@@ -147,7 +149,7 @@ def _probe_all(
     experiment: Experiment, manifest: dict[str, Any], baseline: str, store: Store, display: Progress
 ) -> dict[str, list[dict[str, Any]]]:
     """Each arm's probes of the baseline's final weights, for the seeds that have such weights."""
-    architecture = Architecture.of(experiment.model, manifest["data"]["vocab"])
+    architecture = experiment.architecture(manifest["data"]["vocab"])
     train = experiment.arms[baseline].train
     float32 = Arm.of(Policy(), architecture, train.model_copy(update={"loss_scale": None}))
     windows = store.held_out(manifest)
@@ -163,7 +165,7 @@ def _probe_all(
                 name: store.probe_path(run, probe_id(arm)) for name, arm in experiment.arms.items()
             }
             if not all(path.exists() for path in paths.values()):
-                weights = Weights(store.checkpoints(run).weights(architecture.shapes.params), {})
+                weights = store.checkpoints(run).weights(architecture.shapes)
                 reference = evaluator.probe(weights, float32)
             for name, path in paths.items():
                 advance(done, name)
@@ -174,12 +176,27 @@ def _probe_all(
     return probes
 
 
+def _samples(store: Store, results: dict[str, Any]) -> dict[str, tuple[int, dict[str, Any]]]:
+    """For each arm a seed and its last telemetry: one that diverged, or else the first."""
+    found = {}
+    for name, arm in results["arms"].items():
+        i = next((i for i, step in enumerate(arm["diverged_at"]) if step), 0)
+        if sample := store.last_sample(arm["runs"][i]):
+            found[name] = (results["seeds"][i], sample)
+    return found
+
+
 def _conclude(store: Store, baseline: str | None, display: Progress) -> dict[str, Any]:
-    from gfjax.runner.page import render_page  # Matplotlib is slow to import
+    from gfjax.runner.page import render_run  # Matplotlib is slow to import
 
     manifest = store.manifest()
     assert manifest is not None
     experiment = load_config(manifest["config"])
+    if experiment.architecture(manifest["data"]["vocab"]).identity != manifest["model"]:
+        raise GfjaxError(
+            f"{experiment.origin.description} has changed since {store.folder} was trained; "
+            "restore it, or run the config again"
+        )
     baseline = next(iter(experiment.arms)) if baseline is None else baseline
     if baseline not in experiment.arms:
         raise unknown("arm", baseline, experiment.arms)
@@ -194,6 +211,9 @@ def _conclude(store: Store, baseline: str | None, display: Progress) -> dict[str
     rows = metric_rows(experiment, records)
     write_json(store.folder / "results.json", results)
     write_text(store.folder / "metrics.csv", metrics_csv(rows))
-    write_text(store.folder / "report.html", render_page(experiment, results, rows))
+    write_text(
+        store.folder / "report.html",
+        render_run(experiment, results, rows, _samples(store, results)),
+    )
     display.say(f"Wrote results.json, metrics.csv and report.html in {store.folder}")
     return results

@@ -29,9 +29,9 @@ def run_id(experiment: Experiment, data: dict[str, Any], arm: Arm, seed: int) ->
         {
             "numerics": NUMERICS_VERSION,
             "data": {key: data[key] for key in ("sha256", "train_tokens", "eval_tokens")},
-            "model": experiment.model.model_dump(),
+            "model": [experiment.architecture(data["vocab"]).identity, experiment.model.context],
             "train": arm.train.model_dump(
-                exclude={"log_every", "checkpoint_every"}, exclude_none=True
+                exclude={"log_every", "checkpoint_every", "telemetry_every"}, exclude_none=True
             ),
             "compute": _schedule(arm.plan),
             "storage": _schedule(arm.storage.plan),

@@ -7,7 +7,7 @@ from gfjax.errors import GfjaxError, located, unknown
 from gfjax.policy.syntax import names_file
 from gfjax.policy.yaml import parse_yaml
 
-_TEXT_KEYS = ("data.path", "data.url", "data.sha256")
+_TEXT_KEYS = ("data.path", "data.url", "data.sha256", "model.pretrained", "model.factory")
 
 
 def apply_override(config: dict[str, Any], override: str) -> None:
@@ -20,6 +20,10 @@ def apply_override(config: dict[str, Any], override: str) -> None:
         value = text if key in _TEXT_KEYS and text != "null" else parse_yaml(text)
         if key in ("data.path", "data.url") and isinstance(config.get("data"), dict):
             _replace_source(config["data"], value)
+        if key == "model.pretrained" and isinstance(config.get("model"), dict):
+            config["model"] = {
+                k: v for k, v in config["model"].items() if k in ("context", "pretrained")
+            }
         _assign(config, key.split("."), _from_working_folder(key, value), ())
 
 
@@ -37,7 +41,9 @@ def _from_working_folder(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_from_working_folder(key, item) for item in value]
     if isinstance(value, str) and (
-        key == "data.path" or (key.startswith("arms") and names_file(value))
+        key == "data.path"
+        or (key == "model.pretrained" and Path(value).is_dir())
+        or (key.startswith("arms") and names_file(value))
     ):
         return str(Path(value).expanduser().absolute())
     return value

@@ -7,12 +7,11 @@ import statistics
 from typing import Any, NamedTuple
 
 from gfjax.analysis import paired
-from gfjax.runner.architecture import Architecture
 from gfjax.runner.config import Experiment
 from gfjax.runner.wording import finding, remarks
 
 Records = dict[str, list[dict[str, Any] | None]]  # by arm and seed; None if not finished
-_PER_SEED = ("skipped_steps", "loss_scale", "underflow", "stalled")
+_PER_SEED = ("diverged_in", "skipped_steps", "loss_scale", "underflow", "stalled")
 
 
 class MetricRow(NamedTuple):
@@ -31,7 +30,7 @@ def summarise(
     records: Records,
     probes: dict[str, list[dict[str, Any]]],
 ) -> dict[str, Any]:
-    architecture = Architecture.of(experiment.model, manifest["data"]["vocab"])
+    architecture = experiment.architecture(manifest["data"]["vocab"])
     arms = {}
     for name, runs in records.items():
         statuses = {run["status"] if run else "incomplete" for run in runs}

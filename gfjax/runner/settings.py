@@ -1,6 +1,7 @@
 """The sections of a config, with their defaults and limits."""
 
 import math
+import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -47,14 +48,36 @@ class Data(Section):
 
 
 class Model(Section):
-    layers: Count = 5
-    width: Count = 64
-    heads: Count = 4
+    layers: Count | None = None
+    width: Count | None = None
+    heads: Count | None = None
     context: Count = 32
+    pretrained: str | None = None
+    factory: str | None = None
+    options: dict[str, Any] | None = None  # further arguments for a factory
+
+    @model_validator(mode="before")
+    @classmethod
+    def _our_transformer_by_default(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if data.get("pretrained") is None and data.get("factory") is None:
+            return {"layers": 5, "width": 64, "heads": 4} | {
+                k: v for k, v in data.items() if v is not None
+            }
+        return data
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
-        check_heads(self.width, self.heads)
+    def _one_source(self) -> Self:
+        if self.options is not None and self.factory is None:
+            raise GfjaxError("options are a factory's arguments; add `factory`, or leave them out")
+        if self.pretrained is not None:
+            for key in ("factory", "layers", "width", "heads"):
+                if getattr(self, key) is not None:
+                    raise GfjaxError(f"a pretrained model brings its own shape; leave `{key}` out")
+        elif self.factory is not None:
+            if not re.fullmatch(r".+:\w+", self.factory):
+                raise GfjaxError(f"a factory is written module:function; got {self.factory!r}")
+        elif self.width and self.heads:
+            check_heads(self.width, self.heads)
         return self
 
 
@@ -86,6 +109,7 @@ class Train(Section):
     clip: NonNegative = 1.0
     eval_every: Count | None = None
     log_every: Count | None = None
+    telemetry_every: Annotated[int, Field(ge=0)] | None = None
     checkpoint_every: Count = 1000
 
     @model_validator(mode="after")
@@ -107,6 +131,7 @@ class Train(Section):
             "min_lr": self.lr / 10,
             "warmup": self.steps // 20,
             "eval_every": math.ceil(self.steps / 4),
+            "telemetry_every": math.ceil(self.steps / 2),
             "log_every": math.ceil(self.steps / 50),
         }
         return self.model_copy(

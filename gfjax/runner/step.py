@@ -26,8 +26,8 @@ from gfjax.runner.settings import Train
 
 MAX_STEPS_A_CALL = 25
 # LLVM keeps to 256 bits unless asked, even on a CPU that has 512. Other devices ignore it.
-_COMPILER = {"xla_cpu_prefer_vector_width": 512}
-_TRAINING, _EVALUATION, _INITIAL = range(3)
+COMPILER = {"xla_cpu_prefer_vector_width": 512}
+_TRAINING, _EVALUATION, _INITIAL, _STORING = range(4)
 
 
 class Precisions(NamedTuple):
@@ -49,6 +49,14 @@ def _seeded(tree: Any, seed: Any, use: int, count: Any) -> Any:
         return tree
     key = jax.random.fold_in(jax.random.key(seed), 2**31 + use)  # clear of nnx.Rngs's counts
     return with_key(tree, jax.random.fold_in(key, count))
+
+
+def for_step(precisions: Precisions, seed: Any, step: Any) -> Precisions:
+    """Seeded, so that the passes draw the same noise whether or not the stores are there."""
+    rounders, stores = precisions
+    return Precisions(
+        _seeded(rounders, seed, _TRAINING, step), _seeded(stores, seed, _STORING, step)
+    )
 
 
 @jax.jit
@@ -77,7 +85,7 @@ def losses_of(logits: jax.Array, windows: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=_COMPILER)
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, compiler_options=COMPILER)
 def train_step(
     architecture: Architecture,
     method: Method,
@@ -94,7 +102,7 @@ def train_step(
 
     def step(carry: Any) -> Any:
         i, state, losses = carry
-        rounders, stores = _seeded(precisions, seed, _TRAINING, first + i)
+        rounders, stores = for_step(precisions, seed, first + i)
         scale = state.optimizer.scale if method.scales_loss else 1
 
         def scaled_loss(model: Any) -> tuple[jax.Array, jax.Array]:
@@ -135,7 +143,7 @@ def step_arguments(
     return optimizer_settings(train), padded, rates, *counts
 
 
-@functools.partial(jax.jit, static_argnums=0, compiler_options=_COMPILER)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=COMPILER)
 def evaluate_batch(
     architecture: Architecture,
     weights: Weights,

@@ -25,8 +25,8 @@ def fingerprint(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def write_json(path: Path, data: dict[str, Any]) -> None:
-    write_text(path, to_json({"schema": SCHEMA, **data}) + "\n")
+def write_json(path: Path, data: dict[str, Any], *, indent: int | None = 1) -> None:
+    write_text(path, to_json({"schema": SCHEMA, **data}, indent=indent) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -118,3 +118,24 @@ class Store:
 
     def probe_path(self, run: str, probe: str) -> Path:
         return self.folder / "runs" / run / "probes" / f"{probe}.json"
+
+    def save_sample(self, run: str, step: int, layers: dict[str, Any]) -> None:
+        path = self.folder / "runs" / run / "telemetry" / f"{step}.json"
+        write_json(path, {"step": step, "layers": layers}, indent=None)
+
+    def last_sample(self, run: str) -> dict[str, Any] | None:
+        paths = [
+            p for p in (self.folder / "runs" / run).glob("telemetry/*.json") if p.stem.isdecimal()
+        ]
+        return read_json(max(paths, key=lambda path: int(path.stem))) if paths else None
+
+
+def check_eval_folder(folder: Path) -> None:
+    """An evaluation may replace only another evaluation's files."""
+    taken = [folder / name for name in OUTPUTS if (folder / name).exists()]
+    if taken and "windows" not in (read_json(folder / "results.json") or {}):
+        raise GfjaxError(
+            f"{taken[0]} was not written by `gfjax eval`, and would be overwritten; "
+            "choose another folder with --out"
+        )
+    folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The training loop of one run: one arm with one seed."""
 
 import bisect
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +15,10 @@ from gfjax.runner.checkpoints import Checkpoints
 from gfjax.runner.data import Corpus
 from gfjax.runner.evaluation import Evaluator
 from gfjax.runner.optimizer import optimizer_facts
+from gfjax.runner.samples import Sample, culprit, sample_step
 from gfjax.runner.step import (
     MAX_STEPS_A_CALL,
+    Precisions,
     TrainState,
     initial_state,
     step_arguments,
@@ -23,68 +26,107 @@ from gfjax.runner.step import (
 )
 
 
-def train_run(
-    architecture: Architecture,
-    corpus: Corpus,
-    arm: Arm,
-    seed: int,
-    initial: Weights,
-    checkpoints: Checkpoints,
-    on_progress: Callable[[int, float], None],
-) -> dict[str, Any]:
-    """Trains from the latest checkpoint, or from the start, and returns the run's outcome."""
-    train, steps = arm.train, arm.train.steps
-    assert train.eval_every is not None
-    evaluator = Evaluator(architecture, corpus.held_out, train.batch, seed)
-    ends = arm.phase_ends()
-    phases = [arm.precisions(start / steps) for start in [0, *ends]]
+@dataclasses.dataclass
+class Run:
+    architecture: Architecture
+    corpus: Corpus
+    arm: Arm
+    seed: int
+    checkpoints: Checkpoints
+    on_progress: Callable[[int, float], None]
+    on_sample: Callable[[int, Sample], None]
 
-    initial = initial._replace(histories=arm.histories(architecture))
-    state = initial_state(arm.method, initial, phases[0].stores, train, seed)
-    # Entry i of each curve belongs to step i + 1. NaN stands for "not measured".
-    curves = {"train_loss": np.full(steps, np.nan), "val_loss": np.full(steps, np.nan)}
+    def __post_init__(self) -> None:
+        self._ends = self.arm.phase_ends()
+        self._phases = [
+            self.arm.precisions(start / self.arm.train.steps) for start in [0, *self._ends]
+        ]
 
-    def snapshot() -> dict[str, Any]:
-        return {"weights": state.weights, "optimizer": state.optimizer, "curves": curves}
+    def _precisions(self, step: int) -> Precisions:
+        return self._phases[bisect.bisect(self._ends, step)]
 
-    step, saved = checkpoints.latest(snapshot())
-    if saved is not None:
-        curves = saved.pop("curves")
-        state = state._replace(**jax.device_put(saved))
+    def _batch(self, step: int) -> np.ndarray:
+        return self.corpus.batch(self.seed, step, self.arm.train.batch)
 
-    while step < steps:
-        phase = bisect.bisect(ends, step)
-        periods = (train.eval_every, train.checkpoint_every)
-        end = min(step + MAX_STEPS_A_CALL, ends[phase], *(step // n * n + n for n in periods))
-        batches = [corpus.batch(seed, i, train.batch) for i in range(step, end)]
-        arguments = step_arguments(train, batches, seed, step)
-        state, padded = train_step(architecture, arm.method, state, phases[phase], *arguments)
-        losses = np.asarray(padded)[: end - step]
-        if not np.isfinite(losses).all():
-            good = int(np.argmin(np.isfinite(losses)))
+    def _advance(self, state: TrainState, step: int, end: int) -> tuple[TrainState, np.ndarray]:
+        """Consumes the state after `step` steps, and gives that after `end`."""
+        arguments = step_arguments(
+            self.arm.train, list(map(self._batch, range(step, end))), self.seed, step
+        )
+        state, losses = train_step(
+            self.architecture, self.arm.method, state, self._precisions(step), *arguments
+        )
+        return state, np.asarray(losses)[: end - step]
+
+    def _sample(self, state: TrainState, step: int) -> Sample:
+        """Telemetry of the step that follows."""
+        given = (self._precisions(step), self._batch(step), self.seed, step)
+        sample = sample_step(self.architecture, self.arm, state, *given)
+        self.on_sample(step + 1, sample)
+        return sample
+
+    def _next_stop(self, step: int) -> int:
+        train = self.arm.train
+        periods = filter(None, (train.eval_every, train.checkpoint_every, train.telemetry_every))
+        phase_end = self._ends[bisect.bisect(self._ends, step)]
+        return min(step + MAX_STEPS_A_CALL, phase_end, *(step // n * n + n for n in periods))
+
+    def train(self, initial: Weights) -> dict[str, Any]:
+        """Trains from the latest checkpoint, or from the start, and returns the run's outcome."""
+        train, steps = self.arm.train, self.arm.train.steps
+        assert train.eval_every is not None
+        evaluator = Evaluator(self.architecture, self.corpus.held_out, train.batch, self.seed)
+        initial = initial._replace(histories=self.arm.histories(self.architecture))
+        state = initial_state(self.arm.method, initial, self._phases[0].stores, train, self.seed)
+        # Entry i of each curve belongs to step i + 1. NaN stands for "not measured".
+        curves = {"train_loss": np.full(steps, np.nan), "val_loss": np.full(steps, np.nan)}
+
+        def snapshot() -> dict[str, Any]:
+            return {"weights": state.weights, "optimizer": state.optimizer, "curves": curves}
+
+        step, saved = self.checkpoints.latest(snapshot())
+        if saved is not None:
+            curves = saved.pop("curves")
+            state = state._replace(**jax.device_put(saved))
+
+        while step < steps:
+            end, before = self._next_stop(step), _copy(state)
+            state, losses = self._advance(state, step, end)
+            good = int(np.argmin(np.append(np.isfinite(losses), False)))
             curves["train_loss"][step : step + good] = losses[:good]
-            return _outcome(curves, state, diverged_at=step + good + 1)
-        curves["train_loss"][step:end] = losses
-        step = end
-        if step % train.eval_every == 0 or step == steps:
-            loss = evaluator.loss(state.weights, phases[bisect.bisect(ends, step)])
-            if step == steps and not math.isfinite(loss):
-                return _outcome(curves, state, diverged_at=step)
-            curves["val_loss"][step - 1] = loss
-        if step % train.checkpoint_every == 0 and step < steps:
-            checkpoints.save(step, snapshot())
-        on_progress(step, float(losses[-1]))
-    checkpoints.save_weights(state.weights.params)
-    return _outcome(curves, state, diverged_at=None)
+            if step + good < end:  # back to just before it went wrong, to see where
+                state = self._advance(before, step, step + good)[0] if good else before
+                return _outcome(
+                    curves, state, step + good + 1, culprit(state, self._sample(state, step + good))
+                )
+            step = end
+            if step % train.eval_every == 0 or step == steps:
+                loss = evaluator.loss(state.weights, self._precisions(step))
+                if step == steps and not math.isfinite(loss):
+                    return _outcome(curves, state, step, culprit(state, self._sample(state, step)))
+                curves["val_loss"][step - 1] = loss
+            if train.telemetry_every and (step % train.telemetry_every == 0 or step == steps):
+                self._sample(state, step)
+            if step % train.checkpoint_every == 0 and step < steps:
+                self.checkpoints.save(step, snapshot())
+            self.on_progress(step, float(losses[-1]))
+        self.checkpoints.save_weights(state.weights)
+        return _outcome(curves, state, None, None)
+
+
+@jax.jit
+def _copy(state: TrainState) -> TrainState:
+    return jax.tree.map(jax.numpy.copy, state)
 
 
 def _outcome(
-    curves: dict[str, np.ndarray], state: TrainState, diverged_at: int | None
+    curves: dict[str, np.ndarray], state: TrainState, diverged_at: int | None, diverged_in: Any
 ) -> dict[str, Any]:
     train, val = curves["train_loss"], curves["val_loss"]
     return {
         "status": "diverged" if diverged_at else "ok",
         "diverged_at": diverged_at,
+        "diverged_in": diverged_in,
         "val_loss": None if diverged_at else float(val[-1]),
         **optimizer_facts(state.optimizer),
         "train_losses": train[np.isfinite(train)].tolist(),

@@ -14,6 +14,10 @@ def _first_divergence(arm: dict[str, Any]) -> int:
     return min(step for step in arm["diverged_at"] if step)
 
 
+def where(first: dict[str, str] | None) -> str:
+    return f", beginning in the {first['role']} of {first['layer']}" if first else ""
+
+
 def finding(baseline: str, arms: dict[str, dict[str, Any]]) -> str:
     """What the experiment found, in plain sentences."""
     others = {name: arm for name, arm in arms.items() if name != baseline}
@@ -25,10 +29,11 @@ def finding(baseline: str, arms: dict[str, dict[str, Any]]) -> str:
     for name, arm in arms.items():
         if arm["status"] == "diverged":
             failed, total = sum(map(bool, arm["diverged_at"])), len(arm["diverged_at"])
+            first = arm["diverged_in"][arm["diverged_at"].index(_first_divergence(arm))]
             ending = ", so no arm can be compared with it" if name == baseline and others else ""
             sentences.append(
                 f"{name} diverged in {failed} of {total} runs, first at step "
-                f"{_first_divergence(arm)}{ending}."
+                f"{_first_divergence(arm)}{where(first)}{ending}."
             )
     if alike := [name for name, arm in others.items() if arm["verdict"] == "within noise"]:
         verb = "ends" if len(alike) == 1 else "end"
@@ -71,7 +76,7 @@ def remarks(arms: dict[str, dict[str, Any]]) -> list[str]:
     return sentences
 
 
-def _cell(value: float | None, pattern: str) -> str:
+def cell(value: float | None, pattern: str) -> str:
     return "–" if value is None else format(value, pattern)
 
 
@@ -96,12 +101,12 @@ def table_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
             (
                 name,
                 f"{arm['bits']:.3g}",
-                _cell(statistics.fmean(arm["val_loss"]) if arm["status"] == "ok" else None, ".4f"),
-                _cell(mean, signed),
+                cell(statistics.fmean(arm["val_loss"]) if arm["status"] == "ok" else None, ".4f"),
+                cell(mean, signed),
                 "–" if low is None else f"{low:{signed}} to {high:{signed}}",
                 verdict,
-                "0" if arm["kl"] == 0 else _cell(arm["kl"], ".1e"),
-                _cell(arm["gradient_sqnr_db"], ".1f"),
+                "0" if arm["kl"] == 0 else cell(arm["kl"], ".1e"),
+                cell(arm["gradient_sqnr_db"], ".1f"),
             )
         )
     return rows

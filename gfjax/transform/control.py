@@ -72,7 +72,6 @@ def _scan(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[
 
     def step(carry: list[Any], sliced: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
         inner = scope.in_scan(params["length"], sliced[0])
-        scope.guide.enter_scan(inner)
         results = body(
             inner, params["jaxpr"], operands[:fixed] + tagged(carry + sliced[1], origins)
         )

@@ -16,6 +16,7 @@ from gfjax.linalg.dot import dot
 from gfjax.linalg.spec import Dot, DotRounders
 from gfjax.policy import Rounders
 from gfjax.policy.cost import Work
+from gfjax.policy.precision import SHORTHANDS
 from gfjax.rounding.inputs import as_floats
 from gfjax.rounding.primitives import round_both, round_cotangent, round_value
 from gfjax.transform.halves import widen_dtype
@@ -35,6 +36,13 @@ def product(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> Value:
 
     arrays = [as_floats(value.array) for value in operands]
     dtype = np.promote_types(arrays[0].dtype, arrays[1].dtype)
+    if dtype == np.float32:
+        idle = [
+            r
+            for r in SHORTHANDS["compute"]
+            if getattr(rounders, r) and getattr(rounders, r).does_nothing
+        ]
+        rounders = rounders._replace(**dict.fromkeys(idle))
     lhs, rhs = (
         # In a backward rule, this is where the cotangent of a layer's result comes back.
         round_value(x.astype(dtype), rounders.outputs if role == "gradients" else None)

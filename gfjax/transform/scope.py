@@ -77,9 +77,6 @@ class Guide:
     def visit(self, eqn: JaxprEqn) -> None:
         """An equation is about to run."""
 
-    def enter_scan(self, scope: Scope) -> None:
-        """A scan's body begins."""
-
     def used(self, scope: Scope, weight: Origin) -> None:
         """A weight meets data, in something other than a matmul."""
 

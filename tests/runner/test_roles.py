@@ -7,7 +7,6 @@ import pytest
 import gfjax as gf
 from gfjax.files import bundled
 from gfjax.runner import training
-from gfjax.runner.architecture import Architecture
 from gfjax.runner.config import load_config
 from gfjax.runner.store import Store
 from tests.support import on_grid
@@ -41,8 +40,7 @@ def finished(tmp_path_factory):
 
 def test_stored_weights_lie_on_the_grid_and_the_probe_sees_them_rounded(finished):
     folder, results = finished
-    model = load_config(BASE | {"arms": ARMS}).model
-    shapes = Architecture.of(model, results["data"]["vocab"]).shapes.params
+    shapes = load_config(BASE | {"arms": ARMS}).architecture(results["data"]["vocab"]).shapes
     arm = results["arms"]["gf16"]
     weights = Store(folder).checkpoints(arm["runs"][0]).weights(shapes)
     assert all(on_grid(x, "gf16") for x in jax.tree.leaves(weights))
@@ -122,7 +120,7 @@ def test_a_recipes_training_settings_are_never_dropped_in_silence():
 def test_bits_include_scales_and_a_scale_shared_by_positions_is_warned_of(policy, bits, warns):
     experiment = load_config(BASE | {"arms": {"a": policy}})
     arm = experiment.arms["a"]
-    assert bits in (None, arm.bits(Architecture.of(experiment.model, 50)))
+    assert bits in (None, arm.bits(experiment.architecture(50)))
     assert bool(arm.plan.warnings()) == warns
 
 

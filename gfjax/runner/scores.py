@@ -1,0 +1,66 @@
+"""An evaluation's results in words and table cells, for both the terminal and the page."""
+
+import math
+from typing import Any
+
+from gfjax.runner.wording import cell, where
+
+BASELINE = "fp32"
+EVAL_COLUMNS = (
+    "policy",
+    "bits",
+    "loss",
+    "Δ loss",
+    "95% interval",
+    "verdict",
+    "perplexity",
+    "KL",
+    "KL interval",
+    "top-1",
+)
+
+
+def eval_finding(arms: dict[str, dict[str, Any]]) -> str:
+    sentences = []
+    for name, arm in arms.items():
+        if arm["status"] != "ok":
+            sentences.append(f"{name} gives Inf or NaN{where(arm['first_nonfinite'])}.")
+        elif name != BASELINE and arms[BASELINE]["status"] == "ok":
+            moved = f"{name} moves the loss by {arm['delta']['mean']:+.2g} (KL {arm['kl']:.2g})"
+            sentences.append(f"{moved}{_cause(arm['kl_by_kind'])}.")
+    return " ".join(sentences) or f"In float32 the loss is {arms[BASELINE]['loss']:.4f}."
+
+
+def _cause(by_kind: dict[str, float] | None) -> str:
+    """Names a kind of layer only if it does more harm alone than all the others together."""
+    if not by_kind:
+        return ""
+    (kind, worst), *others = by_kind.items()
+    if math.isfinite(worst) and worst <= sum(kl for _, kl in others):
+        return f"; the damage is spread, and largest in {kind}"
+    return f"; the cause is {kind}"
+
+
+def _span(ends: dict[str, Any], pattern: str) -> str:
+    return "–" if ends["low"] is None else f"{ends['low']:{pattern}} to {ends['high']:{pattern}}"
+
+
+def eval_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
+    """A row for each policy, under `EVAL_COLUMNS`."""
+    rows = []
+    for name, arm in results["arms"].items():
+        compared = (
+            cell(arm["delta"]["mean"], "+.5f"),
+            _span(arm["delta"], "+.5f"),
+            arm["verdict"] or "–",
+        )
+        distance = (
+            cell(arm["kl"], ".2e"),
+            _span(arm["intervals"]["kl"], ".1e"),
+            cell(arm["top1"], ".1%"),
+        )
+        if name == BASELINE:
+            compared, distance = ("–", "–", "baseline"), ("0", "–", "–")
+        first = (name, f"{arm['bits']:.3g}", cell(arm["loss"], ".5f"))
+        rows.append((*first, *compared, cell(arm["perplexity"], ".4g"), *distance))
+    return rows

@@ -1,0 +1,115 @@
+"""Traces one call of anything: a function, a Flax NNX module with its state, an Equinox module."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gfjax.errors import GfjaxError
+from gfjax.policy.paths import dotted, leaf_paths
+from gfjax.transform.values import Kind, Origin, Value, is_inexact, origin_of_input
+
+
+class Call(NamedTuple):
+    jaxpr: Any
+    operands: list[Value]
+    weights: dict[int, str]  # the path of each operand that is a weight
+    finish: Callable[
+        [list[Any], bool], Any
+    ]  # gives the function's result, and may write state back
+
+
+def _is_array(x: object) -> bool:
+    numeric = isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
+    return numeric or isinstance(x, jax.Array | jax.ShapeDtypeStruct)
+
+
+def _is_node(x: object) -> bool:
+    """Whether it is an NNX object, whose state may change. Flax is not imported for the asking."""
+    return "flax.nnx" in sys.modules and isinstance(x, sys.modules["flax.nnx"].Pytree)
+
+
+def _variables(nodes: dict[int, Any]) -> tuple[Any, dict[tuple[Any, ...], Any]]:
+    if not nodes:
+        return None, {}
+    nnx = sys.modules["flax.nnx"]
+    graph, state = nnx.split(nodes)
+    return graph, dict(nnx.to_flat_state(state))
+
+
+def _with_owner(function: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any, Any]:
+    """(call, the tree that holds the weights, the other arguments)."""
+    if not callable(function):
+        raise TypeError(f"expected a function or a module, not {type(function).__name__}")
+    if _is_node(owner := getattr(function, "__self__", None)):
+        return function.__func__, owner, (args, kwargs)
+    if any(_is_node(x) or _is_array(x) for x in jax.tree.leaves(function, is_leaf=_is_node)):
+        return lambda module, *args, **kwargs: module(*args, **kwargs), function, (args, kwargs)
+    if not args:
+        raise GfjaxError("pass the weights as the first argument, by position")
+    return (
+        function,
+        jnp.asarray(args[0]) if isinstance(args[0], float) else args[0],
+        (args[1:], kwargs),
+    )
+
+
+def trace(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """What is not an array, such as `train=True`, stays a Python value."""
+    call, owner, rest = _with_owner(function, args, kwargs)
+    leaves, structure = jax.tree.flatten((owner, rest), is_leaf=_is_node)
+    owned = leaf_paths(owner, is_leaf=_is_node)
+    places = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
+    nodes = {i: leaf for i, leaf in enumerate(leaves) if _is_node(leaf)}
+    graph, variables = _variables(nodes)
+    nnx: Any = sys.modules.get("flax.nnx")
+    fixed: dict[str, Any] = {}
+
+    def pure(arrays: list[Any], held: list[Any]) -> Any:
+        given, twins = dict(zip(places, arrays, strict=True)), {}
+        before = dict(zip(variables, map(jax.tree.leaves, held), strict=True))
+        if nodes:
+            twins = nnx.merge(
+                graph, nnx.from_flat_state(zip(variables, held, strict=True)), copy=True
+            )
+        whole = [twins.get(i, given.get(i, leaf)) for i, leaf in enumerate(leaves)]
+        owner, (args, kwargs) = jax.tree.unflatten(structure, whole)
+        fixed["leaves"], fixed["structure"] = jax.tree.flatten(call(owner, *args, **kwargs))
+        changed = {
+            path: variable
+            for path, variable in _variables(twins)[1].items()
+            if list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, ())))
+        }
+        fixed["changed"] = list(changed)
+        return list(filter(_is_array, fixed["leaves"])), list(changed.values())
+
+    inputs = [leaves[i] for i in places], list(variables.values())
+    jaxpr, shapes = jax.make_jaxpr(pure, return_shape=True)(*inputs)
+
+    def finish(results: list[Any], update: bool) -> Any:
+        arrays, changed = jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, results))
+        if changed and update:
+            nnx.update(nodes, nnx.from_flat_state(zip(fixed["changed"], changed, strict=True)))
+        found = iter(arrays)
+        result = [next(found) if _is_array(leaf) else leaf for leaf in fixed["leaves"]]
+        return jax.tree.unflatten(fixed["structure"], result)
+
+    paths = [owned[i] if i < len(owned) else None for i in places]
+    for (i, *keys), variable in variables.items():
+        is_weight = i < len(owned) and isinstance(variable, nnx.Param)
+        for inner in leaf_paths(variable):
+            paths.append(
+                dotted([k for k in (owned[i], *keys, inner) if k != ""]) if is_weight else None
+            )
+    arrays = jax.tree.leaves(inputs)
+    weights = {
+        i: path for i, path in enumerate(paths) if path is not None and is_inexact(arrays[i])
+    }
+    operands = [
+        Value(x, Origin(Kind.WEIGHT, i) if i in weights else origin_of_input(x))
+        for i, x in enumerate(arrays)
+    ]
+    return Call(jaxpr, operands, weights, finish)
