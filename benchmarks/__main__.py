@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.timing import Row
 from gfjax.cli.output import print_table
 
-BENCHMARKS = ("rounding", "training", "accumulators")
+BENCHMARKS = ("rounding", "training", "simulate", "accumulators")
 COLUMNS = ("work", "against", "ratio", "quartiles", "must", "aim", "reached", "medians")
 
 

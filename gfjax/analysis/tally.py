@@ -1,5 +1,13 @@
-"""What telemetry measures of one array, as a vector that adds up over arrays."""
+"""What telemetry measures of one array, as a vector that adds up over arrays.
 
+A model has hundreds of roundings, and each compiles its own tally, so that is one scatter into
+rows of 256 bins, one for each float32 exponent:
+
+    rows 0 to 15    counts, by which of the four events befell the element
+    rows 16 and 17  the squared mantissas of the values, and of the errors
+"""
+
+import math
 from typing import Any
 
 import jax
@@ -7,53 +15,60 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfjax.rounding import Rounder
-from gfjax.rounding.bits import INF, MAGNITUDE, to_bits
+from gfjax.rounding.bits import INF, MAGNITUDE, MANTISSA, to_bits, to_float
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.counters import events
 
 SHARES = ("overflow", "underflow", "subnormal", "nonfinite")
 LOWEST_EXPONENT = -127  # of the histogram's first bin, which holds float32's subnormal numbers
-_BINS = 255
-# Squares leave float32's range, so energies are kept at three scales.
-_SCALES = np.float32([2.0**-72, 1, 2.0**72])
-_ENERGY, _HISTOGRAM = 1 + len(SHARES), 1 + len(SHARES) + 2 * len(_SCALES)
-SIZE = _HISTOGRAM + _BINS
+_SIGNAL, _NOISE, _BINS = 16, 17, 256
+SIZE = 18 * _BINS
+_RUN = 2**16  # elements that share a float32 sum
 
 
 def tally(x: jax.Array, rounder: Rounder, axes: Axes | None) -> jax.Array:
     x = x.astype(jnp.float32)
     found, rounded = events(x, rounder, axes), rounder.apply(x, axes)
-    finite = to_bits(x) & MAGNITUDE < INF
     masks = (found.overflow, found.underflow, found.subnormal, ~jnp.isfinite(rounded))
-    # One scatter counts everything: each element falls in the bin of its exponent and its events.
-    pattern = sum(mask.astype(jnp.int32) << i for i, mask in enumerate(masks))
-    exponent = jnp.where(found.size == 0, _BINS, found.size >> 23)
-    table = (
-        jnp.zeros(16 * 256, jnp.int32)
-        .at[(pattern * 256 + exponent).ravel()]
-        .add(1, mode="promise_in_bounds")
+    row = sum(mask.astype(jnp.int32) << i for i, mask in enumerate(masks))
+    places = [row * _BINS + jnp.where(found.size == 0, _BINS - 1, found.size >> 23)]
+    amounts = [jnp.ones_like(x)]
+    for row, value in ((_SIGNAL, x), (_NOISE, rounded - x)):
+        size = jnp.where(jnp.isfinite(x), jnp.minimum(to_bits(value) & MAGNITUDE, INF), 0)
+        places.append(row * _BINS + (size >> 23))
+        amounts.append(
+            jnp.where(size == 0, 0, jnp.square(to_float((size & MANTISSA) | 0x3F800000)))
+        )
+    runs = max(math.ceil(x.size / _RUN), 1)
+    index = (
+        jnp.stack(places).reshape(3, -1)
+        + (jnp.arange(x.size, dtype=jnp.int32) // _RUN * SIZE)[None]
     )
-    table = table.reshape(16, 256).astype(jnp.float32)
-    has_event = np.float32([[1] * 16, *([each >> i & 1 for each in range(16)] for i in range(4))])
-    counts = (has_event * table.sum(1)[None]).sum(1)
-
-    error = jnp.where(jnp.isfinite(rounded), rounded - x, jnp.inf)
-    both = jnp.where(finite.ravel()[None], jnp.stack([x.ravel(), error.ravel()]), 0)
-    top = jnp.abs(both[0]).max(initial=2.0**-100)
-    relative = jnp.square(both / top).sum(1)
-    energies = relative[:, None] * jnp.square(top * _SCALES)[None]
-    return jnp.concatenate([counts, energies.ravel(), table.sum(0)[:_BINS]])
+    table = jnp.zeros(runs * SIZE, jnp.float32)
+    table = table.at[index].add(
+        jnp.stack(amounts).reshape(3, -1), mode="promise_in_bounds", wrap_negative_indices=False
+    )
+    return table.reshape(runs, SIZE).sum(0)
 
 
 def read(vector: Any) -> dict[str, Any]:
     """Counts, shares, the signal-to-noise ratio and the histogram. It may be traced."""
-    xp = np if isinstance(vector, np.ndarray) else jnp
-    count, facts = vector[0], {}
-    for i, name in enumerate(SHARES, 1):
-        facts |= {name: vector[i], f"{name}_share": vector[i] / xp.maximum(count, 1)}
-    signal, noise = vector[_ENERGY:_HISTOGRAM].reshape(2, -1)
-    scale = xp.maximum((signal < 2.0**100).sum() - 1, 0)  # the largest that has not overflowed
+    xp: Any = np if isinstance(vector, np.ndarray) else jnp
+    table = vector.reshape(-1, _BINS)
+    rows = table[:_SIGNAL].sum(1)
+    facts = {"count": rows.sum()}
+    for i, name in enumerate(SHARES):
+        count = xp.where(np.arange(_SIGNAL) >> i & 1, rows, 0).sum()
+        facts |= {name: count, f"{name}_share": count / xp.maximum(facts["count"], 1)}
+
+    def level_db(squares: Any) -> Any:
+        """Relative to the highest bin in use: the squares themselves leave float32's range."""
+        bins = np.arange(_BINS, dtype=np.float32)
+        top = xp.where(squares > 0, bins, 0).max()
+        total = (squares * xp.exp2(2 * xp.minimum(bins - top, 0))).sum()
+        return xp.where(top == _BINS - 1, xp.inf, 10 * xp.log10(total) + 20 * math.log10(2) * top)
+
     with np.errstate(all="ignore"):
-        ratio = 10 * (xp.log10(signal[scale]) - xp.log10(noise[scale]))
-    sqnr_db = xp.where(noise[scale] == 0, xp.inf, ratio)
-    return {"count": count, **facts, "sqnr_db": sqnr_db, "exponents": vector[_HISTOGRAM:]}
+        ratio = level_db(table[_SIGNAL]) - level_db(table[_NOISE])
+    facts["sqnr_db"] = xp.where(table[_NOISE].any(), ratio, xp.inf)
+    return facts | {"exponents": table[:_SIGNAL, :-1].sum(0)}

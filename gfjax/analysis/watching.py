@@ -62,12 +62,19 @@ def telemetry(
             loss_fn, policy, args, kwargs
         )
         vectors = measure(run, with_key(plan.rounders(time), key))
-        return collections.OrderedDict(
-            (layer, {name: read(vector) for name, vector in row.items()})
-            for layer, row in in_use(vectors, plan, workload).items()
-        )
+        kept = in_use(vectors, plan, workload)
+        facts = _read_all(kept)
+        return collections.OrderedDict((layer, facts[layer]) for layer in kept)
 
     return measured
+
+
+@jax.jit
+def _read_all(vectors: Vectors) -> Any:
+    leaves, structure = jax.tree.flatten(vectors)
+    facts = jax.vmap(read)(jnp.stack(leaves))
+    each = [{key: column[i] for key, column in facts.items()} for i in range(len(leaves))]
+    return jax.tree.unflatten(structure, each)
 
 
 def _simulated(loss_fn: Any, policy: Any, args: Any, kwargs: Any) -> tuple[Any, Plan, Workload]:

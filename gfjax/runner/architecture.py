@@ -97,8 +97,9 @@ class Architecture:
         shapes = [getattr(aval, "shape", None) for aval in jaxpr.out_avals]
         if shapes != [(2, self._context, self.vocab)]:
             raise GfjaxError(
-                f"model.factory: the model must map tokens [batch, time] to logits [batch, time, vocab]; "
-                f"for {(2, self._context)} and a vocab of {self.vocab} it gave {shapes}"
+                f"model.factory: the model must map tokens [batch, time] to logits "
+                f"[batch, time, vocab]; for {(2, self._context)} and a vocab of {self.vocab} "
+                f"it gave {shapes}"
             )
         program = re.sub(r" at 0x[0-9a-f]+| at \S+\.py:\d+", "", str(jaxpr))
         return hashlib.sha256((self.source.identity + program).encode()).hexdigest()

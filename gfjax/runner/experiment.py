@@ -45,7 +45,7 @@ def run(
 
     >>> config = {
     ...     "model": {"layers": 1, "width": 16, "heads": 2, "context": 8},
-    ...     "train": {"steps": 4},
+    ...     "train": {"steps": 4, "telemetry_every": 0},
     ...     "arms": {"fp32": "fp32", "gf16": "gf16"},
     ... }
     >>> gf.runner.run(config, out=folder, progress=False)["arms"]["gf16"]["bits"]

@@ -59,7 +59,7 @@ def sample_step(
     seed: int,
     step: int,
 ) -> Sample:
-    """What the step that follows this state meets. It is a program of its own, and changes nothing."""
+    """What the next step meets. It is a program of its own, and changes nothing."""
     scale = state.optimizer.scale if arm.method.scales_loss else np.float32(1)
     arguments = (precisions._replace(stores={}), batch, scale, np.int32(seed), np.int32(step))
     vectors = jax.device_get(_watch_step(architecture, state.weights, *arguments))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from gfjax.runner.wording import cell, where
+from gfjax.runner.wording import cell, listed, where
 
 BASELINE = "fp32"
 EVAL_COLUMNS = (
@@ -32,13 +32,14 @@ def eval_finding(arms: dict[str, dict[str, Any]]) -> str:
 
 
 def _cause(by_kind: dict[str, float] | None) -> str:
-    """Names a kind of layer only if it does more harm alone than all the others together."""
+    """Names each kind of layer that alone does a tenth of the harm that all do separately."""
     if not by_kind:
         return ""
-    (kind, worst), *others = by_kind.items()
-    if math.isfinite(worst) and worst <= sum(kl for _, kl in others):
-        return f"; the damage is spread, and largest in {kind}"
-    return f"; the cause is {kind}"
+    total = sum(kl for kl in by_kind.values() if math.isfinite(kl))
+    named = [f"{kind} (KL {kl:.2g} alone)" for kind, kl in by_kind.items() if not kl < total / 10]
+    if not 1 <= len(named) <= 3:
+        return f"; the damage is spread, and largest in {next(iter(by_kind))}"
+    return f"; the cause is {listed(named)}"
 
 
 def _span(ends: dict[str, Any], pattern: str) -> str:

@@ -114,7 +114,7 @@ def _factory(model: Model, module_name: str, name: str) -> Source:
 
 @functools.cache
 def _import_file(path: Path, sha256: str) -> Any:
-    """Under a name of its own, so that it takes no other module's place. It can import its siblings."""
+    """Under a name of its own, so as to take no other's place. It can import its siblings."""
     spec = importlib.util.spec_from_file_location(f"{path.stem}_{sha256[:12]}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

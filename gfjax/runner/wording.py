@@ -4,9 +4,10 @@ import statistics
 from typing import Any
 
 COLUMNS = ("arm", "bits", "val loss", "Δ loss", "95% interval", "verdict", "KL", "grad dB")
+_PLAIN_GAP = 0.1  # an arm that every seed puts so far behind is never called alike
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
@@ -35,20 +36,29 @@ def finding(baseline: str, arms: dict[str, dict[str, Any]]) -> str:
                 f"{name} diverged in {failed} of {total} runs, first at step "
                 f"{_first_divergence(arm)}{where(first)}{ending}."
             )
-    if alike := [name for name, arm in others.items() if arm["verdict"] == "within noise"]:
+    alike = [name for name, arm in others.items() if arm["verdict"] == "within noise"]
+    for name in list(alike):
+        pairs = zip(arms[baseline]["val_loss"], others[name]["val_loss"], strict=True)
+        gaps = [b - a for a, b in pairs if None not in (a, b)]
+        if min(gaps) > _PLAIN_GAP:
+            alike.remove(name)
+            sentences.append(
+                f"{name} ends {min(gaps):.2g} to {max(gaps):.2g} above {baseline}, so unevenly "
+                "that its interval still holds zero."
+            )
+    if alike:
         verb = "ends" if len(alike) == 1 else "end"
         sentences.append(
-            f"{_listed(alike)} {verb} within noise of {baseline}: "
-            "these runs cannot tell them apart."
+            f"{listed(alike)} {verb} within noise of {baseline}: these runs cannot tell them apart."
         )
     lone = [n for n, a in others.items() if a["verdict"] is None and a["delta"]["mean"] is not None]
     if lone:
         sentences.append(
-            f"One seed gives no interval, so there is no verdict on {_listed(lone)} against "
+            f"One seed gives no interval, so there is no verdict on {listed(lone)} against "
             f"{baseline}: that takes two or more."
         )
     if unfinished := [name for name, arm in arms.items() if arm["status"] == "incomplete"]:
-        sentences.append(f"Runs of {_listed(unfinished)} are unfinished; run the command again.")
+        sentences.append(f"Runs of {listed(unfinished)} are unfinished; run the command again.")
     return " ".join(sentences) or f"{baseline} is the only arm, so there is nothing to compare."
 
 
@@ -60,7 +70,7 @@ def remarks(arms: dict[str, dict[str, Any]]) -> list[str]:
     sentences = []
     for name, arm in arms.items():
         facts = []
-        if skipped := [count for count in arm["skipped_steps"] if count is not None]:
+        if any(skipped := [count for count in arm["skipped_steps"] if count is not None]):
             facts.append(f"loss scaling skipped {statistics.fmean(skipped):.3g} steps a run")
         underflows = list(filter(None, arm["underflow"]))
         for field in underflows[0] if underflows else ():
@@ -70,7 +80,7 @@ def remarks(arms: dict[str, dict[str, Any]]) -> list[str]:
                 )
         stalled = [share for share in arm["stalled"] if share is not None]
         if stalled and (share := statistics.fmean(stalled)) >= 0.01:
-            facts.append(f"{share:.0%} of the last updates were too small to move their weight")
+            facts.append(f"{share:.0%} of the weights did not move in the last step")
         if facts := facts + arm["warnings"]:
             sentences.append(f"{name}: {'; '.join(facts)}.")
     return sentences

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from gfjax.transform.values import Value, is_real
+from gfjax.transform.values import Kind, Value, is_real
 from gfjax.transform.vocabulary import PASS, RESHAPE
 
 _HUGE = 1e4  # the smallest stand-in that is in use is BERT's
@@ -18,8 +19,15 @@ _HUGE = 1e4  # the smallest stand-in that is in use is BERT's
 def masked_entries(eqn: JaxprEqn, operands: Sequence[Value], results: Sequence[Any]) -> list[Any]:
     """For each result a boolean array, or None if no entry can be masked."""
     name, marks = eqn.primitive.name, [value.masked for value in operands]
+    if any(value.kind > Kind.ACTIVATION for value in operands):  # a derivative must stay linear
+        return [None] * len(results)
     for i, value in enumerate(operands):
         if value.is_data or not is_real(value.array) or marks[i] is not None:
+            continue
+        if (
+            not isinstance(value.array, jax.core.Tracer)
+            and not (np.abs(value.array) >= _HUGE).any()
+        ):
             continue
         if name == "select_n" or (name in ("add", "sub") and np.size(value.array) > 1):
             marks[i] = value.array >= _HUGE if (name, i) == ("sub", 1) else value.array <= -_HUGE

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -83,8 +82,8 @@ def _expand(site: Site, template: Template) -> Iterator[tuple[Address, str]]:
 
 
 def _common(lists: Sequence[Template]) -> Template:
-    size = len(os.path.commonprefix([list(map(str, words)) for words in lists]))
-    return lists[0][:size]
+    shared = itertools.takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))
+    return [words[0] for words in shared]
 
 
 class _Namer:

@@ -30,7 +30,7 @@ class Table(Guide):
         return self._look_up(scope, scope.address)
 
     def current(self, scope: Scope) -> Rounders:
-        """That of the last matmul to run; at the start of the model or a scan, that of the first."""
+        """The last matmul's; at the start of the model or of a scan, the first's."""
         if not self._addresses:
             return next(iter(self._rounders.values()))
         place = bisect.bisect(self._addresses, scope.address)

@@ -14,7 +14,7 @@ from tests.support import on_grid
 BASE = {
     "data": {"eval_tokens": 200},
     "model": {"layers": 1, "width": 16, "heads": 2, "context": 8},
-    "train": {"steps": 30, "batch": 4, "lr": 5e-3, "checkpoint_every": 10},
+    "train": {"steps": 30, "batch": 4, "lr": 5e-3, "checkpoint_every": 10, "telemetry_every": 0},
     "seeds": 1,
 }
 STATEFUL = {

@@ -106,6 +106,8 @@ def test_a_diverged_arm_is_a_result_and_the_rest_finish(results):
     arm = results["arms"]["breaks"]
     assert (arm["status"], arm["verdict"]) == ("diverged", "diverged")
     assert (arm["val_loss"], arm["diverged_at"]) == ([None] * 3, [31] * 3)
+    assert arm["diverged_in"] == [{"layer": "embed", "role": "outputs"}] * 3
+    assert "first at step 31, beginning in the outputs of embed" in results["finding"]
     assert arm["delta"] == {"mean": None, "low": None, "high": None}
     assert [a["status"] for a in results["arms"].values()].count("ok") == len(ARMS) - 1
 
@@ -138,6 +140,18 @@ def test_the_files_hold_the_results_and_what_produced_them(finished):
     assert last == results["arms"]["gf16"]["val_loss"]
 
 
+def test_telemetry_is_sampled_during_training_and_changes_no_bit(finished, tmp_path):
+    folder, results, _ = finished
+    samples = folder / "runs" / results["arms"]["e2m1"]["runs"][0] / "telemetry"
+    assert sorted(path.name for path in samples.iterdir()) == ["31.json", "61.json"]
+    facts = json.loads((samples / "31.json").read_text())["layers"]["head"]["weights"]
+    assert facts["underflow"] == facts["count"] == 24 * results["data"]["vocab"]
+    unwatched = run(
+        tmp_path, {"fp32": "fp32", "gf16": "gf16"}, train=BASE["train"] | {"telemetry_every": 0}
+    )
+    assert unwatched["arms"]["gf16"] == results["arms"]["gf16"]
+
+
 def test_a_switch_in_time_takes_effect_at_its_step(finished):
     folder, results, _ = finished
     plain, switched = (
@@ -157,7 +171,9 @@ def test_the_page_is_self_contained_opens_with_the_finding_and_keeps_names_as_te
         def handle_starttag(self, tag, attributes):
             tags.append(tag)
             assert all(
-                value[0] == "#" for key, value in attributes if key.endswith(("href", "src"))
+                value.startswith(("#", "data:"))
+                for key, value in attributes
+                if key.endswith(("href", "src"))
             )
 
         def handle_data(self, data):
@@ -166,7 +182,7 @@ def test_the_page_is_self_contained_opens_with_the_finding_and_keeps_names_as_te
     Reader().feed((folder / "report.html").read_text(encoding="utf-8"))
     assert tags[tags.index("body") + 1] == "h1"
     assert ("h1", results["finding"]) in texts
-    assert (tags.count("svg"), tags.count("script"), tags.count("link")) == (3, 0, 0)
+    assert (tags.count("svg"), tags.count("script"), tags.count("link")) == (3 + len(ARMS), 0, 0)
     assert texts.count(("text", ODD_NAME)) == 3
     assert ("th", ODD_NAME) in texts
 

@@ -1,0 +1,172 @@
+"""Tiny checkpoints in Hugging Face's layouts, and each family's forward pass in plain NumPy."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import tokenizers
+from safetensors.numpy import save_file
+from scipy import special
+
+VOCAB, WIDTH, HEADS, HIDDEN, CONTEXT = 40, 16, 2, 24, 32
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": HEADS,
+    "intermediate_size": HIDDEN,
+    "max_position_embeddings": CONTEXT,
+}
+CONFIGS = {
+    "llama": _COMMON
+    | {
+        "num_key_value_heads": 1,
+        "rope_theta": 500.0,
+        "tie_word_embeddings": True,
+        "rms_norm_eps": 1e-5,
+    },
+    "gpt_neox": _COMMON | {"rotary_pct": 0.5},
+    "gpt2": {
+        "vocab_size": VOCAB,
+        "n_embd": WIDTH,
+        "n_layer": 2,
+        "n_head": HEADS,
+        "n_inner": HIDDEN,
+        "n_positions": CONTEXT,
+    },
+}
+TEXT = " ".join(f"w{i * i % 37}" for i in range(3000))
+
+
+def _shapes(family):
+    d, h = WIDTH, HIDDEN
+    if family == "llama":
+        block = {
+            f"self_attn.{n}_proj": (size, d)
+            for n, size in zip("qkvo", (d, d // 2, d // 2, d), strict=True)
+        }
+        block |= {"mlp.gate_proj": (h, d), "mlp.up_proj": (h, d), "mlp.down_proj": (d, h)}
+        block |= {"input_layernorm": (d,), "post_attention_layernorm": (d,)}
+        return "model.layers", block, {"model.embed_tokens": (VOCAB, d), "model.norm": (d,)}
+    if family == "gpt_neox":
+        block = {"attention.query_key_value": (3 * d, d), "attention.dense": (d, d)}
+        block |= {"mlp.dense_h_to_4h": (h, d), "mlp.dense_4h_to_h": (d, h)}
+        block |= {"input_layernorm": (d,), "post_attention_layernorm": (d,)}
+        ends = {"gpt_neox.embed_in": (VOCAB, d), "gpt_neox.final_layer_norm": (d,)}
+        return "gpt_neox.layers", block, ends | {"embed_out": (VOCAB, d)}
+    block = {
+        "attn.c_attn": (d, 3 * d),
+        "attn.c_proj": (d, d),
+        "mlp.c_fc": (d, h),
+        "mlp.c_proj": (h, d),
+    }
+    return (
+        "h",
+        block | {"ln_1": (d,), "ln_2": (d,)},
+        {"wte": (VOCAB, d), "wpe": (CONTEXT, d), "ln_f": (d,)},
+    )
+
+
+def tensors_of(family):
+    stack, block, shapes = _shapes(family)
+    shapes |= {f"{stack}.{i}.{name}": shape for i in range(2) for name, shape in block.items()}
+    rng, tensors = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        tensors[f"{name}.weight"] = (len(shape) == 1) + 0.3 * rng.standard_normal(shape)
+        if family != "llama" and (name.startswith(stack) or len(shape) == 1):
+            tensors[f"{name}.bias"] = 0.2 * rng.standard_normal(shape[-(family == "gpt2")])
+    dtype = {"llama": ml_dtypes.bfloat16, "gpt_neox": np.float16}.get(family, np.float32)
+    return {name: x.astype(dtype) for name, x in tensors.items()}
+
+
+def write_checkpoint(folder, family, tensors=None, **changes):
+    """Llama's is in two shards."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = tensors or tensors_of(family)
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": family} | CONFIGS[family] | changes)
+    )
+    files = {
+        name: f"model-{i % 2}.safetensors" if family == "llama" else "model.safetensors"
+        for i, name in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        save_file({name: x for name, x in tensors.items() if files[name] == file}, folder / file)
+    if family == "llama":
+        (folder / "model.safetensors.index.json").write_text(
+            json.dumps({"metadata": {}, "weight_map": files})
+        )
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCAB)}, "w0")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "w39 $A", special_tokens=[("w39", 39)]
+    )
+    tokenizer.enable_truncation(8)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "text.txt").write_text(TEXT)
+    return folder
+
+
+def reference_logits(family, tokens, tensors=None):
+    """In float64, straight from the tensors as they are stored."""
+    t = {name: x.astype(np.float64) for name, x in (tensors or tensors_of(family)).items()}
+    n, size = len(tokens), WIDTH // HEADS
+
+    def linear(x, name):
+        return x @ (t[f"{name}.weight"] if family == "gpt2" else t[f"{name}.weight"].T) + t.get(
+            f"{name}.bias", 0
+        )
+
+    def norm(x, name):
+        x = x if family == "llama" else x - x.mean(-1, keepdims=True)
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * t[f"{name}.weight"] + t.get(
+            f"{name}.bias", 0
+        )
+
+    def turn(x, half, base):
+        angles = np.arange(n)[:, None, None] * base ** -(np.arange(half) / half)
+        z = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles)
+        return np.concatenate([z.real, z.imag, x[..., 2 * half :]], -1)
+
+    def attend(q, k, v):
+        scores = np.einsum("qhd,khd->hqk", q, k) / size**0.5
+        return np.einsum(
+            "hqk,khd->qhd", special.softmax(np.where(np.tri(n), scores, -np.inf), -1), v
+        ).reshape(n, -1)
+
+    if family == "llama":
+        x = t["model.embed_tokens.weight"][tokens]
+        for b in ("model.layers.0", "model.layers.1"):
+            h = norm(x, f"{b}.input_layernorm")
+            q, k, v = (linear(h, f"{b}.self_attn.{c}_proj").reshape(n, -1, size) for c in "qkv")
+            x = x + linear(attend(turn(q, 4, 500), turn(k, 4, 500), v), f"{b}.self_attn.o_proj")
+            h = norm(x, f"{b}.post_attention_layernorm")
+            gate = linear(h, f"{b}.mlp.gate_proj")
+            x = x + linear(
+                gate * special.expit(gate) * linear(h, f"{b}.mlp.up_proj"), f"{b}.mlp.down_proj"
+            )
+        return norm(x, "model.norm") @ t["model.embed_tokens.weight"].T
+    if family == "gpt_neox":
+        x = t["gpt_neox.embed_in.weight"][tokens]
+        for b in ("gpt_neox.layers.0", "gpt_neox.layers.1"):
+            fused = linear(norm(x, f"{b}.input_layernorm"), f"{b}.attention.query_key_value")
+            q, k, v = np.split(fused.reshape(n, HEADS, -1), 3, -1)
+            h = linear(norm(x, f"{b}.post_attention_layernorm"), f"{b}.mlp.dense_h_to_4h")
+            x = x + linear(attend(turn(q, 2, 1e4), turn(k, 2, 1e4), v), f"{b}.attention.dense")
+            x = x + linear(h * special.ndtr(h), f"{b}.mlp.dense_4h_to_h")
+        return linear(norm(x, "gpt_neox.final_layer_norm"), "embed_out")
+    x = t["wte.weight"][tokens] + t["wpe.weight"][:n]
+    for b in ("h.0", "h.1"):
+        q, k, v = (
+            linear(norm(x, f"{b}.ln_1"), f"{b}.attn.c_attn")
+            .reshape(n, 3, HEADS, size)
+            .swapaxes(0, 1)
+        )
+        x = x + linear(attend(q, k, v), f"{b}.attn.c_proj")
+        h = linear(norm(x, f"{b}.ln_2"), f"{b}.mlp.c_fc")
+        x = x + linear(
+            h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))), f"{b}.mlp.c_proj"
+        )
+    return norm(x, "ln_f") @ t["wte.weight"].T

@@ -1,0 +1,114 @@
+import json
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+
+import gfjax as gf
+from gfjax.nn.set_policy import layers_of
+from tests.checkpoints import CONFIGS, reference_logits, tensors_of, write_checkpoint
+
+TOKENS = np.random.default_rng(0).integers(0, 40, (2, 9))
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_each_family_computes_what_its_definition_says(family, tmp_path):
+    model = gf.models.load_pretrained(write_checkpoint(tmp_path, family))
+    gf.nn.set_policy(model, "fp32")
+    expected = [reference_logits(family, row) for row in TOKENS]
+    np.testing.assert_allclose(jax.jit(lambda m: m(TOKENS))(model), expected, atol=3e-5)
+    ours = {
+        "embed",
+        "blocks.1.attn.qkv",
+        "blocks.1.attn.scores",
+        "blocks.1.mlp.down",
+        "norm",
+        "head",
+    }
+    assert ours < set(layers_of(model))
+
+
+def test_tokens_come_whole_and_without_special_ones(tmp_path):
+    assert (
+        gf.models.tokenize(write_checkpoint(tmp_path, "gpt2"), "w3 w4 " * 6).tolist() == [3, 4] * 6
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"model_type": "mamba"}, "unknown architecture 'mamba'"),
+        (
+            "llama",
+            {"rope_scaling": {"rope_type": "llama3", "factor": 8}},
+            "rope_scaling is .*llama3",
+        ),
+        ("gpt_neox", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters is .*yarn"),
+        ("llama", {"model_type": "mistral"}, "sliding_window is 4096"),
+        ("llama", {"sliding_window": 8}, "sliding_window is 8"),
+        ("llama", {"auto_map": {"AutoModel": "own.Code"}}, "auto_map"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "does not implement"),
+        ("gpt2", {"n_layer": "two"}, "n_layer must be a whole number"),
+        ("gpt2", {"n_layer": 3}, "no tensor 'h.2"),
+        ("gpt2", {"n_layer": 1}, "weights hold 'h.1"),
+        ("gpt_neox", {"intermediate_size": 32}, "belong to another model"),
+    ],
+)
+def test_what_is_not_implemented_or_does_not_fit_is_refused(family, changes, message, tmp_path):
+    with pytest.raises(gf.GfjaxError, match=message):
+        gf.models.load_pretrained(write_checkpoint(tmp_path, family, **changes))
+
+
+@pytest.mark.parametrize(
+    "file", ["config.json", "model.safetensors.index.json", "model-1.safetensors", "tokenizer.json"]
+)
+def test_a_file_that_is_cut_off_or_missing_is_named(file, tmp_path):
+    def load():
+        gf.models.load_pretrained(tmp_path)
+        gf.models.tokenize(tmp_path, "w1")
+
+    path = write_checkpoint(tmp_path, "llama") / file
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(gf.GfjaxError, match=f"{file} is cut off"):
+        load()
+    path.unlink()
+    with pytest.raises(
+        gf.GfjaxError, match=f"{file}( is missing|. Pickled weights are never loaded)"
+    ):
+        load()
+
+
+def test_other_checkpoints_that_would_give_wrong_numbers_are_refused(tmp_path):
+    tensors = tensors_of("gpt2")
+    for changed, message in (
+        ({"lm_head.weight": 2 * tensors["wte.weight"]}, "but the two differ"),
+        ({"wte.weight": tensors["wte.weight"].astype(np.int8)}, "unquantized weights"),
+    ):
+        with pytest.raises(gf.GfjaxError, match=message):
+            gf.models.load_pretrained(write_checkpoint(tmp_path, "gpt2", tensors | changed))
+    index = write_checkpoint(tmp_path / "b", "llama") / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"x": "../model.safetensors"}}))
+    with pytest.raises(gf.GfjaxError, match="file beside it"):
+        gf.models.load_pretrained(index.parent)
+
+
+def test_from_the_hub_only_data_is_fetched_and_a_failure_is_explained(tmp_path, monkeypatch):
+    folder, asked = write_checkpoint(tmp_path, "llama"), []
+
+    def download(name, file):
+        asked.append(file)
+        if name != "someone/tiny":
+            raise ConnectionError
+        if not (folder / file).exists():
+            error = OSError()
+            error.response = type("Response", (), {"status_code": 404})
+            raise error
+        return folder / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert len(gf.models.load_pretrained("someone/tiny").blocks) == 2
+    assert all(file.endswith((".json", ".safetensors")) for file in asked)
+    with pytest.raises(gf.GfjaxError, match=r"could not be fetched .*ConnectionError.*the network"):
+        gf.models.load_pretrained("someone/else")

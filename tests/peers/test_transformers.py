@@ -1,0 +1,76 @@
+"""Our decoder against the `transformers` library. The last tests download three small models."""
+
+import numpy as np
+import pytest
+
+import gfjax as gf
+from tests.checkpoints import CONFIGS
+from tests.support import outside_data
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.mark.parametrize(
+    ("family", "base", "options"),
+    [
+        ("llama", "llama", {}),
+        (
+            "llama",
+            "llama",
+            {
+                "head_dim": 12,
+                "attention_bias": True,
+                "mlp_bias": True,
+                "tie_word_embeddings": False,
+            },
+        ),
+        ("llama", "llama", {"num_attention_heads": 4, "num_key_value_heads": 2}),
+        ("mistral", "llama", {"sliding_window": None}),
+        ("qwen2", "llama", {}),
+        ("gpt_neox", "gpt_neox", {}),
+        (
+            "gpt_neox",
+            "gpt_neox",
+            {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"},
+        ),
+        ("gpt2", "gpt2", {}),
+        ("gpt2", "gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}),
+    ],
+)
+def test_logits_match_on_a_tiny_checkpoint_that_it_saves(family, base, options, tmp_path):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    theirs = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **CONFIGS[base] | options)
+    ).eval()
+    tokens = torch.randint(40, (2, 9))
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+        expected = theirs(tokens).logits.numpy()
+    theirs.save_pretrained(tmp_path, max_shard_size="8KB")
+    np.testing.assert_allclose(
+        gf.models.load_pretrained(tmp_path)(tokens.numpy()), expected, atol=5e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"]
+)
+def test_the_float32_loss_matches_on(name):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    text = outside_data("tinyshakespeare.txt")
+    tokens = AutoTokenizer.from_pretrained(name)(
+        text.read_text()[:9000], add_special_tokens=False
+    ).input_ids
+    windows = torch.tensor(tokens[:1024]).reshape(4, 256)
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(
+            windows, labels=windows
+        ).loss
+    results = gf.runner.evaluate(name, text, [], tokens=1024, context=256, progress=False)
+    assert results["arms"]["fp32"]["loss"] == pytest.approx(float(expected), abs=1e-3)

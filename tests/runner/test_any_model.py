@@ -1,0 +1,143 @@
+"""Experiments on a factory's model, and on a pretrained one."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+import gfjax as gf
+from gfjax.runner import training
+from gfjax.runner.config import load_config
+from gfjax.runner.data import load_corpus
+from tests.checkpoints import reference_logits, write_checkpoint
+
+FACTORIES = """
+import jax.numpy as jnp
+from flax import nnx
+import gfjax as gf
+
+class Net(nnx.Module):
+    def __init__(self, vocab, width, rngs, layers=nnx):
+        self.embed = layers.Embed(vocab, width, rngs=rngs)
+        self.norm = layers.BatchNorm(width, momentum=0.5, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.head = layers.Linear(width, vocab, rngs=rngs)
+
+    def __call__(self, tokens):
+        return self.head(self.dropout(self.norm(self.embed(tokens))))
+
+class Mixing(Net):
+    def __call__(self, tokens):
+        return jnp.tri(tokens.shape[1]) @ super().__call__(tokens)
+
+def stock(vocab, rngs, size=8):
+    return Net(vocab, size, rngs)
+
+def ours(*, vocab, width, rngs):
+    return Net(vocab, width, rngs, gf.nn)
+
+def mixed(vocab, rngs):
+    return Mixing(vocab, 8, rngs, gf.nn)
+
+def too_few(rngs):
+    return Net(5, 8, rngs)
+
+def no_module():
+    return 3
+"""
+CONFIG = """
+data: {eval_tokens: 400}
+model: {factory: "nets:stock", context: 8, options: {size: 12}}
+train: {steps: 40, batch: 16, lr: 3e-2, checkpoint_every: 20}
+seeds: 2
+arms:
+  fp32: fp32
+  gf16: gf16
+  breaks: [gf16, {layers: head, time: [0.5, 1], weights: {exp_bits: 2, man_bits: 5, bias: 9}}]
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "nets.py").write_text(FACTORIES)
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    return tmp_path / "config.yaml"
+
+
+def test_a_stock_model_with_state_is_paired_resumed_and_reported(config, tmp_path, monkeypatch):
+    results = gf.runner.run(config, tmp_path / "a", progress=False)
+    arms = results["arms"]
+    assert max(arms["fp32"]["val_loss"]) < 3.2
+    assert 0 < abs(arms["gf16"]["delta"]["mean"]) < 0.003  # so dropout is paired too
+    assert (arms["gf16"]["bits"], 0 < arms["gf16"]["kl"] < 1e-4) == (16, True)
+    assert arms["breaks"]["diverged_in"] == [{"layer": "head", "role": "weights"}] * 2
+    assert gf.runner.report(tmp_path / "a", progress=False) == results
+
+    step = training.train_step
+
+    def stopping(*arguments):
+        if arguments[-2] >= 30:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(training, "train_step", stopping)
+        gf.runner.run(config, tmp_path / "b", progress=False)
+    assert gf.runner.run(config, tmp_path / "b", progress=False)["arms"] == arms
+
+    (tmp_path / "nets.py").write_text(FACTORIES.replace("0.1", "0.2"))
+    with pytest.raises(gf.GfjaxError, match="has changed since"):
+        gf.runner.report(tmp_path / "a", progress=False)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "layers"),
+    [
+        (["model.factory=nets:ours", "model.width=8"], ["embed", "norm", "head"]),
+        (["model.factory=nets.py:mixed"], ["head", "matmul1"]),
+    ],
+)
+def test_gf_layers_get_the_policy_unless_a_matmul_would_escape_them(config, overrides, layers):
+    assert (
+        list(load_config(config, [*overrides, "model.options=null"]).arms["gf16"].plan.layers)
+        == layers
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model.factory=nets"], "written module:function"),
+        (["model.factory=nest:stock"], "cannot import 'nest'"),
+        (["model.factory=nets:stok"], "did you mean 'stock'"),
+        (["model.factory=nets:ours"], "missing a required.* 'width'"),
+        (["model.options.sise=3"], "unexpected keyword argument 'sise'"),
+        (["model.factory=nets:no_module", "model.options=null"], "must return an NNX module"),
+        (["model.factory=nets:too_few", "model.options=null"], r"logits \[batch, time, vocab\]"),
+        (["arms.gf16={format: e4m3, scale: delayed}"], "no state to keep it in"),
+        (["model={pretrained: x, layers: 2}"], "brings its own shape"),
+    ],
+)
+def test_mistakes_are_refused_before_any_training(config, overrides, message, tmp_path):
+    with pytest.raises(gf.GfjaxError, match=message):
+        gf.runner.run(config, tmp_path / "out", overrides=overrides, progress=False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_pretrained_model_is_fine_tuned_from_its_own_weights_and_tokens(tmp_path):
+    folder = write_checkpoint(tmp_path / "tiny", "llama")
+    config = {
+        "data": {"path": folder / "text.txt", "eval_tokens": 64},
+        "model": {"pretrained": folder, "context": 8},
+        "train": {"steps": 20, "batch": 4, "lr": 1e-2, "telemetry_every": 0},
+        "seeds": 2,
+        "arms": {"frozen": {"policy": "fp32", "train": {"lr": 1e-12}}, "gf16": "gf16"},
+    }
+    results = gf.runner.run(config, tmp_path / "out", progress=False)
+    experiment = load_config(config)
+    windows = load_corpus(experiment.data, 8, experiment.origin.checkpoint).held_out
+    logits = special.log_softmax([reference_logits("llama", w[:-1]) for w in windows], -1)
+    expected = -np.take_along_axis(logits, windows[:, 1:, None], -1).mean()
+    assert results["arms"]["frozen"]["val_loss"] == pytest.approx([expected] * 2, abs=1e-5)
+    assert results["arms"]["gf16"]["delta"]["mean"] < -1
+    with pytest.raises(gf.GfjaxError, match="longest context is 32"):
+        load_config(config, ["model.context=33"])

@@ -1,0 +1,105 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import gfjax as gf
+from gfjax.cli import main
+from tests.checkpoints import TEXT, reference_logits, tensors_of, write_checkpoint
+
+WINDOWS = np.array([int(word[1:]) for word in TEXT.split()[:48]]).reshape(3, 16)
+ODD = "{matmul: {exp_bits: 5, man_bits: 2, name: <script>}}"
+
+
+@pytest.fixture(scope="module")
+def hot(tmp_path_factory):
+    """Like Pythia's, its second block has queries and keys with a large common offset."""
+    tensors = tensors_of("gpt_neox")
+    bias = tensors["gpt_neox.layers.1.attention.query_key_value.bias"].reshape(2, 3, 8)
+    weight = tensors["gpt_neox.layers.1.attention.query_key_value.weight"].reshape(2, 3, 8, 16)
+    bias[:, :2, 7], weight[:, :2, 7] = 512, 0
+    folder = write_checkpoint(tmp_path_factory.mktemp("hot"), "gpt_neox", tensors)
+    policies = ["gf16", "fp16", ODD, "{params: e5m2}"]
+    results = gf.runner.evaluate(
+        folder, folder / "text.txt", policies, folder / "out", tokens=50, context=16, progress=False
+    )
+    return folder, tensors, results
+
+
+def test_figures_match_the_whole_model_run_by_hand(hot):
+    folder, tensors, results = hot
+    reference = special.log_softmax(
+        [reference_logits("gpt_neox", w, tensors)[:-1] for w in WINDOWS], -1
+    )
+    losses = -np.take_along_axis(reference, WINDOWS[:, 1:, None], -1).mean((1, 2))
+    base = results["arms"]["fp32"]
+    assert (results["windows"], results["tokens"]) == (3, 48)
+    assert (base["loss"], base["perplexity"]) == pytest.approx(
+        (losses.mean(), np.exp(losses.mean())), rel=1e-3
+    )
+    assert tuple(base["intervals"]["loss"].values()) == pytest.approx(
+        stats.ttest_1samp(losses, 0).confidence_interval(), rel=3e-3
+    )
+
+    model = gf.models.load_pretrained(folder)
+    gf.nn.set_policy(model, gf.Precision(matmul="e5m2"))
+    low = special.log_softmax(np.float64(jax.jit(lambda m: m(WINDOWS))(model))[:, :-1], -1)
+    arm = results["arms"][ODD]
+    assert arm["kl"] == pytest.approx(
+        (np.exp(reference) * (reference - low)).sum(-1).mean(), rel=0.02
+    )
+    assert arm["top1"] == pytest.approx((low.argmax(-1) == reference.argmax(-1)).mean(), abs=0.03)
+    assert (arm["bits"], results["arms"]["{params: e5m2}"]["bits"]) == (8, 32)
+    assert results["arms"]["{params: e5m2}"]["kl"] > 1e-3
+
+
+def test_the_scores_are_named_as_the_cause_and_names_stay_text(hot):
+    folder, _, results = hot
+    fp16 = results["arms"]["fp16"]
+    assert (fp16["status"], fp16["loss"], fp16["kl"]) == ("diverged", None, None)
+    assert fp16["first_nonfinite"] == {"layer": "blocks.1.attn.scores", "role": "outputs"}
+    assert next(iter(results["arms"]["gf16"]["kl_by_kind"])) == "blocks.*.attn.scores"
+    assert "the cause is blocks.*.attn.scores" in results["finding"]
+    assert (
+        json.loads((folder / "out/results.json").read_text(), parse_constant=pytest.fail) == results
+    )
+    page = (folder / "out/report.html").read_text(encoding="utf-8")
+    assert "beginning in the outputs of blocks.1.attn.scores" in page
+    assert "<script>" not in page and "&lt;script&gt;" in page
+
+
+def command(capsys, folder, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["eval", str(folder), "--text", str(folder / "text.txt"), *arguments])
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_the_command_prints_each_policy_as_it_was_typed(hot, capsys):
+    sizes = ("--tokens", "48", "--context", "16", "--policy", "GF16")
+    printed = json.loads(command(capsys, hot[0], *sizes, "--json")[1])
+    assert (printed["schema"], list(printed["arms"])) == (1, ["fp32", "GF16"])
+    assert printed["arms"]["GF16"]["loss"] == hot[2]["arms"]["gf16"]["loss"]
+    assert f"{printed['arms']['GF16']['loss']:.5f}" in command(capsys, hot[0], *sizes)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--context", "33"], "context must be a whole number from 2 to 32"),
+        (["--tokens", "8", "--context", "16"], "do not fill a window"),
+        (["--policy", "gf61"], "did you mean 'gf16'"),
+        (["--policy", "{layers: blocks.7, matmul: gf16}"], "matches no layer"),
+        (["--policy", "fp8-delayed"], "no state to keep it in"),
+        (["--text", "short.txt"], "shorter than one window"),
+        (["--out", "."], "would be overwritten"),
+    ],
+)
+def test_mistakes_exit_with_status_2(hot, arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text("w1 w2 w3")
+    (tmp_path / "report.html").write_text("mine")
+    code, out, err = command(capsys, hot[0], *arguments)
+    assert (code, out) == (2, "")
+    assert message in err
