@@ -8,8 +8,14 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 run: .venv/has-base
 	$(BIN)/gfjax run quickstart
 
+# Tests of bits need the compiler as users have it. The others spend their time compiling, so
+# they run with its quickest settings. Plain `pytest` runs them all with the usual ones.
+BITS := $(addprefix tests/,formats rounding linalg optim testing test_ops.py models/test_transformer.py)
+QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile $(BITS)
+	XLA_FLAGS="$(QUICK)" $(BIN)/pytest -q -n 2 --dist loadfile $(addprefix --ignore=,$(BITS))
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

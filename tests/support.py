@@ -90,8 +90,8 @@ def hard_inputs(fmt, dtype=np.float32, count=1024):
 
 def exact(x, fmt, **options):
     """The rational reference, over an array."""
-    x = np.asarray(x)
-    values = [gf.testing.round_exact(float(v), fmt, **options) for v in x.ravel()]
+    x, quantizer = np.asarray(x), gf.Quantizer(fmt, **options)
+    values = [gf.testing.round_exact(float(v), quantizer) for v in x.ravel()]
     return np.array(values).reshape(x.shape)
 
 

@@ -7,6 +7,7 @@ rows of 256 bins, one for each float32 exponent:
     rows 16 and 17  the squared mantissas of the values, and of the errors
 """
 
+import functools
 import math
 from typing import Any
 
@@ -26,6 +27,7 @@ SIZE = 18 * _BINS
 _RUN = 2**16  # elements that share a float32 sum
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def tally(x: jax.Array, rounder: Rounder, axes: Axes | None) -> jax.Array:
     x = x.astype(jnp.float32)
     found, rounded = events(x, rounder, axes), rounder.apply(x, axes)

@@ -2,7 +2,7 @@
 
 import re
 from types import MappingProxyType
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from gfjax.formats.format import Format
 from gfjax.formats.integer import Integer
 
 
-@runtime_checkable
 class HasFormat(Protocol):
     """Such as a `Quantizer`."""
 
@@ -97,10 +96,8 @@ def get_format(fmt: FormatLike) -> Format:
     >>> gf.get_format("e4m3").largest, gf.get_format("float8_e4m3").largest
     (448.0, 240.0)
     """
-    if isinstance(fmt, HasFormat) and isinstance(fmt.format, Format):
-        return fmt.format
-    if isinstance(fmt, Format):
-        return fmt
+    if isinstance(layout := getattr(fmt, "format", fmt), Format):
+        return layout
     if isinstance(fmt, np.dtype | type):
         fmt = np.dtype(fmt).name
     if not isinstance(fmt, str):

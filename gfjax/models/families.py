@@ -62,7 +62,7 @@ def _activation(config: Config, key: str, default: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def _rope(config: Config, base: float, rotary: float) -> dict[str, float]:
+def _rope(config: Config, base: float, rotary: float) -> dict[str, Any]:
     """Newer configs keep under `rope_parameters` what older ones keep at the top."""
     merged = dict(config)
     for key in ("rope_scaling", "rope_parameters"):

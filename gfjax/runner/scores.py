@@ -48,7 +48,7 @@ def _span(ends: dict[str, Any], pattern: str) -> str:
 
 def eval_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
     """A row for each policy, under `EVAL_COLUMNS`."""
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for name, arm in results["arms"].items():
         compared = (
             cell(arm["delta"]["mean"], "+.5f"),

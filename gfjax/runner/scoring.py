@@ -184,7 +184,9 @@ def _score(
 def _summary(scores: dict[str, list[float]], baseline: dict[str, list[float]]) -> dict[str, Any]:
     finite = bool(np.isfinite(scores["loss"]).all())
     means = {key: float(np.mean(row)) if finite else math.nan for key, row in scores.items()}
-    intervals = {key: interval(row)[1:] if finite else (None, None) for key, row in scores.items()}
+    intervals: dict[str, Any] = {
+        key: interval(row)[1:] if finite else (None, None) for key, row in scores.items()
+    }
     delta = paired(baseline["loss"], scores["loss"])._asdict()
     with np.errstate(over="ignore"):
         means["perplexity"] = float(np.exp(means["loss"]))

@@ -93,7 +93,7 @@ class Staged:
 
     def telemetry(self, tokens: np.ndarray, precisions: Precisions) -> Vectors:
         x: Any = tokens
-        vectors = {}
+        vectors: Vectors = {}
         for stage, arguments in self._steps(precisions):
             found = jax.device_get(_watch(*arguments, x))
             vectors |= {stage.prefix + name: row for name, row in found.items()}

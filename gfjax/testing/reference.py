@@ -11,7 +11,7 @@ from gfjax.errors import GfjaxError
 from gfjax.formats import Format, get_format
 from gfjax.formats.integer import Integer
 from gfjax.policy.accumulator import AccumulatorLike, as_accumulator
-from gfjax.rounding import Quantizer, QuantizerLike
+from gfjax.rounding import Quantizer, QuantizerLike, as_quantizer
 
 
 def decode_exact(code: int, fmt: QuantizerLike) -> float:
@@ -54,7 +54,11 @@ def round_exact(
     >>> gf.testing.round_exact(1 + 3 * 2**-10, "gf16")
     1.00390625
     """
-    quantizer = Quantizer(fmt, rounding=rounding, overflow=overflow)
+    quantizer = (
+        Quantizer(fmt, rounding=rounding, overflow=overflow)
+        if rounding or overflow
+        else as_quantizer(fmt)
+    )
     fmt, mode = quantizer.format, quantizer.rounding
     if mode == "stochastic":
         raise GfjaxError("stochastic rounding has no one right value; use 'down' and 'up'")
@@ -112,7 +116,7 @@ def multiply_add_exact(a: float, b: float, c: float, fmt: QuantizerLike) -> floa
     if total := Fraction(a) * Fraction(b) + Fraction(c):
         return round_exact(total, fmt)
     negative = [math.copysign(1, a) != math.copysign(1, b), math.copysign(1, c) < 0]
-    downward = Quantizer(fmt).rounding == "down"
+    downward = as_quantizer(fmt).rounding == "down"
     return round_exact(-0.0 if (any if downward else all)(negative) else 0.0, fmt)
 
 

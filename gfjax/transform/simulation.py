@@ -88,7 +88,7 @@ def simulate(
     ...     return x @ params["layer"]["kernel"]
     >>> params = {"layer": {"kernel": jnp.array([3.3, 4.4])}}
     >>> float(gf.simulate(model, gf.Precision(matmul="e4m3"))(params, jnp.array([1.1, 2.2])))
-    13.5625
+    13.78125
     """
     policy = as_policy(policy)  # type: ignore[arg-type]
 

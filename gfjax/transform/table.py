@@ -35,7 +35,7 @@ class Table(Guide):
             return next(iter(self._rounders.values()))
         place = bisect.bisect(self._addresses, scope.address)
         before, after = self._addresses[max(place - 1, 0)], self._addresses[place : place + 1]
-        loop = next(reversed(scope.loops), ())  # type: ignore[call-overload]
+        loop = max(scope.loops, key=len, default=())
         begins = after and not _within(before, loop) and _within(after[0], loop)
         return self._look_up(scope, after[0] if begins else before)
 

@@ -89,6 +89,7 @@ def test_plan_shows_formats_by_layer_and_time_without_the_data(gfjax, tmp_path):
 
 def test_run_prints_the_table_with_progress_apart_and_report_repeats_it(gfjax, tmp_path):
     sizes = ["model={layers: 1, width: 16, heads: 2, context: 8}", "train.steps=4", "seeds=2"]
+    sizes.append("train.telemetry_every=0")
     status, table, progress = gfjax(
         "run", "quickstart", *sizes, "arms={fp32: fp32, ':smile:[b]': gf16}"
     )

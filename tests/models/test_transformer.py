@@ -112,10 +112,10 @@ def test_every_rounding_site_draws_its_own_noise(monkeypatch):
 
     monkeypatch.setattr(rounder, "noise", watched)
     model = build(gf.Quantizer("gf16", rounding="stochastic"))
-    jax.clear_caches()  # the kernel may have been traced with the unwatched noise
+    rounder.Rounder.apply_to_bits.clear_cache()  # it may hold the unwatched noise
     jax.block_until_ready(jax.jit(loss_and_gradient)(model))
     jax.effects_barrier()
-    jax.clear_caches()
+    rounder.Rounder.apply_to_bits.clear_cache()
     results = len(layers_of(model)) + 2 * 3  # each block turns twice, and has two residual sums
     assert len(set(seeds)) == len(seeds) == 6 * MATMULS + 2 * results
 

@@ -61,7 +61,7 @@ def test_another_corpus_replaces_a_url_and_its_checksum():
 
 
 def ids(experiment, sha256="x"):
-    data = {"sha256": sha256, "train_tokens": 9, "eval_tokens": 1}
+    data = {"sha256": sha256, "train_tokens": 9, "eval_tokens": 1, "vocab": 64}
     return [run_id(experiment, data, arm, 0) for arm in experiment.arms.values()]
 
 

@@ -21,7 +21,7 @@ def hot(tmp_path_factory):
     weight = tensors["gpt_neox.layers.1.attention.query_key_value.weight"].reshape(2, 3, 8, 16)
     bias[:, :2, 7], weight[:, :2, 7] = 512, 0
     folder = write_checkpoint(tmp_path_factory.mktemp("hot"), "gpt_neox", tensors)
-    policies = ["gf16", "fp16", ODD, "{params: e5m2}"]
+    policies = ["gf16", "fp16", ODD]
     results = gf.runner.evaluate(
         folder, folder / "text.txt", policies, folder / "out", tokens=50, context=16, progress=False
     )
@@ -51,8 +51,18 @@ def test_figures_match_the_whole_model_run_by_hand(hot):
         (np.exp(reference) * (reference - low)).sum(-1).mean(), rel=0.02
     )
     assert arm["top1"] == pytest.approx((low.argmax(-1) == reference.argmax(-1)).mean(), abs=0.03)
-    assert (arm["bits"], results["arms"]["{params: e5m2}"]["bits"]) == (8, 32)
-    assert results["arms"]["{params: e5m2}"]["kl"] > 1e-3
+    assert arm["bits"] == 8
+
+
+def test_the_params_role_rounds_the_checkpoints_weights(tmp_path):
+    rounded = {name: np.asarray(gf.quantize(x, "e5m6")) for name, x in tensors_of("gpt2").items()}
+    folder = write_checkpoint(tmp_path, "gpt2")
+    policies = {"stored": {"params": "e5m6"}}
+    results = gf.runner.evaluate(folder, folder / "text.txt", policies, tokens=16, progress=False)
+    logits = special.log_softmax(reference_logits("gpt2", WINDOWS[0], rounded), -1)
+    expected = -logits[np.arange(15), WINDOWS[0, 1:]].mean()
+    assert results["arms"]["stored"]["loss"] == pytest.approx(expected, abs=1e-5)
+    assert results["arms"]["fp32"]["loss"] != pytest.approx(expected, abs=1e-4)
 
 
 def test_the_scores_are_named_as_the_cause_and_names_stay_text(hot):

@@ -21,7 +21,7 @@ ODD_NAME = '_<script>"$x$", ../[red]'
 BASE = {
     "data": {"eval_tokens": 400},
     "model": {"layers": 1, "width": 24, "heads": 2, "context": 12},
-    "train": {"steps": 60, "batch": 8, "lr": 5e-3, "checkpoint_every": 20},
+    "train": {"steps": 60, "batch": 8, "lr": 5e-3, "checkpoint_every": 20, "telemetry_every": 0},
     "seeds": 3,
 }
 ARMS = {
@@ -140,16 +140,15 @@ def test_the_files_hold_the_results_and_what_produced_them(finished):
     assert last == results["arms"]["gf16"]["val_loss"]
 
 
-def test_telemetry_is_sampled_during_training_and_changes_no_bit(finished, tmp_path):
-    folder, results, _ = finished
-    samples = folder / "runs" / results["arms"]["e2m1"]["runs"][0] / "telemetry"
+def test_telemetry_is_sampled_during_training_and_changes_no_bit(results, tmp_path):
+    arms = {"fp32": "fp32", "e2m1": "e2m1"}
+    watched = run(tmp_path, arms, train=BASE["train"] | {"telemetry_every": None})
+    assert watched["arms"]["e2m1"] == results["arms"]["e2m1"]
+    samples = tmp_path / "runs" / results["arms"]["e2m1"]["runs"][0] / "telemetry"
     assert sorted(path.name for path in samples.iterdir()) == ["31.json", "61.json"]
     facts = json.loads((samples / "31.json").read_text())["layers"]["head"]["weights"]
     assert facts["underflow"] == facts["count"] == 24 * results["data"]["vocab"]
-    unwatched = run(
-        tmp_path, {"fp32": "fp32", "gf16": "gf16"}, train=BASE["train"] | {"telemetry_every": 0}
-    )
-    assert unwatched["arms"]["gf16"] == results["arms"]["gf16"]
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<svg") == 3 + len(arms)
 
 
 def test_a_switch_in_time_takes_effect_at_its_step(finished):
@@ -182,7 +181,7 @@ def test_the_page_is_self_contained_opens_with_the_finding_and_keeps_names_as_te
     Reader().feed((folder / "report.html").read_text(encoding="utf-8"))
     assert tags[tags.index("body") + 1] == "h1"
     assert ("h1", results["finding"]) in texts
-    assert (tags.count("svg"), tags.count("script"), tags.count("link")) == (3 + len(ARMS), 0, 0)
+    assert (tags.count("svg"), tags.count("script"), tags.count("link")) == (4, 0, 0)
     assert texts.count(("text", ODD_NAME)) == 3
     assert ("th", ODD_NAME) in texts
 
