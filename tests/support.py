@@ -3,6 +3,7 @@
 import logging
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -145,3 +146,19 @@ def wide_blocks(count, length=32):
     return (x * 2.0 ** rng.permutation(np.linspace(-140, 126, count).round())[:, None]).astype(
         np.float32
     )
+
+
+@contextmanager
+def stopped_at(step):
+    """Interrupts the experiment inside, once a run has come to this step."""
+    from gfjax.runner import training
+
+    train_step = training.train_step
+
+    def stopping(*arguments):
+        if arguments[-2] >= step:
+            raise KeyboardInterrupt
+        return train_step(*arguments)
+
+    with mock.patch.object(training, "train_step", stopping), pytest.raises(KeyboardInterrupt):
+        yield

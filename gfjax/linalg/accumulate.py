@@ -131,10 +131,11 @@ def _are_tame(a: jax.Array, b: jax.Array) -> jax.Array:
     def survey(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The most mantissa bits in use, and the lowest and highest exponent."""
         size = to_bits(x) & MAGNITUDE
-        used = lax.reduce(size & MANTISSA, jnp.int32(0), lax.bitwise_or, range(x.ndim)) | IMPLICIT
+        significand = (size & MANTISSA) | IMPLICIT
+        last_bit = jnp.min(significand & -significand, initial=IMPLICIT)
         lowest = jnp.min(jnp.where(size == 0, _ONE, size), initial=_ONE)
         return (
-            lax.clz(used & -used) - 8,
+            lax.clz(last_bit) - 8,
             (lowest >> 23) - 127,
             (jnp.max(size, initial=0) >> 23) - 127,
         )

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gfjax.errors import GfjaxError
 from gfjax.linalg.lowering import lower
 from gfjax.linalg.spec import Dot, DotRounders
-from gfjax.rounding.binding import define, vary_together
+from gfjax.rounding.binding import define, however_sharded, vary_together
 from gfjax.rounding.primitives import pass_tangent
 from gfjax.rounding.rounder import map_rounders, without_taps
 from gfjax.rounding.taps import watch
@@ -32,6 +32,16 @@ def dot(lhs: jax.Array, rhs: jax.Array, rounders: DotRounders, spec: Dot) -> jax
     # The cotangent is measured as the left operand's gradient takes it.
     backward = Dot(spec.out, spec.rhs, spec.lhs)
     return watch(result, rounders.cotangent, backward.axes(0), cotangent=True)
+
+
+def _lower(lhs: jax.Array, rhs: jax.Array, *words: jax.Array, spec: Dot) -> jax.Array:
+    rounders = spec.rounders.unflatten(words)
+    kernels = [kernel for rounder in rounders[:2] if rounder for kernel in rounder.kernels]
+    if rounders.adder is None and not any(kernel.scale or kernel.hadamard for kernel in kernels):
+        return lower(lhs, rhs, *words, spec=spec)
+    sharding = _abstract(jax.typeof(lhs), jax.typeof(rhs), spec=spec).sharding
+    inner = functools.partial(lower, spec=dataclasses.replace(spec, out_sharding=None))
+    return however_sharded(inner, sharding)(lhs, rhs, *words)
 
 
 def _abstract(lhs: Any, rhs: Any, *words: Any, spec: Dot) -> Any:
@@ -124,7 +134,7 @@ def _batch(axis: Any, operands: Any, dims: Any, *, spec: Dot) -> tuple[jax.Array
     return dot_p.bind(*vary_together(*operands), spec=spec), 0
 
 
-dot_p = define("gfjax_dot", lower, ("spec",))
+dot_p = define("gfjax_dot", _lower, ("spec",))
 dot_p.def_abstract_eval(_abstract)
 ad.primitive_jvps[dot_p] = _jvp
 ad.primitive_transposes[dot_p] = _transpose

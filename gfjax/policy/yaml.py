@@ -46,6 +46,9 @@ def _explain(error: MarkedYAMLError, text: str) -> str:
     problem = " ".join(filter(None, [error.context, error.problem]))
     if "\t" in line:
         problem = "YAML does not allow a tab here; use spaces"
+    elif "\xa0" in text:
+        number = text.count("\n", 0, text.index("\xa0")) + 1
+        problem += f"; line {number} has a no-break space, where YAML needs a plain one"
     elif "alias" in problem:
         problem += '; put quotes around a glob that begins with *, as in "*.mlp"'
     return f"line {mark.line + 1}: not valid YAML: {problem}"

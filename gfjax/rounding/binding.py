@@ -36,6 +36,13 @@ def vary_together(*operands: Any) -> list[Any]:
     ]
 
 
+def however_sharded(function: Callable[..., Any], sharding: Any) -> Callable[..., Any]:
+    """Leaves sharding inside to the compiler, since blocks and loops cut across shards."""
+    if not sharding.mesh.explicit_axes:
+        return function
+    return jax.sharding.auto_axes(function, out_sharding=sharding)
+
+
 def once_if(
     condition: jax.Array, function: Callable[[Any, jax.Array], jax.Array], x: jax.Array
 ) -> Any:

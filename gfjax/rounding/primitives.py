@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gfjax.rounding.binding import define, vary_together
+from gfjax.rounding.binding import define, however_sharded, vary_together
 from gfjax.rounding.bits import to_bits, to_float
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.grid import Kernel
@@ -85,9 +85,11 @@ def _bind(primitive: Primitive, x: Any, words: Any, site: Site) -> jax.Array:
 
 
 def _round(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:
-    return map_examples(lambda x, r: r.apply(x, site.axes), site.mapped)(
-        x, Rounder(words, site.kernels)
-    )
+    rounder = Rounder(words, site.kernels)
+    function = map_examples(lambda x, r: r.apply(x, site.axes), site.mapped)
+    if rounder.scaled:
+        function = however_sharded(function, jax.typeof(x).sharding)
+    return function(x, rounder)
 
 
 def _round_on_cpu(x: jax.Array, words: jax.Array, *, site: Site) -> jax.Array:

@@ -110,5 +110,7 @@ def _panel(axes: Axes, tensors: list[dict[str, Any]], formats: list[Any]) -> Non
         levels = np.log2([getattr(fmt, limit) for fmt in formats])
         axes.stairs(levels, baseline=None, color="#c0392b", linestyle=style, linewidth=1.1)
         shown += [level for level in levels if low - _NEAR <= level <= high + _NEAR]
-    axes.set(xlim=(0, len(tensors)), ylim=(min(shown) - 2, max(shown) + 2))
+    # What lies far below the format's range would only squeeze the rest.
+    bottom = max(min(shown), min(math.log2(fmt.smallest) for fmt in formats) - _NEAR)
+    axes.set(xlim=(0, len(tensors)), ylim=(bottom - 2, max(shown) + 2))
     axes.grid(visible=False)

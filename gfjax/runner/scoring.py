@@ -78,7 +78,7 @@ def evaluate(
     """
     given = policies if isinstance(policies, Mapping) else {name: name for name in policies}
     read = {BASELINE: Policy()} | {name: _policy(name, policy) for name, policy in given.items()}
-    if any(p != Policy("fp32").precision("") for p in [r.precision for r in read[BASELINE].rules]):
+    if read[BASELINE] not in (Policy(), Policy("fp32")):
         raise GfjaxError(f"the name {BASELINE!r} is the baseline's; give that policy another")
     folder = None if out is None else Path(out).expanduser()
     if folder:

@@ -162,6 +162,21 @@ def test_vmap_over_keys_is_a_loop():
     assert_same_bits(jax.vmap(noisy)(keys), [noisy(key) for key in keys])
 
 
+def test_explicit_sharding_changes_no_bit_even_where_it_cuts_a_block_or_a_sum():
+    x, w = normal(0, 6, 8), normal(1, 8, 3)
+    precision = gf.Precision(matmul="mxfp4", accumulator="gf16")
+
+    @jax.jit
+    def results(x):
+        y, pullback = jax.vjp(lambda w: gf.matmul(x, w, precision), w)
+        return y, pullback(y)[0], gf.quantize(x, "nvfp4", axis=0)
+
+    expected = results(x)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        for actual, wanted in zip(results(jax.device_put(x, jax.P("d"))), expected, strict=True):
+            assert_same_bits(actual, wanted)
+
+
 def test_under_shard_map_sums_and_scales_are_per_shard():
     x, w = normal(0, 4, 8), normal(1, 8, 3)
     precision = gf.Precision(

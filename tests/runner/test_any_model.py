@@ -5,10 +5,10 @@ import pytest
 from scipy import special
 
 import gfjax as gf
-from gfjax.runner import training
 from gfjax.runner.config import load_config
 from gfjax.runner.data import load_corpus
 from tests.checkpoints import reference_logits, write_checkpoint
+from tests.support import stopped_at
 
 FACTORIES = """
 import jax.numpy as jnp
@@ -63,7 +63,7 @@ def config(tmp_path):
     return tmp_path / "config.yaml"
 
 
-def test_a_stock_model_with_state_is_paired_resumed_and_reported(config, tmp_path, monkeypatch):
+def test_a_stock_model_with_state_is_paired_resumed_and_reported(config, tmp_path):
     results = gf.runner.run(config, tmp_path / "a", progress=False)
     arms = results["arms"]
     assert max(arms["fp32"]["val_loss"]) < 3.2
@@ -72,15 +72,7 @@ def test_a_stock_model_with_state_is_paired_resumed_and_reported(config, tmp_pat
     assert arms["breaks"]["diverged_in"] == [{"layer": "head", "role": "weights"}] * 2
     assert gf.runner.report(tmp_path / "a", progress=False) == results
 
-    step = training.train_step
-
-    def stopping(*arguments):
-        if arguments[-2] >= 30:
-            raise KeyboardInterrupt
-        return step(*arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training, "train_step", stopping)
+    with stopped_at(30):
         gf.runner.run(config, tmp_path / "b", progress=False)
     assert gf.runner.run(config, tmp_path / "b", progress=False)["arms"] == arms
 

@@ -6,10 +6,9 @@ import pytest
 
 import gfjax as gf
 from gfjax.files import bundled
-from gfjax.runner import training
 from gfjax.runner.config import load_config
 from gfjax.runner.store import Store
-from tests.support import on_grid
+from tests.support import on_grid, stopped_at
 
 BASE = {
     "data": {"eval_tokens": 200},
@@ -73,16 +72,8 @@ def test_a_static_scale_that_always_overflows_skips_every_step(tmp_path):
     assert "skipped 30 steps" in results["remarks"][0]
 
 
-def test_histories_scales_and_remainders_survive_a_stop(finished, tmp_path, monkeypatch):
-    step = training.train_step
-
-    def stopping(*arguments):
-        if arguments[-2] >= 20:
-            raise KeyboardInterrupt
-        return step(*arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training, "train_step", stopping)
+def test_histories_scales_and_remainders_survive_a_stop(finished, tmp_path):
+    with stopped_at(20):
         run(tmp_path, {"all": STATEFUL})
     resumed, unbroken = run(tmp_path, {"all": STATEFUL})["arms"]["all"], finished[1]["arms"]["all"]
     keys = ("val_loss", "skipped_steps", "loss_scale", "stalled", "runs")
