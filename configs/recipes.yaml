@@ -1,7 +1,7 @@
 # Each bundled recipe and each role, beside float32, on the built-in corpus.
 data: {eval_tokens: 4096}
 model: {layers: 4, width: 64, heads: 2, context: 32}
-train: {steps: 200, batch: 12, lr: 1e-3, warmup: 30}
+train: {steps: 200, batch: 12, lr: 1e-3, warmup: 30, telemetry_every: 0}
 seeds: 3
 arms:
   fp32: fp32
