@@ -51,17 +51,14 @@ def rows() -> Iterator[Row]:
             return gfloat.round_ndarray(GFLOAT_GF16, x)
 
     np.testing.assert_array_equal(nearest(jnp.array(x)), jax.jit(peer)(x))
-    candidates = {
-        "limit": in_place(jnp.negative, x),
-        "nearest": in_place(nearest, x),
-        "stochastic": in_place(stochastic, x, jax.random.key(0)),
-        "mxfp8": in_place(lambda x: gf.quantize(x, "mxfp8"), x),
-        "mxfp4": in_place(lambda x: gf.quantize(x, "mxfp4"), x),
-    }
-    t = race(candidates, rounds=101)
-    yield versus("round to gf16", t["nearest"], "jnp.negative", t["limit"], 1.25, 1.05)
-    yield versus("round, stochastic", t["stochastic"], "jnp.negative", t["limit"], 1.7, 1.2)
-    for name in ("mxfp8", "mxfp4"):
-        yield versus(f"round to {name}", t[name], "jnp.negative", t["limit"], 3, 1.5)
-    t = race({"nearest": candidates["nearest"], "peer": in_place(peer, x)}, rounds=15)
-    yield versus("round to gf16", t["nearest"], "gfloat", t["peer"], 20, 30, faster=True)
+    # Each races its baseline alone, so that no third one's scratch memory gets in the way.
+    for work, arguments, must, aim in (
+        ("round to gf16", (nearest, x), 1.25, 1.05),
+        ("round, stochastic", (stochastic, x, jax.random.key(0)), 1.7, 1.2),
+        ("round to mxfp8", (lambda x: gf.quantize(x, "mxfp8"), x), 3, 1.5),
+        ("round to mxfp4", (lambda x: gf.quantize(x, "mxfp4"), x), 3, 1.5),
+    ):
+        t = race({"ours": in_place(*arguments), "limit": in_place(jnp.negative, x)}, rounds=301)
+        yield versus(work, t["ours"], "jnp.negative", t["limit"], must, aim)
+    t = race({"ours": in_place(nearest, x), "peer": in_place(peer, x)}, rounds=15)
+    yield versus("round to gf16", t["ours"], "gfloat", t["peer"], 20, 30, faster=True)
