@@ -87,6 +87,11 @@ def _curves(figure: Figure, results: Results, rows: list[MetricRow]) -> None:
                 markersize=3,
                 linewidth=1.4,
             )
+        # An arm that blows up would flatten all the others.
+        own = lines[list(results["arms"]).index(results["baseline"])].get_ydata()
+        if len(own) and axes.get_ylim()[1] > 3 * own[0]:
+            lowest = min(min(line.get_ydata(), default=own[0]) for line in lines)
+            axes.set_ylim(0.9 * lowest, 2 * own[0])
         axes.set(title=title, xlabel="step", ylabel="nats per token")
     labels = [short(name) for name in results["arms"]]
     figure.legend(

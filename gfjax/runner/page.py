@@ -34,7 +34,9 @@ def render_run(
         first = found["diverged_in"][results["seeds"].index(seed)]
         caption = f": seed {seed}, {step}" + (f". Inf or NaN{where(first)}" if first else "")
         unfolded = found["status"] == "diverged" or name == list(samples)[-1]
-        shown[name] = ranges.describe(sample["layers"], arm.plan, time, caption, unfolded=unfolded)
+        shown[name] = ranges.describe(
+            name, sample["layers"], arm.plan, time, caption, unfolded=unfolded
+        )
     return _render(
         "run",
         {name: arm.plan for name, arm in experiment.arms.items()},
@@ -56,7 +58,7 @@ def render_eval(results: dict[str, Any], plans: dict[str, Plan], samples: dict[s
         first = results["arms"][name]["first_nonfinite"]
         caption = f": Inf or NaN{where(first)}" if first else ""
         unfolded = bool(first) or name == list(samples)[-1]
-        shown[name] = ranges.describe(sample, plans[name], 1.0, caption, unfolded=unfolded)
+        shown[name] = ranges.describe(name, sample, plans[name], 1.0, caption, unfolded=unfolded)
     return _render(
         "eval",
         plans,

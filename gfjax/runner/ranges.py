@@ -23,7 +23,7 @@ _MOST_ROWS = 8
 
 
 def describe(
-    sample: Sample, plan: Plan, time: float, caption: str, *, unfolded: bool
+    arm: str, sample: Sample, plan: Plan, time: float, caption: str, *, unfolded: bool
 ) -> dict[str, Any]:
     """What ranges.html.j2 shows of one arm."""
     phase = plan.phase(time)
@@ -34,7 +34,10 @@ def describe(
     }
     names = [name for name in _ROLES if any(name in row for row in sample.values())]
     height = 2.5 * math.ceil(len(names) / 3)
-    figure = svg("ranges", height, lambda figure: _draw(figure, sample, plan, formats, names))
+    # Named after the arm: a page loses a clipping path whose twin lies in a folded figure.
+    figure = svg(
+        f"ranges {arm}", height, lambda figure: _draw(figure, sample, plan, formats, names)
+    )
     return {
         "figure": figure,
         "caption": caption,
@@ -105,6 +108,10 @@ def _panel(axes: Axes, tensors: list[dict[str, Any]], formats: list[Any]) -> Non
         interpolation="none",
         extent=(0, len(tensors), low, high),
     )
+    if not used:
+        axes.text(
+            0.5, 0.5, "all zero, Inf or NaN", transform=axes.transAxes, ha="center", color="#777777"
+        )
     shown = [low, high]
     for limit, style in (("largest", "-"), ("smallest_normal", "--"), ("smallest", ":")):
         levels = np.log2([getattr(fmt, limit) for fmt in formats])

@@ -44,8 +44,12 @@ class _Arm:
     precisions: Precisions
 
     def seeded(self, window: int) -> Precisions:
-        key = jax.random.key(window) if needs_key(self.precisions) else None
-        return with_key(self.precisions, key)
+        """Each window has its own noise, and all have the same stored weights."""
+        rounders, stores = self.precisions
+        if not needs_key(self.precisions):
+            return self.precisions
+        keys = jax.random.key(1 + window), jax.random.key(0)
+        return Precisions(with_key(rounders, keys[0]), with_key(stores, keys[1]))
 
 
 def evaluate(

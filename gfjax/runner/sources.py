@@ -109,7 +109,7 @@ def _factory(model: Model, module_name: str, name: str) -> Source:
 
     file = getattr(module, "__file__", None)
     identity = repr((file and sha256_of(Path(file)), name, sorted(given.items())))
-    return Source(identity, build, f"the model that {name} builds", is_factory=True)
+    return Source(identity, build, f"the model from {name}()", is_factory=True)
 
 
 @functools.cache
