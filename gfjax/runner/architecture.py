@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -90,7 +89,7 @@ class Architecture:
 
     @functools.cached_property
     def identity(self) -> str:
-        """A factory's covers its whole program, and so whatever its file imports."""
+        """It depends on no library's version, so that stored runs outlive an upgrade."""
         if self._is_ours:
             return self.source.identity
         jaxpr = self._jaxpr(None)
@@ -101,8 +100,8 @@ class Architecture:
                 f"[batch, time, vocab]; for {(2, self._context)} and a vocab of {self.vocab} "
                 f"it gave {shapes}"
             )
-        program = re.sub(r" at 0x[0-9a-f]+| at \S+\.py:\d+", "", str(jaxpr))
-        return hashlib.sha256((self.source.identity + program).encode()).hexdigest()
+        params = sorted((path, x.shape) for path, x in self.shapes.params.items())
+        return hashlib.sha256(repr((self.source.identity, params)).encode()).hexdigest()
 
     def plan(self, policy: Policy) -> Plan:
         if self._on_layers:

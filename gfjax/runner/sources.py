@@ -107,9 +107,30 @@ def _factory(model: Model, module_name: str, name: str) -> Source:
             )
         return built
 
-    file = getattr(module, "__file__", None)
-    identity = repr((file and sha256_of(Path(file)), name, sorted(given.items())))
+    hashes = sorted(map(sha256_of, _own_files(module)))
+    identity = repr((hashes, name, sorted(given.items())))
     return Source(identity, build, f"the model from {name}()", is_factory=True)
+
+
+def _own_files(module: Any) -> set[Path]:
+    """A module's file, and those in or below its folder that it draws on, but for libraries."""
+    if getattr(module, "__file__", None) is None:
+        return set()
+    found, waiting = {Path(module.__file__)}, [module]
+    folder, libraries = Path(module.__file__).parent, {"site-packages", "dist-packages", "gfjax"}
+    while waiting:
+        for value in list(vars(waiting.pop()).values()):
+            source = inspect.getmodule(value)
+            path = Path(getattr(source, "__file__", None) or "")
+            if path in found or not path.is_relative_to(folder) or not path.is_file():
+                continue
+            is_python = (
+                str(getattr(source, "__name__", "")).partition(".")[0] in sys.stdlib_module_names
+            )
+            if not is_python and not libraries & set(path.relative_to(folder).parts):
+                found.add(path)
+                waiting.append(source)
+    return found
 
 
 @functools.cache
