@@ -36,6 +36,7 @@ class Data(Section):
     path: str | None = None
     url: str | None = None
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    field: str | None = None  # the column that holds the text of a record; `text` by default
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     eval_tokens: Count = 16384
 

@@ -11,12 +11,12 @@ from typing_extensions import TypedDict  # which pydantic needs, before Python 3
 
 from gfjax.errors import GfjaxError, check_count
 from gfjax.files import PathLike, as_path, read_array, reading
+from gfjax.models.memory import available
 from gfjax.models.pretrained import Checkpoint
 from gfjax.runner.config.schema import Data
 from gfjax.runner.data.download import check_sha256, fetch
 from gfjax.runner.data.kinds import plain_text
 from gfjax.runner.data.tokens import release, tokens_of_file, tokens_of_text
-from gfjax.runner.model.memory import check_forward_memory
 
 MAX_VOCAB = 2**20
 _BLOCK = 2**22  # tokens handled at a time, so that a memory-mapped corpus stays on disk
@@ -76,9 +76,9 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
             f"{checkpoint.decoder_config.vocab}"
         )
     vocab = checkpoint.decoder_config.vocab if checkpoint else vocab
-    available = (len(tokens) - split - 1) // context
-    count = min(available, max(data.eval_tokens // context, 1))
-    starts = split + np.arange(count) * available // count * context
+    whole = (len(tokens) - split - 1) // context
+    count = min(whole, max(data.eval_tokens // context, 1))
+    starts = split + np.arange(count) * whole // count * context
     facts: CorpusFacts = {
         "source": name,
         "sha256": sha256,
@@ -206,3 +206,19 @@ def _beginning(checkpoint: Checkpoint, path: Path, tokens: int) -> np.ndarray:
         if len(found) >= tokens + 256 or len(text) <= size:
             return found[:tokens]
         size *= 4
+
+
+def check_forward_memory(checkpoint: Checkpoint, context: int) -> None:
+    """For the weights, and one window's logits and attention. No weight has been fetched yet."""
+    decoder_config, limit = checkpoint.decoder_config, available()
+    count, dtype = checkpoint.parameters, checkpoint.stored_dtype
+    window = 4 * context * (2 * decoder_config.vocab + decoder_config.heads * context)
+    # Weights of 16 bits are widened as they are used, and the head is commonly the largest.
+    widened = 4 * decoder_config.vocab * decoder_config.width * (dtype.itemsize < 4)
+    needed = dtype.itemsize * count + widened + window
+    if needed > limit:
+        raise GfjaxError(
+            f"{checkpoint.name} needs about {needed / 1e9:,.1f} GB of memory or more, for "
+            f"{count:,} parameters in {dtype} and windows of {context:,}. The device has "
+            f"{limit / 1e9:,.1f} GB. Choose a smaller model, or lower --context"
+        )

@@ -4,7 +4,6 @@ import math
 
 from gfjax.errors import GfjaxError
 from gfjax.models.memory import available
-from gfjax.models.pretrained import Checkpoint
 from gfjax.runner.model.experiment import Experiment
 
 # Parameters, gradients and moments; and the copy of them that lets a divergence be traced.
@@ -31,19 +30,3 @@ def check_memory(experiment: Experiment, vocab: int) -> None:
                 f"rest for activations. The device has {limit / 1e9:,.1f} GB. Lower model.width, "
                 "model.layers, model.context or train.batch, or spread the run over a `mesh`"
             )
-
-
-def check_forward_memory(checkpoint: Checkpoint, context: int) -> None:
-    """For the weights, and one window's logits and attention. No weight has been fetched yet."""
-    decoder_config, limit = checkpoint.decoder_config, available()
-    count, dtype = checkpoint.parameters, checkpoint.stored_dtype
-    window = 4 * context * (2 * decoder_config.vocab + decoder_config.heads * context)
-    # Weights of 16 bits are widened as they are used, and the head is commonly the largest.
-    widened = 4 * decoder_config.vocab * decoder_config.width * (dtype.itemsize < 4)
-    needed = dtype.itemsize * count + widened + window
-    if needed > limit:
-        raise GfjaxError(
-            f"{checkpoint.name} needs about {needed / 1e9:,.1f} GB of memory or more, for "
-            f"{count:,} parameters in {dtype} and windows of {context:,}. The device has "
-            f"{limit / 1e9:,.1f} GB. Choose a smaller model, or lower --context"
-        )
