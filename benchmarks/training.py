@@ -11,10 +11,12 @@ from benchmarks.peers import Finding, Note, beside
 from benchmarks.timing import Row, race, versus
 from gfjax.policy import PolicyLike
 from gfjax.runner.config.schema import Model, Train
+from gfjax.runner.data.dataset import Example
 from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.arm import Arm, Precisions
 from gfjax.runner.model.learned import places
 from gfjax.runner.model.sources import source_of
+from gfjax.runner.model.task import LANGUAGE
 from gfjax.runner.training.formats import new_format
 from gfjax.runner.training.step import initial_state, step_arguments, train_step
 
@@ -28,7 +30,9 @@ BATCHES = np.random.default_rng(0).integers(
 
 class Trainer:
     def __init__(self, policy: PolicyLike | None) -> None:
-        self.architecture = Architecture.of(source_of(MODEL), MODEL.context, VOCAB)
+        self.architecture = Architecture.of(
+            source_of(MODEL), LANGUAGE, Example.of_text(MODEL.context, VOCAB)
+        )
         arm = Arm.of(gf.Policy(policy), self.architecture, TRAIN)
         self.precisions = arm.precisions(0.0, training=True) if policy else Precisions(None, {})
         self.arguments = step_arguments(TRAIN, list(BATCHES), seed=0, first=0)

@@ -156,16 +156,20 @@ def wide_blocks(count, length=32):
 @contextmanager
 def steps_taken(on_step=lambda seed, step: None):
     """Yields a list that fills with each (seed, step) that draws a training batch."""
+    from gfjax.runner.data.arrays import Arrays
     from gfjax.runner.data.corpus import Corpus
 
-    taken, batch = [], Corpus.batch
+    taken = []
 
-    def watched(self, seed, step, size):
-        on_step(seed, step)
-        taken.append((seed, step))
-        return batch(self, seed, step, size)
+    def watching(kind):
+        def watched(self, seed, step, size, batch=kind.batch):
+            on_step(seed, step)
+            taken.append((seed, step))
+            return batch(self, seed, step, size)
 
-    with mock.patch.object(Corpus, "batch", watched):
+        return mock.patch.object(kind, "batch", watched)
+
+    with watching(Corpus), watching(Arrays):
         yield taken
 
 

@@ -21,7 +21,7 @@ Export = Annotated[
 ]
 Margin = Annotated[
     float | None,
-    typer.Option(help="The largest loss difference that does not matter. Default: 0.01 nats."),
+    typer.Option(help="The largest loss difference that does not matter. Default: 0.01."),
 ]
 Subject = Annotated[
     str,
@@ -88,6 +88,10 @@ def run(
     process: Annotated[
         str | None, typer.Option(metavar="I/N", help="With --coordinator: which process this is.")
     ] = None,
+    tensorboard: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Also write metrics.csv's rows as event files."),
+    ] = None,
     margin: Margin = None,
     export: Export = None,
     as_json: JsonFlag = False,
@@ -100,7 +104,13 @@ def run(
     if coordinator:
         keep_stdout_for_results()
     results = runner.run(
-        config, out, overrides=overrides or (), shard=shard, export=export or (), margin=margin
+        config,
+        out,
+        overrides=overrides or (),
+        shard=shard,
+        export=export or (),
+        margin=margin,
+        tensorboard=tensorboard,
     )
     if devices.is_first():
         _print_results(results, as_json)
@@ -134,7 +144,7 @@ def plan(config: Config, overrides: Overrides = None, as_json: JsonFlag = False)
     print()
     print_table(("arm", "layers", "time", "matmul"), rows, left=range(4))
     print("", *(f"{n}: {text}" for n, arm in arms.items() for text in arm.plan.remarks()), sep="\n")
-    if experiment.origin.checkpoint is None:
+    if experiment.origin.checkpoint is None and experiment.arrays is None:
         print("The corpus was not read, so these shares take a vocabulary of 64.")
 
 

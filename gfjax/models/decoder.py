@@ -23,7 +23,7 @@ from gfjax.nn.program import program_of
 from gfjax.policy.evidence import Evidence
 
 # Cached, since these are part of a module's identity: equal models then share a program.
-_normal = functools.cache(nnx.initializers.normal)
+normal = functools.cache(nnx.initializers.normal)
 T = TypeVar("T")
 STD = 0.02
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -103,7 +103,7 @@ def _activation(name: str) -> Callable[..., jax.Array]:
     return lambda *inputs, precision: ops.apply_rounded(plain, inputs, precision, None)
 
 
-def _norm(config: DecoderConfig, rngs: nnx.Rngs, size: int | None = None) -> LayerNorm | RMSNorm:
+def new_norm(config: DecoderConfig, rngs: nnx.Rngs, size: int | None = None) -> LayerNorm | RMSNorm:
     size = size or config.width
     if config.norm == "rms":
         return RMSNorm(size, epsilon=config.epsilon, rngs=rngs)
@@ -131,14 +131,14 @@ def widened(state: T) -> T:
 class MLP(nnx.Module):
     def __init__(self, config: DecoderConfig, out_std: float, rngs: nnx.Rngs) -> None:
         linear = functools.partial(Linear, use_bias="mlp" in config.biases, rngs=rngs)
-        self.norm = _norm(config, rngs) if config.pre_norm else None
-        widening = functools.partial(linear, config.width, config.hidden, kernel_init=_normal(STD))
+        self.norm = new_norm(config, rngs) if config.pre_norm else None
+        widening = functools.partial(linear, config.width, config.hidden, kernel_init=normal(STD))
         self.gate = widening() if config.gated else None
         self.up = widening()
         self._activation = config.activation.partition("_")[0]  # the layer's name, such as `gelu`
         setattr(self, self._activation, Op(_activation(config.activation)))
-        self.down = linear(config.hidden, config.width, kernel_init=_normal(out_std))
-        self.post_norm = _norm(config, rngs) if config.post_norm else None
+        self.down = linear(config.hidden, config.width, kernel_init=normal(out_std))
+        self.post_norm = new_norm(config, rngs) if config.post_norm else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x if self.norm is None else self.norm(x)
@@ -160,19 +160,19 @@ class Block(nnx.Module):
             head_size=config.head_size,
             rotary=config.rotary,
             rope_base=config.rope_base,
-            norm=_norm(config, rngs) if config.pre_norm else None,
+            norm=new_norm(config, rngs) if config.pre_norm else None,
             pre_norm=config.pre_norm,
-            qk_norm=functools.partial(_norm, config, rngs) if config.qk_norm else None,
+            qk_norm=functools.partial(new_norm, config, rngs) if config.qk_norm else None,
             qk_norm_per_head=config.qk_norm != "all",
             scale=config.score_scale,
             softcap=config.score_cap,
             use_bias="qkv" in config.biases,
             use_out_bias="out" in config.biases,
-            kernel_init=_normal(STD),
-            out_kernel_init=_normal(out_std),
+            kernel_init=normal(STD),
+            out_kernel_init=normal(out_std),
             rngs=rngs,
         )
-        self.attn.post_norm = _norm(config, rngs) if config.post_norm else None
+        self.attn.post_norm = new_norm(config, rngs) if config.post_norm else None
         self.mlp = MLP(config, out_std, rngs)
         for layer in (self.attn.out, self.mlp.down):
             layer._roles |= {"residual"}
@@ -198,14 +198,14 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
         table = functools.partial(
-            self._embed_type, features=config.width, embedding_init=_normal(STD), rngs=rngs
+            self._embed_type, features=config.width, embedding_init=normal(STD), rngs=rngs
         )
         self.decoder_config = config
         self.embed = table(config.vocab)
         self.positions = None if config.rotary else table(config.context)
         self.blocks = self._new_blocks(rngs)
-        self.norm = _norm(config, rngs)
-        linear = functools.partial(Linear, use_bias=False, kernel_init=_normal(STD), rngs=rngs)
+        self.norm = new_norm(config, rngs)
+        linear = functools.partial(Linear, use_bias=False, kernel_init=normal(STD), rngs=rngs)
         if config.tied:
             self.head: Callable[..., jax.Array] = Product(
                 "ti,oi->to", weight=("embed.embedding", 1)
@@ -291,12 +291,14 @@ class Transformer(Decoder):
 
 
 @functools.lru_cache(maxsize=32)
-def decoder_evidence(config: DecoderConfig, shape: tuple[int, ...]) -> Evidence:
-    """For tokens of this shape. Blocks have the same layers, so only one is traced."""
+def decoder_evidence(
+    config: DecoderConfig, shape: tuple[int, ...], kind: type[Decoder] = Decoder
+) -> Evidence:
+    """For inputs of this shape. Blocks have the same layers, so only one is traced."""
     found = []
 
     def trace(tokens: jax.Array) -> None:
-        shallow = Decoder(dataclasses.replace(config, layers=1), nnx.Rngs(0))
+        shallow = kind(dataclasses.replace(config, layers=1), nnx.Rngs(0))
         found.append(program_of(operator.call, (shallow, tokens), {}).evidence)
 
     jax.eval_shape(trace, jax.ShapeDtypeStruct(shape, jnp.int32))

@@ -40,9 +40,12 @@ class Locality(NamedTuple):
 
     window: int | None = None  # a token sees this many, itself included
     rope: Rope | None = None  # in place of plain RoPE
+    causal: bool = True
 
     def positions(self, time: int, pairs: int) -> Positions:
         """For a whole sequence."""
+        if not self.causal:
+            return Positions(None)
         mask = np.tri(time, dtype=bool)
         if self.window is not None:
             mask &= ~np.tri(time, k=-self.window, dtype=bool)

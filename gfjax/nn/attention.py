@@ -26,7 +26,7 @@ Cache = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 class Positions(NamedTuple):
     """Where a call's tokens are, if they are not simply a whole sequence. It may be traced."""
 
-    mask: jax.Array | np.ndarray  # [queries, keys]: what each token sees
+    mask: jax.Array | np.ndarray | None  # [queries, keys]: what each token sees, unless all
     turns: jax.Array | np.ndarray | None = None  # RoPE's cosines and sines, [2, queries, pairs]
 
 

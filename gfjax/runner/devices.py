@@ -52,9 +52,9 @@ class Placement:
         x = np.asarray(x)  # every process has the same, and gives its own devices their parts
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
-    def windows(self, x: np.ndarray) -> Any:
-        """For [..., batch, time]."""
-        return self._put(x, x.ndim - 2)
+    def batch(self, arrays: T, axis: int = 0) -> T:
+        """Shares out the examples, which lie along this axis."""
+        return jax.tree.map(lambda x: self._put(x, axis), arrays)
 
     def everywhere(self, tree: T) -> T:
         return jax.tree.map(lambda x: self._put(x, None), tree) if self._mesh else tree

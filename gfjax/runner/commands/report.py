@@ -11,18 +11,20 @@ from gfjax.errors import GfjaxError, unknown
 from gfjax.files import PathLike
 from gfjax.policy import Policy
 from gfjax.runner.config.schema import export_kinds, positive
+from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment, load_config
 from gfjax.runner.model.learned import learned_at
 from gfjax.runner.progress import Progress
 from gfjax.runner.reports.tables import csv_text
-from gfjax.runner.reports.training import MetricRow, metric_rows, summarise
+from gfjax.runner.reports.training import metric_rows, summarise
 from gfjax.runner.store.folder import (
     NUMERICS_VERSION,
     numerics_of,
     read_remade,
     write_json,
 )
+from gfjax.runner.store.metrics import columns_of
 from gfjax.runner.store.provenance import is_unchanged
 from gfjax.runner.store.results import Probe, RunRecord, RunResults, as_dict, final_numbers
 from gfjax.runner.store.runs import Manifest, RunStore, probe_id
@@ -44,7 +46,7 @@ def report(
     """Rebuilds results.json, metrics.csv and report.html from the runs that a folder holds.
 
     Args:
-        folder: The `out` of an earlier `run`, finished or not. The corpus is not needed.
+        folder: The `out` of an earlier `run`, finished or not. The data is not needed.
         baseline: The arm to compare with. By default the first.
         resolve: Differences in the loss, for each of which to say how many seeds it takes.
         export: As for `run`.
@@ -81,7 +83,7 @@ def load_model(folder: PathLike, arm: str | None = None, *, seed: int | None = N
     """
     store = RunStore(folder)
     experiment, manifest, run, _ = finished_run(store, arm, seed)
-    architecture = experiment.architecture(manifest["data"]["vocab"])
+    architecture = experiment.architecture(outputs_of(manifest["data"]))
     weights = store.checkpoints(run).weights(architecture.shapes)
     return architecture.users_model(jax.device_put(weights))
 
@@ -107,11 +109,12 @@ def finished_run(
 def stored_experiment(store: RunStore) -> tuple[Experiment, Manifest]:
     """The folder's last experiment, and its manifest."""
     manifest = store.experiment()
-    experiment = load_config(manifest["config"])
-    architecture = experiment.architecture(manifest["data"]["vocab"])
+    experiment = load_config(manifest["config"], facts=manifest["data"])
+    architecture = experiment.architecture(outputs_of(manifest["data"]))
     if not is_unchanged(architecture, manifest["model"], manifest.get("traced")):
+        loss = f", or the loss {experiment.task.own.name}()," if experiment.task.own else ""
         raise GfjaxError(
-            f"{experiment.origin.description} has changed since {store.path} was trained; "
+            f"{experiment.origin.description}{loss} has changed since {store.path} was trained; "
             "restore it, or run the config again"
         )
     return experiment, manifest
@@ -137,7 +140,8 @@ def conclude(
     results = summarise(experiment, manifest, baseline, records, probes, resolve)
     rows = metric_rows(experiment, records)
     page = run_page(experiment, results, rows, _samples(store, results))
-    page.publish(store, export, display, **{"metrics.csv": csv_text([MetricRow._fields, *rows])})
+    metrics = csv_text([columns_of(experiment.task), *(row.values() for row in rows)])
+    page.publish(store, export, display, **{"metrics.csv": metrics})
     return results
 
 
@@ -145,10 +149,10 @@ def _probe_all(
     experiment: Experiment, manifest: Manifest, baseline: str, store: RunStore, display: Progress
 ) -> dict[str, list[Probe]]:
     """Each arm's probes of the baseline's final weights, for the seeds that have such weights."""
-    architecture = experiment.architecture(manifest["data"]["vocab"])
+    architecture = experiment.architecture(outputs_of(manifest["data"]))
     train = experiment.arms[baseline].train
     float32 = Arm.of(Policy(), architecture, train.model_copy(update={"loss_scale": None}))
-    windows = store.held_out()
+    examples = store.held_out()
     # A probe that the runs' own release stored keeps its figure.
     versions = (numerics_of(manifest), NUMERICS_VERSION)
     names = {name: [probe_id(arm, v) for v in versions] for name, arm in experiment.arms.items()}
@@ -157,7 +161,7 @@ def _probe_all(
         for done, run in enumerate(manifest["runs"][baseline]):
             if (outcome := store.outcome(run)) is None or outcome.status != "ok":
                 continue
-            evaluator = Evaluator(architecture, windows, train.batch, experiment.seeds[done])
+            evaluator = Evaluator(architecture, examples, train.batch, experiment.seeds[done])
             paths, formats = {}, {}
             for name, arm in experiment.arms.items():
                 ids, own_run = names[name], manifest["runs"][name][done]
@@ -178,8 +182,7 @@ def _probe_all(
                     arm = experiment.arms[name]
                     numbers = formats_from(architecture, arm, formats.get(name, {}))
                     probed = evaluator.probe(weights._replace(formats=numbers), arm)
-                    kl, db = probed.distance_from(reference, architecture.task)
-                    write_json(path, Probe(kl=kl, gradient_sqnr_db=db).model_dump())
+                    write_json(path, probed.against(reference, architecture.task).model_dump())
                 probes[name].append(Probe.model_validate(read_remade(path)))
     return probes
 

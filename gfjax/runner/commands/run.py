@@ -1,20 +1,24 @@
 """`run`: from a config to a folder of runs."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from gfjax.errors import GfjaxError
 from gfjax.files import PathLike
 from gfjax.runner.commands.report import RESOLVE, conclude
 from gfjax.runner.config.schema import export_kinds, positive, read_share
-from gfjax.runner.devices import heed_sigterm, on_first
+from gfjax.runner.data.dataset import outputs_of
+from gfjax.runner.devices import heed_sigterm, is_first, on_first
 from gfjax.runner.model.experiment import ConfigLike, load_config
 from gfjax.runner.progress import Progress
 from gfjax.runner.store.provenance import traced
 from gfjax.runner.store.results import RunResults, as_dict
 from gfjax.runner.store.reuse import choose_runs, reuse_notes
 from gfjax.runner.store.runs import Manifest, RunStore
+from gfjax.runner.training.log import Log, Sink
 from gfjax.runner.training.worker import Worker, jobs_of, prepare
 
 
@@ -27,6 +31,8 @@ def run(
     export: Sequence[str] = (),
     progress: bool = True,
     margin: float | None = None,
+    on_log: Callable[[dict[str, Any]], object] | None = None,
+    tensorboard: PathLike | None = None,
 ) -> dict[str, Any]:
     """Trains every arm with every seed, and writes results.json, metrics.csv and report.html.
 
@@ -34,14 +40,18 @@ def run(
     on one folder at once share its runs out.
 
     Args:
-        config: A YAML file, the name of a bundled config, or a dict.
+        config: A YAML file, the name of a bundled config, or a dict. In a dict, `task` and
+            `model.factory` may be the functions themselves.
         out: The folder to write to. By default `runs/` and the config's name.
         overrides: Changes such as `"train.steps=100"`.
         shard: `"I/N"` trains only every Nth run, beginning with run I, counted from 0.
         export: Any of `csv` and `tex` for the tables, and `svg` and `pdf` for the figures.
         progress: Whether to show progress on standard error.
         margin: The largest difference in the loss that does not matter. It takes the place of
-            the config's `margin`, which is 0.01 nats by default.
+            the config's `margin`, which is 0.01 by default.
+        on_log: It gets each row of metrics.csv as a dict, as training reaches it; those of stored
+            runs come at once. If it raises, the error waits until the results are written.
+        tensorboard: A folder in which to write the same rows as event files.
 
     Returns:
         What results.json holds.
@@ -57,6 +67,8 @@ def run(
     16
     """
     (index, count), kinds = read_share("shard", shard), export_kinds(export)
+    if on_log is not None and not callable(on_log):
+        raise GfjaxError(f"on_log is a function of one row, such as print; got {on_log!r}")
     heed_sigterm()
     experiment, display = load_config(config, overrides), Progress(progress)
     if margin is not None:
@@ -64,18 +76,18 @@ def run(
     store = on_first(RunStore, Path("runs", experiment.name) if out is None else out)
     for name, arm in experiment.arms.items():
         display.warn(name, arm.plan)
-    corpus, placement = prepare(experiment)
-    architecture = experiment.architecture(corpus.facts["vocab"])
-    ids = on_first(choose_runs, store, experiment, corpus.facts)
+    dataset, placement = prepare(experiment)
+    architecture = experiment.architecture(outputs_of(dataset.facts))
+    ids = on_first(choose_runs, store, experiment, dataset.facts)
     manifest: Manifest = {
         "name": experiment.name,
         "config": experiment.as_data(),
         "model": architecture.source_identity,
-        "data": corpus.facts,
+        "data": dataset.facts,
         "runs": ids,
         "sweeps": experiment.sweeps,
     }
-    if experiment.origin.is_factory:
+    if architecture.is_traced:
         manifest["traced"] = traced(architecture)
 
     def begin() -> None:
@@ -83,15 +95,20 @@ def run(
             for note in reuse_notes(store, experiment, manifest):
                 display.say(note)
             store.renew(display.say)
-            store.begin(manifest, corpus.held_out)
+            store.begin(manifest, dataset.held_out)
 
     def end() -> RunResults:
         with store.held(display.say):
-            store.begin(manifest, corpus.held_out)  # another config may have begun meanwhile
-            stored = load_config(manifest["config"], origin=experiment.origin)
+            store.begin(manifest, dataset.held_out)  # another config may have begun meanwhile
+            stored = load_config(manifest["config"], facts=dataset.facts, loaded=experiment)
             return conclude(store, stored, None, RESOLVE, kinds, display)
 
-    on_first(begin)
-    jobs = jobs_of(experiment, ids)[index::count]
-    Worker(experiment, corpus, placement, store, display).finish(jobs)
-    return as_dict(on_first(end))
+    sinks: dict[str, Sink] = {"on_log": on_log} if on_log is not None and is_first() else {}
+    with contextlib.ExitStack() as stack:
+        on_first(begin)
+        log, jobs = Log(experiment, ids, sinks, display.say), jobs_of(experiment, ids)[index::count]
+        Worker(experiment, dataset, placement, store, display, log).finish(jobs)
+    results = on_first(end)
+    if log.failure:
+        raise log.failure
+    return as_dict(results)

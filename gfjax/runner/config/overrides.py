@@ -8,7 +8,14 @@ from gfjax.files import as_path
 from gfjax.policy.syntax import names_file
 from gfjax.policy.yaml import parse_yaml
 
-_TEXT_KEYS = ("data.path", "data.url", "data.sha256", "model.pretrained", "model.factory")
+_TEXT_KEYS = (
+    "data.path",
+    "data.url",
+    "data.sha256",
+    "model.pretrained",
+    "model.factory",
+    "data.field",
+)
 
 
 def apply_override(config: dict[str, Any], override: str) -> None:

@@ -16,7 +16,7 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-MARGIN = 0.01  # the largest difference in the loss that does not matter, in nats
+MARGIN = 0.01  # the largest difference in the loss that does not matter
 EXPORTS = ("csv", "tex", "svg", "pdf")
 
 
@@ -39,6 +39,7 @@ class Data(Section):
     field: str | None = None  # the column that holds the text of a record; `text` by default
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     eval_tokens: Count = 16384
+    eval_examples: Count | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -58,6 +59,8 @@ class Model(Section):
     width: Count | None = None
     heads: Count | None = None
     context: Count = 32
+    patch: Count | None = None
+    outputs: Count | None = None
     pretrained: str | None = None
     factory: str | None = None
     options: dict[str, object] | None = None  # further arguments for a factory
@@ -80,7 +83,7 @@ class Model(Section):
                 if getattr(self, key) is not None:
                     raise GfjaxError(f"a pretrained model brings its own shape; leave `{key}` out")
         elif self.factory is not None:
-            if not re.fullmatch(r".+:\w+", self.factory):
+            if not is_function(self.factory):
                 raise GfjaxError(f"a factory is written module:function; got {self.factory!r}")
         elif self.width and self.heads:
             check_heads(self.width, self.heads)
@@ -91,6 +94,16 @@ class Model(Section):
                     f"parameters alone would take about {4 * count / 1e9:,.1f} GB of memory"
                 )
         return self
+
+
+# The keys that have a meaning for only one kind of data, by section.
+TEXT_KEYS = {"data": {"field", "eval_tokens"}, "model": {"context", "pretrained"}}
+ARRAY_KEYS = {"data": {"eval_examples"}, "model": {"patch", "outputs"}}
+
+
+def is_function(name: str) -> bool:
+    """`module:function`, or the name of one that was handed over from Python."""
+    return bool(re.fullmatch(r".+:\w+|<\w+ .*:.+>", name))
 
 
 _OPTIMIZERS: dict[str, dict[str, float]] = {

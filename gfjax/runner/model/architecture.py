@@ -15,19 +15,21 @@ from jax.extend.core import ClosedJaxpr
 
 from gfjax.errors import GfjaxError
 from gfjax.files import fingerprint
-from gfjax.models.decoder import decoder_evidence, plan_evidence
+from gfjax.models.decoder import Decoder, decoder_evidence, plan_evidence
 from gfjax.models.stacked import StackedDecoder
+from gfjax.models.vision import StackedVisionTransformer, VisionTransformer
 from gfjax.nn import PrecisionState
 from gfjax.nn.delayed import AmaxHistory, History
 from gfjax.nn.program import LayerProgram, program_of
 from gfjax.nn.set_policy import empty_histories, install, layers_of
 from gfjax.policy import Plan, Policy, Precision, Rounders
 from gfjax.policy.cost import Workload
-from gfjax.policy.evidence import TRAINING
+from gfjax.policy.evidence import TRAINING, Evidence
 from gfjax.policy.paths import dotted
+from gfjax.runner.data.dataset import Example, batched
 from gfjax.runner.model.sources import Source
 from gfjax.runner.model.stacking import Stacking
-from gfjax.runner.model.task import LANGUAGE
+from gfjax.runner.model.task import LANGUAGE, Task
 from gfjax.runner.model.tracing import calls_python, is_key, program_hash
 from gfjax.transform.jaxprs import widen
 from gfjax.transform.simulation import Program
@@ -53,12 +55,13 @@ class Architecture:
     through `simulate`. `shapes` and plans name each block, and `model` takes what is stacked.
     """
 
-    def __init__(self, source: Source, context: int, vocab: int, batches: tuple[int, ...]) -> None:
-        self.source, self._context, self.vocab, self.batches = source, context, vocab, batches
-        self.task = LANGUAGE
+    def __init__(
+        self, source: Source, task: Task, example: Example, batches: tuple[int, ...]
+    ) -> None:
+        self.source, self.task, self.example, self.batches = source, task, example, batches
         checkpoint = source.checkpoint
         self._abstract: Any = (
-            checkpoint.abstract if checkpoint else nnx.eval_shape(lambda: source.build(vocab, 0))
+            checkpoint.abstract if checkpoint else nnx.eval_shape(lambda: source.build(example, 0))
         )
         self._is_ours = not source.is_factory
         if not self._is_ours:
@@ -69,7 +72,8 @@ class Architecture:
         decoder_config = getattr(self._abstract, "decoder_config", None) if self._is_ours else None
         self.stacking = Stacking(decoder_config.layers if decoder_config else 0)
         if decoder_config:
-            stacked = nnx.eval_shape(lambda: StackedDecoder(decoder_config, nnx.Rngs(0)))
+            kind = StackedDecoder if task is LANGUAGE else StackedVisionTransformer
+            stacked = nnx.eval_shape(lambda: kind(decoder_config, nnx.Rngs(0)))
             self._compiled_split = nnx.split(stacked)
         self._program = functools.cache(self._trace)
         self.computation = functools.cache(self._computation)
@@ -78,15 +82,25 @@ class Architecture:
     @staticmethod
     @functools.lru_cache(32)
     def of(
-        source: Source, context: int, vocab: int, batches: tuple[int, ...] = ()
+        source: Source, task: Task, example: Example, batches: tuple[int, ...] = ()
     ) -> "Architecture":
-        return Architecture(source, context, vocab, batches)
+        return Architecture(source, task, example, batches)
 
     @functools.cached_property
     def _key(self) -> object:
-        if self._is_ours:
-            return self.source.identity, self._context, self.vocab
-        return tuple(map(self.computation, self.batches)) or self.source
+        if self.is_traced and not self.batches:
+            return self.source, self.task, self.example
+        task = None if self.task.own else self.task
+        return (
+            task,
+            self.example if self._is_ours else self.example.targets,
+            tuple(map(self.computation, self.batches)) or self.source.identity,
+        )
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether it has code of the user's, which counts by the hash of its jaxprs."""
+        return not self._is_ours or self.task.own is not None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Architecture) and self._key == other._key
@@ -95,10 +109,7 @@ class Architecture:
         return hash(self._key)
 
     def _importing(self) -> contextlib.AbstractContextManager[None]:
-        return self.source.project.importing() if self.source.project else contextlib.nullcontext()
-
-    def _tokens(self, batch: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((batch, self._context), jnp.int32)
+        return self.source.factory.importing() if self.source.factory else contextlib.nullcontext()
 
     def _abstractly(self, function: Callable[..., T], batch: int) -> T:
         """Of the model and a batch of inputs, with no values."""
@@ -108,7 +119,7 @@ class Architecture:
             found.append(function(self.model(weights, training=True), inputs))
 
         with self._importing():
-            jax.eval_shape(call, self.shapes, self._tokens(batch))
+            jax.eval_shape(call, self.shapes, batched(self.example.inputs, batch))
         return found[0]
 
     def _trace(self, batch: int) -> LayerProgram | Program:
@@ -117,10 +128,31 @@ class Architecture:
     def identity(self, batch: int) -> str:
         """For a run's id. A factory's comes from what it computes, and how it is initialised."""
         if self._is_ours:
-            return self.source.identity
+            return self.computation(batch) if self.is_traced else self.source.identity
         return fingerprint([self.computation(batch), self._initialisation[0]])
 
     def _computation(self, batch: int) -> str:
+        model = self.source.identity if self._is_ours else self._passes_hash(batch)
+        return fingerprint([model, self._loss_hash(batch)]) if self.task.own else model
+
+    def _loss_hash(self, batch: int) -> object:
+        def passes(outputs: jax.Array, targets: jax.Array) -> object:
+            losses, backward = jax.vjp(lambda x: self.task.losses(x, targets), outputs)
+            return self.task.losses(outputs, targets), backward(losses)
+
+        given = self._outputs(batch), batched(self.example.targets, batch)
+        jaxpr, own = jax.make_jaxpr(passes)(*given), self.task.own
+        return [program_hash(jaxpr), own and calls_python(jaxpr) and own.sources]
+
+    def _outputs(self, batch: int) -> Any:
+        if self._is_ours:
+            return jax.ShapeDtypeStruct((batch, self.example.outputs), jnp.float32)
+        outputs = self._abstractly(operator.call, batch)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype), outputs
+        )
+
+    def _passes_hash(self, batch: int) -> str:
         """The hash of a factory's passes. Sizes such as an expert's capacity follow the batch."""
 
         def forward(weights: Weights, inputs: jax.Array, training: bool) -> tuple[Any, Params]:
@@ -143,7 +175,7 @@ class Architecture:
             return LayerProgram(operator.call, model, inputs).run(plan.rounders(0.0))
 
         with self._importing():
-            jaxpr = jax.make_jaxpr(passes)(self.shapes, self._tokens(batch))
+            jaxpr = jax.make_jaxpr(passes)(self.shapes, batched(self.example.inputs, batch))
         names = [sorted(self.shapes.params), sorted(self.shapes.rest), *self.plan(Policy()).layers]
         return fingerprint([self._hash(jaxpr), names])
 
@@ -172,41 +204,52 @@ class Architecture:
     @functools.cached_property
     def source_identity(self) -> str:
         """It depends on no library's version, so that stored runs open after an upgrade."""
-        if self._is_ours:
+        if not self.is_traced:
             return self.source.identity
         params = sorted((path, x.shape) for path, x in self.shapes.params.items())
-        return hashlib.sha256(repr((self.source.identity, params)).encode()).hexdigest()
+        loss = [self.task.own.sources] if self.task.own else []
+        return hashlib.sha256(repr((self.source.identity, params, *loss)).encode()).hexdigest()
 
-    def check_shape(self) -> None:
-        """Of a factory's result. It needs the true vocabulary, which a model may insist on."""
-        if self._is_ours:
-            return
-        shapes = list(map(jnp.shape, jax.tree.leaves(self._abstractly(operator.call, 2))))
-        if shapes != [(2, self._context, self.vocab)]:
-            raise GfjaxError(
-                f"model.factory: the model must map tokens [batch, time] to logits "
-                f"[batch, time, vocab]; for {(2, self._context)} and a vocab of {self.vocab} "
-                f"it gave {shapes}"
-            )
+    def checked_outputs(self) -> int:
+        """How many it gives, once they suit the task. A model may insist on the true vocabulary."""
+        if not self.is_traced:
+            return self.example.outputs
+        outputs = self._outputs(2)
+        self.task.check_outputs(outputs, self.example)
+        return jax.tree.leaves(outputs)[0].shape[-1]
 
     def plan(self, policy: Policy) -> Plan:
         if not self._is_ours:
             return self._program(2).plan(policy, TRAINING)
-        layers = list(layers_of(self._abstract))
-        return Plan.of(
-            policy, layers, evidence=plan_evidence(self._abstract, self._context), purpose=TRAINING
-        )
+        if self.task is LANGUAGE:
+            evidence = plan_evidence(self._abstract, *self.example.inputs.shape)
+        else:
+            evidence = self._evidence(1)
+        return Plan.of(policy, list(layers_of(self._abstract)), evidence=evidence, purpose=TRAINING)
 
     def empty_histories(self, plan: Plan) -> dict[str, History]:
         return empty_histories(layers_of(self._abstract), plan) if self._on_layers else {}
 
     def workload(self, batch: int) -> Workload:
-        if self._is_ours:
-            return decoder_evidence(self._abstract.decoder_config, (batch, self._context)).workload
-        return self._program(batch).evidence.workload
+        return self._evidence(batch).workload
+
+    def _evidence(self, batch: int) -> Evidence:
+        if not self._is_ours:
+            return self._program(batch).evidence
+        kind = Decoder if self.task is LANGUAGE else VisionTransformer
+        shape = batch, *self.example.inputs.shape
+        return decoder_evidence(self._abstract.decoder_config, shape, kind)
+
+    @property
+    def sequence_length(self) -> int:
+        """The tokens or patches that attend to each other. For a factory's model, none is known."""
+        if not self._is_ours:
+            return 0
+        is_text = self.task is LANGUAGE
+        return self.example.inputs.shape[0] if is_text else self._abstract.decoder_config.context
 
     def _built(self, seed: int | jax.Array) -> Weights:
-        model = self.source.build(self.vocab, seed)
+        model = self.source.build(self.example, seed)
         install(layers_of(model), None, {})
         return self.weights_of(model)
 
@@ -246,7 +289,7 @@ class Architecture:
         return model
 
     def losses(
-        self, model: Any, rounders: Mapping[str, Rounders] | None, batch: jax.Array
+        self, model: Any, rounders: Mapping[str, Rounders] | None, batch: Any
     ) -> tuple[jax.Array, jax.Array]:
         """Each example's loss, and the outputs. Without rounders, the program has no rounding."""
         inputs, targets = self.task.examples(batch)

@@ -1,15 +1,16 @@
-"""Reads a config into an `Experiment`, checking all that can be checked without the data."""
+"""Reads a config into an `Experiment`, checking all that can be checked without a corpus."""
 
 import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from flax import nnx
 
-from gfjax.errors import GfjaxError, located, nearest
+from gfjax.errors import GfjaxError, located, nearest, unknown
 from gfjax.files import PathLike, as_path, bundled
 from gfjax.policy.export import policy_as_data
 from gfjax.policy.policy import Syntax
@@ -17,22 +18,30 @@ from gfjax.policy.syntax import check_keys
 from gfjax.policy.yaml import MAX_DEPTH, read_yaml
 from gfjax.runner.config.overrides import apply_override
 from gfjax.runner.config.schema import (
+    ARRAY_KEYS,
     MARGIN,
+    TEXT_KEYS,
     Data,
     Mesh,
     Model,
+    Section,
     Train,
     foreign_options,
+    is_function,
     positive,
     read_section,
 )
 from gfjax.runner.config.sweeps import Sweeps, expand
+from gfjax.runner.data.arrays import Arrays
+from gfjax.runner.data.dataset import ArrayFacts, Example, Facts
 from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.arm import Arm
+from gfjax.runner.model.functions import anchored_function, name_for
 from gfjax.runner.model.sources import Source, anchored, source_of
+from gfjax.runner.model.task import LANGUAGE, TASKS, Task, task_of
 
 ConfigLike = PathLike | Mapping[str, object]
-KEYS = ("data", "model", "train", "mesh", "seeds", "formats", "arms", "margin")
+KEYS = ("data", "model", "train", "mesh", "seeds", "formats", "arms", "margin", "task")
 MAX_SEEDS, MAX_RUNS = 10_000, 100_000
 
 
@@ -40,7 +49,10 @@ MAX_SEEDS, MAX_RUNS = 10_000, 100_000
 class Experiment:
     name: str
     source: str  # what error messages call the config
+    task: Task
     data: Data
+    arrays: Arrays | None  # unless the task is `language`, or the experiment a stored one
+    example: Example  # for a corpus, with a made-up vocabulary
     model: Model
     origin: Source
     mesh: Mesh
@@ -51,16 +63,20 @@ class Experiment:
     sweeps: Sweeps
     margin: float
 
-    def architecture(self, vocab: int, *other_batches: int) -> Architecture:
+    def architecture(self, outputs: int, *other_batches: int) -> Architecture:
         batches = {arm.train.batch for arm in self.arms.values()}.union(other_batches)
-        sizes = tuple(sorted(batches)) if self.origin.is_factory else ()
-        return Architecture.of(self.origin, self.model.context, vocab, sizes)
+        sizes = tuple(sorted(batches)) if self.origin.is_factory or self.task.own else ()
+        return Architecture.of(
+            self.origin, self.task, self.example._replace(outputs=outputs), sizes
+        )
 
     def as_data(self) -> dict[str, Any]:
         """The resolved config: every default and format spelt out. It reads back as a config."""
+        foreign = ARRAY_KEYS if self.task is LANGUAGE else TEXT_KEYS
         return {
-            "data": self.data.model_dump(exclude_none=True),
-            "model": self.model.model_dump(exclude_none=True),
+            **({} if self.task is LANGUAGE else {"task": self.task.name}),
+            "data": self.data.model_dump(exclude_none=True, exclude=foreign["data"]),
+            "model": self.model.model_dump(exclude_none=True, exclude=foreign["model"]),
             **({"mesh": self.mesh.model_dump()} if self.mesh.data > 1 else {}),
             "seeds": list(self.seeds),
             **({"margin": self.margin} if self.margin != MARGIN else {}),
@@ -79,11 +95,15 @@ def load_config(
     overrides: Sequence[str] = (),
     *,
     needs_arms: bool = True,
-    origin: Source | None = None,
+    facts: Facts | None = None,
+    loaded: Experiment | None = None,
 ) -> Experiment:
-    """Reads a file, a bundled config by name, or a dict. `origin` is its model, if loaded."""
+    """Reads a file, a bundled config by name, or a dict.
+
+    Stored `facts` take the place of its arrays, and a `loaded` one lends it its model and task.
+    """
     if isinstance(config, Mapping):
-        name, source, folder, raw = "experiment", "config", Path(), _plain(config)
+        name, source, folder, raw = "experiment", "config", Path(), _plain(_with_names(config))
     else:
         path = _find(Path(config))
         name, source, folder, raw = path.stem, str(config), path.parent, read_yaml(path)
@@ -99,6 +119,8 @@ def load_config(
             whole = (folder / as_path(data.path)).absolute()
             data = data.model_copy(update={"path": str(whole)})
         model = anchored(read_section(Model, raw.get("model"), "model"), folder)
+        task_name = _task_name(raw.get("task", LANGUAGE.name), folder)
+        _check_kind(task_name, data=data, model=model)
         train = read_section(Train, raw.get("train"), "train")
         mesh = raw.get("mesh")
         mesh = read_section(Mesh, {"data": mesh} if type(mesh) is int else mesh, "mesh")
@@ -113,15 +135,67 @@ def load_config(
                 f"{len(given):,} arms with {len(seeds):,} seeds are more than the limit of "
                 f"{MAX_RUNS:,} runs; split the experiment up"
             )
-        origin = origin or source_of(model)
-        # No layer's name depends on the vocabulary, so any size serves until the data is read.
-        vocab = origin.checkpoint.decoder_config.vocab if origin.checkpoint else 64
-        arms = _arms(given, syntax, Architecture.of(origin, model.context, vocab), train)
+        # The loss is loaded first, since a factory keeps track of what is imported after it.
+        task = loaded.task if loaded else task_of(task_name)
+        origin = loaded.origin if loaded else source_of(model, on_text=task is LANGUAGE)
+        with located("data"):
+            arrays = None if task is LANGUAGE or facts else Arrays(data, task.name, model.outputs)
+        if task is LANGUAGE:
+            # No layer's name depends on the vocabulary, so any size serves until the data is read.
+            vocab = origin.checkpoint.decoder_config.vocab if origin.checkpoint else 64
+            example = Example.of_text(model.context, vocab)
+        else:
+            example = Example.of_arrays(arrays.facts if arrays else cast(ArrayFacts, facts))
+        arms = _arms(given, syntax, Architecture.of(origin, task, example), train)
         for arm in arms.values():
             _check_mesh(mesh, arm.train)
         return Experiment(
-            name, source, data, model, origin, mesh, syntax, seeds, train, arms, sweeps, margin
+            *(name, source, task, data, arrays, example, model, origin),
+            *(mesh, syntax, seeds, train, arms, sweeps, margin),
         )
+
+
+def _with_names(config: Mapping[str, Any]) -> dict[str, object]:
+    """In place of the functions that Python hands over."""
+    named, model, data = dict(config), config.get("model"), config.get("data")
+    if isinstance(data, Mapping) and any(getattr(x, "ndim", 0) for x in data.values()):
+        raise GfjaxError(
+            "config: data: save the arrays with numpy.savez(path, x=inputs, y=targets), and give "
+            "that path, so that the runs can be repeated"
+        )
+    if callable(task := config.get("task")):
+        named["task"] = name_for("task", task)
+    factory = model.get("factory") if isinstance(model, Mapping) else None
+    if isinstance(model, nnx.Module) or isinstance(factory, nnx.Module):
+        raise GfjaxError(
+            "config: model: each seed needs a model of its own, so give a function that builds "
+            "one, as in {'factory': lambda rngs: Model(rngs=rngs)}"
+        )
+    if callable(factory):
+        named["model"] = {**config["model"], "factory": name_for("factory", factory)}
+    return named
+
+
+def _task_name(given: object, folder: Path) -> str:
+    if isinstance(given, str) and is_function(given):
+        return anchored_function(given, folder)
+    if not isinstance(given, str) or given not in TASKS:
+        hint = f"Choose from: {', '.join(TASKS)}; or name a loss of your own, as file.py:function."
+        raise unknown("task", given, TASKS, hint)
+    return given
+
+
+def _check_kind(task: str, **sections: Section) -> None:
+    """Refuses the keys that are for text in a task on arrays, and the reverse."""
+    is_text = task == LANGUAGE.name
+    for name, section in sections.items():
+        for key in sorted((ARRAY_KEYS if is_text else TEXT_KEYS)[name] & section.model_fields_set):
+            if getattr(section, key) is not None:
+                fix = ", or set `task` to classify or regress" * is_text
+                raise GfjaxError(
+                    f"{name}.{key} is for {'arrays' if is_text else 'text'}, and has no meaning "
+                    f"for the task {task}; leave it out{fix}"
+                )
 
 
 def _check_mesh(mesh: Mesh, train: Train) -> None:

@@ -3,20 +3,20 @@
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 
 import jax
 from flax import nnx
 
-from gfjax.errors import GfjaxError, located, nearest
-from gfjax.files import as_path, sha256_of
+from gfjax.errors import GfjaxError, located
+from gfjax.files import as_path
 from gfjax.models import Transformer
 from gfjax.models.pretrained import Checkpoint
-from gfjax.runner.config.schema import Model
-from gfjax.runner.model.imports import Project
+from gfjax.models.vision import VisionConfig, VisionTransformer
+from gfjax.runner.config.schema import TEXT_KEYS, Model
+from gfjax.runner.data.dataset import Example
+from gfjax.runner.model.functions import UserFunction, anchored_function, load_function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,27 +24,27 @@ class Source:
     """Each command makes its own, unless no file has any bearing on the model."""
 
     identity: str  # for a factory it covers only some source files, and is no part of a run's id
-    build: Callable[[int, int | jax.Array], nnx.Module]  # of the vocab, and a seed or its key
+    build: Callable[[Example, int | jax.Array], nnx.Module]  # with a seed, or its key
     description: str
     checkpoint: Checkpoint | None = None
-    project: Project | None = None
+    factory: UserFunction | None = None
 
     @property
     def is_factory(self) -> bool:
-        return self.project is not None
+        return self.factory is not None
 
     def module_hashes(self) -> dict[str, str]:
-        return self.project.hashes() if self.project else {}
+        return self.factory.project.hashes() if self.factory and self.factory.project else {}
 
 
-def source_of(model: Model) -> Source:
+def source_of(model: Model, *, on_text: bool = True) -> Source:
     if model.pretrained is not None:
         with located("model.pretrained"):
             return _pretrained(model, Checkpoint(model.pretrained))
     if model.factory is not None:
         with located("model.factory"):
-            return _factory(model, *model.factory.rsplit(":", 1))
-    return _transformer(model)
+            return _factory(model, load_function(model.factory), on_text)
+    return _transformer(model) if on_text else _vision_transformer(model)
 
 
 @functools.cache
@@ -52,9 +52,24 @@ def _transformer(model: Model) -> Source:
     sizes = model.model_dump(exclude_none=True)
     return Source(
         repr(sizes),
-        lambda vocab, seed: Transformer(vocab=vocab, **sizes, rngs=nnx.Rngs(seed)),
+        lambda example, seed: Transformer(vocab=example.outputs, **sizes, rngs=nnx.Rngs(seed)),
         f"a transformer of {model.layers} blocks, width {model.width}, {model.heads} heads",
     )
+
+
+@functools.cache
+def _vision_transformer(model: Model) -> Source:
+    sizes = model.model_dump(exclude_none=True, exclude={"context", "outputs"})
+
+    def build(example: Example, seed: int | jax.Array) -> nnx.Module:
+        with located("model"):
+            config = VisionConfig.of(
+                example.inputs.shape, example.outputs, example.moments, **sizes
+            )
+        return VisionTransformer(config, nnx.Rngs(seed))
+
+    shape = f"{model.layers} blocks, width {model.width}, {model.heads} heads"
+    return Source(f"vision {sizes!r}", build, f"a vision transformer of {shape}")
 
 
 def anchored(model: Model, folder: Path) -> Model:
@@ -63,12 +78,7 @@ def anchored(model: Model, folder: Path) -> Model:
         return model.model_copy(update={"pretrained": str(local.absolute())})
     if model.factory is None:
         return model
-    module, function = model.factory.rsplit(":", 1)
-    file = as_path(module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
-    found = next((base / file for base in (folder, Path()) if (base / file).is_file()), None)
-    return (
-        model.model_copy(update={"factory": f"{found.absolute()}:{function}"}) if found else model
-    )
+    return model.model_copy(update={"factory": anchored_function(model.factory, folder)})
 
 
 def _pretrained(model: Model, checkpoint: Checkpoint) -> Source:
@@ -78,7 +88,7 @@ def _pretrained(model: Model, checkpoint: Checkpoint) -> Source:
         )
     identity = checkpoint.sha256
 
-    def build(vocab: int, seed: int | jax.Array) -> nnx.Module:
+    def build(example: Example, seed: int | jax.Array) -> nnx.Module:
         built = checkpoint.model()
         if Checkpoint(checkpoint.name).sha256 != identity:
             raise GfjaxError(f"{checkpoint.name} changed while the command ran; repeat the command")
@@ -87,48 +97,43 @@ def _pretrained(model: Model, checkpoint: Checkpoint) -> Source:
     return Source(identity, build, checkpoint.name, checkpoint)
 
 
-def _factory(model: Model, module_name: str, name: str) -> Source:
-    project = Project(Path(module_name).parent if module_name.endswith(".py") else None)
-    try:
-        module = project.load(module_name)
-    except (ImportError, SyntaxError, TypeError) as error:
-        raise GfjaxError(
-            f"cannot import {module_name!r} ({error}); put it beside the config, or install it"
-        ) from error
-    function = getattr(module, name, None)
-    if not callable(function):
-        raise GfjaxError(
-            f"{module_name} has no function {name!r}; did you mean {nearest(name, dir(module))}?"
-        )
-    sizes = model.model_dump(exclude_none=True, exclude={"factory", "options"})
-    given, signature = sizes | (model.options or {}), inspect.signature(_constructor(function))
+def _factory(model: Model, factory: UserFunction, on_text: bool) -> Source:
+    without = {"factory", "options", "outputs", *(() if on_text else TEXT_KEYS["model"])}
+    given = model.model_dump(exclude_none=True, exclude=without) | (model.options or {})
+    name, signature = factory.name, inspect.signature(_constructor(factory.call))
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    offers = ("vocab", "context", "rngs") if on_text else ("shape", "outputs", "rngs")
+    if not on_text and (taken := sorted((model.options or {}).keys() & {"shape", "outputs"})):
+        raise GfjaxError(
+            f"`{taken[0]}` comes from the data, so leave it out of model.options. "
+            "model.outputs sets the number of outputs"
+        )
 
-    def arguments(vocab: int, rngs: nnx.Rngs | None) -> dict[str, object]:
-        offered = given | {"vocab": vocab, "rngs": rngs}
-        optional = () if takes_any else {"vocab", "context", "rngs"} - signature.parameters.keys()
+    def arguments(example: Example, rngs: nnx.Rngs | None) -> dict[str, object]:
+        sizes = {"shape": example.inputs.shape, "outputs": example.outputs}
+        offered = given | ({"vocab": example.outputs} if on_text else sizes) | {"rngs": rngs}
+        optional = () if takes_any else set(offers) - signature.parameters.keys()
         return {key: value for key, value in offered.items() if key not in optional}
 
     try:
-        signature.bind(**arguments(1, None))
+        signature.bind(**arguments(Example.of_text(1, 1), None))
     except TypeError as error:
         raise GfjaxError(
-            f"{name}: {error}. A factory may take vocab, context and rngs, and gets any other "
-            "argument from model.options"
+            f"{name}: {error}. A factory may take {offers[0]}, {offers[1]} and rngs, and gets any "
+            "other argument from model.options"
         ) from None
 
-    def build(vocab: int, seed: int | jax.Array) -> nnx.Module:
-        with project.importing():
-            built = function(**arguments(vocab, nnx.Rngs(seed)))
+    def build(example: Example, seed: int | jax.Array) -> nnx.Module:
+        with factory.importing():
+            built = factory.call(**arguments(example, nnx.Rngs(seed)))
         if not isinstance(built, nnx.Module):
             raise GfjaxError(
                 f"model.factory: {name} must return an NNX module, not {type(built).__name__}"
             )
         return built
 
-    hashes = sorted(map(sha256_of, _own_files(module)))
-    identity = repr((hashes, name, sorted(given.items())))
-    return Source(identity, build, f"the model from {name}()", project=project)
+    identity = repr((factory.sources, name, sorted(given.items())))
+    return Source(identity, build, f"the model from {name}()", factory=factory)
 
 
 def _constructor(function: Callable[..., object]) -> Callable[..., object]:
@@ -138,27 +143,3 @@ def _constructor(function: Callable[..., object]) -> Callable[..., object]:
     if isinstance(function, type):
         return functools.partial(inspect.getattr_static(function, "__init__"), None)
     return function
-
-
-def _own_files(module: ModuleType) -> set[Path]:
-    """A module's file, and those in or below its folder that it draws on, but for libraries.
-
-    Stored folders hold the hash of just these files, so the rule must stay as it is.
-    """
-    if (file := getattr(module, "__file__", None)) is None:
-        return set()
-    found, waiting = {Path(file)}, [module]
-    folder, libraries = Path(file).parent, {"site-packages", "dist-packages", "gfjax"}
-    while waiting:
-        for value in list(vars(waiting.pop()).values()):
-            source = inspect.getmodule(value)
-            path = Path(getattr(source, "__file__", None) or "")
-            if not source or path in found or not path.is_relative_to(folder) or not path.is_file():
-                continue
-            is_python = (
-                str(getattr(source, "__name__", "")).partition(".")[0] in sys.stdlib_module_names
-            )
-            if not is_python and not libraries & set(path.relative_to(folder).parts):
-                found.add(path)
-                waiting.append(source)
-    return found

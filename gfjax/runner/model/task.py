@@ -1,7 +1,9 @@
 """`Task`: what a model is trained to do. The step, validation, probes and telemetry all ask it."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +11,54 @@ import numpy as np
 from jax import lax
 
 from gfjax.analysis.probes import kl_divergence
+from gfjax.errors import GfjaxError, located
+from gfjax.runner.data.dataset import Example, batched
+from gfjax.runner.model.functions import UserFunction, load_function
+
+_UNLIKELY = 211  # a batch size that no other axis is likely to share
 
 
-class Task(NamedTuple):
-    """It is part of a compiled program's key, so its functions are defined once."""
-
-    examples: Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # a batch's inputs and targets
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    name: str  # as in the config
     losses: Callable[[jax.Array, jax.Array], jax.Array]  # of outputs and targets, one by one
-    distances: Callable[[np.ndarray, np.ndarray], np.ndarray]  # of outputs from float32's
+    has_logits: bool = False
+    own: UserFunction | None = None
+
+    def examples(self, batch: Any) -> tuple[jax.Array, jax.Array]:
+        """A batch's inputs and targets."""
+        return (batch[:, :-1], batch[:, 1:]) if self is LANGUAGE else batch
+
+    def distances(self, reference: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """From float32's outputs: a KL, or else the squared differences."""
+        if self.has_logits:
+            return kl_divergence(reference, outputs)
+        with np.errstate(all="ignore"):
+            return np.square(outputs.astype(np.float64) - reference.astype(np.float64))
+
+    def check_outputs(self, outputs: Any, example: Example) -> None:
+        """What a model gives for a batch of two. Broadcasting would hide most mistakes."""
+        shapes = list(map(jnp.shape, jax.tree.leaves(outputs)))
+        shape = shapes[0] if hasattr(outputs, "shape") else ()
+        inputs, targets = (2, *example.inputs.shape), (2, *example.targets.shape)
+        if self is LANGUAGE:
+            fits = shapes == [(*inputs, example.outputs)]
+            wanted = "tokens [batch, time] to logits [batch, time, vocab]"
+        elif self is CLASSIFY:
+            fits, wanted = len(shape) == 2 and shape[0] == 2, "examples to logits [batch, classes]"
+        elif self is REGRESS:
+            fits = shape in (targets, (2, example.outputs)) or (shape, example.outputs) == ((2,), 1)
+            wanted = f"examples to the targets' shape, {targets}"
+        else:
+            fits, wanted = shape[:1] == (2,), "examples to one array [batch, ...]"
+        if not fits:
+            vocab = f" and a vocab of {example.outputs}" * (self is LANGUAGE)
+            raise GfjaxError(
+                f"model.factory: the model must map {wanted}; for {inputs}{vocab} it gave {shapes}"
+            )
+        if self.own:
+            with located("task"):
+                _check_loss(self.own, jax.ShapeDtypeStruct(shape[1:], outputs.dtype), example)
 
 
 def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
@@ -25,4 +67,64 @@ def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
     return jax.nn.logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1)
 
 
-LANGUAGE = Task(lambda windows: (windows[:, :-1], windows[:, 1:]), _cross_entropy, kl_divergence)
+def _class_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return _cross_entropy(logits.astype(jnp.float32), labels)
+
+
+def _squared_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    return _by_example(jnp.square(outputs.astype(jnp.float32).reshape(targets.shape) - targets))
+
+
+def _own_loss(own: UserFunction, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    with own.importing():
+        return _by_example(own.call(outputs, targets).astype(jnp.float32))
+
+
+def _by_example(losses: jax.Array) -> jax.Array:
+    return losses.reshape(len(losses), -1).mean(1)
+
+
+LANGUAGE = Task("language", _cross_entropy, has_logits=True)
+CLASSIFY = Task("classify", _class_loss, has_logits=True)
+REGRESS = Task("regress", _squared_error)
+TASKS = {task.name: task for task in (LANGUAGE, CLASSIFY, REGRESS)}
+
+
+def task_of(name: str) -> Task:
+    if name in TASKS:
+        return TASKS[name]
+    with located("task"):
+        own = load_function(name)
+    return Task(name, functools.partial(_own_loss, own), own=own)
+
+
+def _check_loss(own: UserFunction, outputs: jax.ShapeDtypeStruct, example: Example) -> None:
+    """`outputs` are one example's."""
+    given = batched(outputs, _UNLIKELY), batched(example.targets, _UNLIKELY)
+    shown = f"outputs {_described(given[0])} and targets {_described(given[1])}"
+    try:
+        with own.importing():
+            jaxpr, result = jax.make_jaxpr(lambda *pair: own.call(*pair), return_shape=True)(*given)
+    except (TypeError, ValueError, IndexError) as error:
+        cause = str(error).partition("\n")[0]
+        raise GfjaxError(
+            f"{own.name} cannot take {shown} ({cause}). Write it in jax.numpy, as a function of "
+            "those two; model.outputs sets the number of outputs"
+        ) from error
+    is_float = hasattr(result, "dtype") and jnp.issubdtype(result.dtype, jnp.floating)
+    if not is_float or result.shape[:1] != (_UNLIKELY,):
+        raise GfjaxError(
+            f"{own.name} must return each example's loss, as floats [batch], and not their mean; "
+            f"it gave {jax.tree.map(_described, result)}"
+        )
+    is_column = {outputs.shape, example.targets.shape} == {(), (1,)}
+    shapes = (getattr(x.aval, "shape", ()) for eqn in jaxpr.eqns for x in eqn.outvars)
+    if is_column and (_UNLIKELY, _UNLIKELY) in shapes:
+        raise GfjaxError(
+            f"{own.name} broadcasts {shown} to [batch, batch], and so compares each example with "
+            "all the others; give the two one shape, as with .ravel()"
+        )
+
+
+def _described(x: jax.ShapeDtypeStruct) -> str:
+    return f"{x.dtype}{list(x.shape)}".replace(str(_UNLIKELY), "batch")

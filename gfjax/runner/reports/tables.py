@@ -21,6 +21,7 @@ _LATEX = str.maketrans(
         "|": r"\textbar{}",
         "Δ": r"$\Delta$",
         "×": r"$\times$",
+        "±": r"$\pm$",
         "≈": r"$\approx$",
         "–": "--",
     }
@@ -64,6 +65,33 @@ class Table(NamedTuple):
         head = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", line(self.columns, every)]
         body = [line(row, self.left) for row in self.rows]
         return "\n".join([*head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+
+
+class Terms(NamedTuple):
+    """A task's units, and what its probes measure of the outputs."""
+
+    unit: str  # of the loss
+    is_nats: bool = False
+
+    @staticmethod
+    def of(task: str) -> "Terms":
+        if task in ("language", "classify"):
+            return Terms(f"nats per {'token' if task == 'language' else 'example'}", True)
+        if task == "regress":
+            return Terms("mean squared error")
+        name = re.findall(r"\w+", task.rpartition(":")[2])[-1]
+        return Terms(f"the units of {'your loss' if name == 'lambda' else f'{name}()'}")
+
+    def amount(self, figure: str) -> str:
+        return f"{figure} {'' if self.is_nats else 'in '}{self.unit}"
+
+    @property
+    def distance(self) -> str:
+        return "KL" if self.is_nats else "output MSE"
+
+    @property
+    def distance_title(self) -> str:
+        return f"{self.distance[0].upper()}{self.distance[1:]} from float32"
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:

@@ -1,19 +1,21 @@
 """From stored runs to their results, and those in sentences and tables."""
 
-import itertools
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 from gfjax.analysis import Paired, paired
 from gfjax.analysis.statistics import seeds_needed
 from gfjax.runner.config.sweeps import Point, label
+from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
+from gfjax.runner.model.task import CLASSIFY
 from gfjax.runner.reports.tables import (
     INCONCLUSIVE,
     MOST_NAMED,
     Table,
+    Terms,
     cell,
     inconclusive,
     listed,
@@ -21,6 +23,7 @@ from gfjax.runner.reports.tables import (
     span,
     where,
 )
+from gfjax.runner.store.metrics import Row, named, rows_after
 from gfjax.runner.store.results import (
     Delta,
     Environment,
@@ -38,15 +41,6 @@ _PLAIN_GAP = 0.1  # if every seed puts an arm so far behind, that is said whatev
 _MOMENTS = {"mu": "Adam's first moment", "nu": "Adam's second moment", "trace": "the momentum"}
 
 
-class MetricRow(NamedTuple):
-    arm: str
-    seed: int
-    step: int
-    train_loss: float  # the mean since the row before
-    val_loss: float | None
-    lr: float
-
-
 def summarise(
     experiment: Experiment,
     manifest: Manifest,
@@ -55,7 +49,7 @@ def summarise(
     probes: dict[str, list[Probe]],
     sizes: Sequence[float],
 ) -> RunResults:
-    architecture = experiment.architecture(manifest["data"]["vocab"])
+    architecture = experiment.architecture(outputs_of(manifest["data"]))
     arms, by_seed = {}, TrainedArm.model_fields.keys() & Outcome.model_fields.keys() - {"status"}
     for name, runs in records.items():
         own = experiment.arms[name]
@@ -63,7 +57,8 @@ def summarise(
         statuses = {run.status for run in runs if run}
         difference, gaps = _difference(records[baseline], runs)
         wanted = sizes if difference.verdict and gaps and name != baseline else ()
-        delta = Delta(mean=difference.mean, low=difference.low, high=difference.high)
+        delta = _delta(difference)
+        lists: dict[str, Any] = {key: [getattr(run, key, None) for run in runs] for key in by_seed}
         arms[name] = TrainedArm(
             status="diverged" if "diverged" in statuses else "ok" if all(runs) else "incomplete",
             delta=delta,
@@ -71,21 +66,26 @@ def summarise(
             equivalent=delta.is_within(experiment.margin),
             seeds_needed={f"{size:g}": seeds_needed(gaps, size) for size in wanted},
             kl=_mean([probe.kl for probe in probes[name]]),
+            output_mse=_mean([probe.output_mse for probe in probes[name]]),
             gradient_sqnr_db=_mean([probe.gradient_sqnr_db for probe in probes[name]]),
             bits=arm.bits(architecture),
             weight_bytes=arm.weight_bytes(architecture.shapes.params),
-            **{key: [getattr(run, key, None) for run in runs] for key in by_seed},
+            **lists,
             warnings=arm.plan.warnings(),
             runs=manifest["runs"][name],
         )
+        if experiment.task is CLASSIFY:
+            arms[name].accuracy = [run.accuracy if run else None for run in runs]
+            arms[name].accuracy_delta = _delta(_difference(records[baseline], runs, "accuracy")[0])
     finished = [run for runs in records.values() for run in runs if run]
     environments = [Environment(versions=run.versions, device=run.device) for run in finished]
     return RunResults(
         name=manifest["name"],
+        task=experiment.task.name,
         baseline=baseline,
         seeds=list(experiment.seeds),
         margin=experiment.margin,
-        finding=finding(baseline, arms, experiment.margin),
+        finding=finding(baseline, arms, experiment.margin, experiment.task.name),
         remarks=remarks(arms),
         arms=arms,
         sweeps=manifest["sweeps"],
@@ -95,11 +95,15 @@ def summarise(
     )
 
 
-def _difference(baseline: Runs, runs: Runs) -> tuple[Paired, list[float]]:
+def _delta(difference: Paired) -> Delta:
+    return Delta(mean=difference.mean, low=difference.low, high=difference.high)
+
+
+def _difference(baseline: Runs, runs: Runs, of: str = "val_loss") -> tuple[Paired, list[float]]:
     """Over the seeds that both sides have finished. Any divergence leaves no figure."""
     if any(run and run.status == "diverged" for run in runs):
         return Paired(None, None, None, "diverged"), []
-    losses = ([run.val_loss if run else None for run in side] for side in (baseline, runs))
+    losses = ([getattr(run, of, None) for run in side] for side in (baseline, runs))
     pairs = [(a, b) for a, b in zip(*losses, strict=True) if a is not None and b is not None]
     if not pairs or any(run and run.status == "diverged" for run in baseline):
         return Paired(None, None, None, None), []
@@ -111,22 +115,13 @@ def _mean(values: list[float | None]) -> float | None:
     return statistics.fmean(finite) if finite and finite == values else None
 
 
-def metric_rows(experiment: Experiment, records: dict[str, Runs]) -> list[MetricRow]:
-    rows = []
+def metric_rows(experiment: Experiment, records: dict[str, Runs]) -> list[Row]:
+    rows, task = [], experiment.task
     for name, runs in records.items():
-        train = experiment.arms[name].train
-        assert train.log_every is not None and train.eval_every is not None
         for seed, run in zip(experiment.seeds, runs, strict=True):
-            if run is None:
-                continue
-            # A run that is reused may have been validated more often than was asked.
-            asked = {*range(0, train.steps, train.eval_every), train.steps}
-            losses, val = run.train_losses, {s: x for s, x in run.val_losses if s in asked}
-            steps = sorted({*range(0, len(losses), train.log_every), len(losses), *val})
-            for last, step in itertools.pairwise(steps):
-                mean = statistics.fmean(losses[last:step])
-                rows.append(
-                    MetricRow(name, seed, step, mean, val.get(step), train.learning_rate(step - 1))
+            if run is not None:
+                rows += named(
+                    rows_after(0, run, experiment.arms[name].train, task), name, seed, task
                 )
     return rows
 
@@ -135,18 +130,19 @@ def _first_divergence(arm: TrainedArm) -> int:
     return min(step for step in arm.diverged_at if step)
 
 
-def finding(baseline: str, arms: Arms, margin: float) -> str:
+def finding(baseline: str, arms: Arms, margin: float, task: str = "language") -> str:
     """What the experiment found, in plain sentences."""
+    terms = Terms.of(task)
     others = {name: arm for name, arm in arms.items() if name != baseline}
     sentences = []
     for verdict in ("worse", "better"):
         gaps = {n: abs(a.delta.mean or 0) for n, a in others.items() if a.verdict == verdict}
         if len(gaps) > MOST_NAMED:
-            sizes = f"{min(gaps.values()):.2g} to {max(gaps.values()):.2g} nats per token"
+            sizes = terms.amount(f"{min(gaps.values()):.2g} to {max(gaps.values()):.2g}")
             sentences.append(f"{len(gaps)} arms are {verdict} than {baseline}, by {sizes}.")
             continue
         sentences += [
-            f"{name} is {verdict} than {baseline} by {gap:.2g} nats per token"
+            f"{name} is {verdict} than {baseline} by {terms.amount(f'{gap:.2g}')}"
             + (f", which is within the margin of {margin:g}." if arms[name].equivalent else ".")
             for name, gap in gaps.items()
         ]
@@ -162,7 +158,7 @@ def finding(baseline: str, arms: Arms, margin: float) -> str:
                 f"{name} diverged in {failed} of {total} runs, first at step "
                 f"{_first_divergence(arm)}{where(first)}{ending}."
             )
-    sentences += _undecided(baseline, arms, margin)
+    sentences += [*_undecided(baseline, arms, margin), *_accuracies(baseline, others)]
     if lone := [n for n, a in others.items() if a.verdict is None and a.delta.mean is not None]:
         sentences.append(
             f"One seed gives no interval, so there is no verdict on {listed(lone)} against "
@@ -187,6 +183,22 @@ def _undecided(baseline: str, arms: Arms, margin: float) -> Iterator[str]:
         if min(each := arms[name].gaps(arms[baseline])) > _PLAIN_GAP:
             gaps = f"{min(each):.2g} to {max(each):.2g}"
             yield f"With every seed, {name} ends {gaps} above {baseline}."
+
+
+def _accuracies(baseline: str, others: Arms) -> Iterator[str]:
+    """Of the arms whose interval for the accuracy leaves out zero."""
+    for sign, word in ((-1, "less"), (1, "more")):
+        points = {
+            name: 100 * abs(delta.low + delta.high) / 2
+            for name, arm in others.items()
+            if (delta := arm.accuracy_delta) and delta.low and delta.high
+            if min(sign * delta.low, sign * delta.high) > 0
+        }
+        if len(points) > MOST_NAMED:
+            yield f"{len(points)} arms are {word} accurate than {baseline}."
+            continue
+        for name, gap in points.items():
+            yield f"{name} is {gap:.1f} points {word} accurate than {baseline}."
 
 
 def remarks(arms: Arms) -> list[str]:
@@ -214,6 +226,10 @@ def results_table(results: RunResults) -> Table:
     # Enough places to show the narrowest interval, which may span a few millionths.
     finest = min(filter(None, (arm.delta.reach for arm in results.arms.values())), default=1)
     signed = f"+.{next((n for n in (4, 5) if finest >= 10 ** (1 - n)), 6)}f"
+    plain, terms = ".4f", Terms.of(results.task)
+    losses = [abs(loss) for loss in results.arms[results.baseline].val_loss if loss]
+    if not terms.is_nats and not all(0.1 <= loss < 1000 for loss in losses):
+        plain, signed = ".3e", "+.2e"  # a loss in the targets' unit may have any size
     rows, records = [], []
     for name, arm in results.arms.items():
         is_baseline = name == results.baseline
@@ -227,27 +243,46 @@ def results_table(results: RunResults) -> Table:
             verdict = f"incomplete: {lacking}" if verdict == "–" else f"{verdict}, {lacking}"
         loss = statistics.fmean(losses) if arm.status == "ok" else None
         point: Point = next((arms[name] for arms in results.sweeps.values() if name in arms), {})
+        accuracy_record, accuracy_cells = _accuracy_columns(arm, is_baseline)
         records.append(
             {"arm": name, "status": arm.status, "bits": arm.bits, "val_loss": loss}
             | {"delta": delta.mean, "low": delta.low, "high": delta.high, "verdict": verdict}
-            | {"kl": arm.kl, "gradient_sqnr_db": arm.gradient_sqnr_db}
+            | {"kl" if terms.is_nats else "output_mse": arm.distance}
+            | {"gradient_sqnr_db": arm.gradient_sqnr_db}
             | {f"for.{variable}": label(value) for variable, value in point.items()}
             | {"equivalent": None if is_baseline else arm.equivalent}
             | {"weight_bytes": arm.weight_bytes}
+            | accuracy_record
         )
         rows.append(
             {
                 "arm": name,
                 "bits": f"{arm.bits:.3g}",
-                "val loss": cell(loss, ".4f"),
+                "val loss": cell(loss, plain),
                 "Δ loss": cell(delta.mean, signed),
                 "95% interval": span(delta.low, delta.high, signed),
                 "verdict": verdict,
-                "KL": "0" if arm.kl == 0 else cell(arm.kl, ".1e"),
+                **accuracy_cells,
+                terms.distance: "0" if arm.distance == 0 else cell(arm.distance, ".1e"),
                 "grad dB": cell(arm.gradient_sqnr_db, ".1f"),
             }
         )
     return Table.of(rows, records, text=("arm", "verdict"))
+
+
+def _accuracy_columns(
+    arm: TrainedArm, is_baseline: bool
+) -> tuple[dict[str, float | None], dict[str, str]]:
+    """A classifier's, for the record and for the row. The row has the difference in points."""
+    if arm.accuracy is None or arm.accuracy_delta is None:
+        return {}, {}
+    mean, delta = _mean(arm.accuracy), Delta() if is_baseline else arm.accuracy_delta
+    points = "–" if delta.mean is None else f"{100 * delta.mean:+z.1f}"
+    if delta.mean is not None and delta.high is not None:
+        points += f" ± {100 * (delta.high - delta.mean):.1f}"
+    record = {"accuracy": mean, "accuracy_delta": delta.mean}
+    record |= {"accuracy_low": delta.low, "accuracy_high": delta.high}
+    return record, {"accuracy": cell(mean, ".1%"), "Δ accuracy": points}
 
 
 def seeds_table(results: RunResults) -> Table | None:

@@ -52,6 +52,7 @@ class SearchTarget(abc.ABC):
     passes: int  # of that size in a probe
     params: object = None  # where stored roles apply
     training = False
+    task = "language"  # a config's, whose unit the loss has
     syntax = Syntax()
     among: Sequence[Resolved] = ()
 

@@ -8,11 +8,14 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from gfjax.analysis.search import Effort
 from gfjax.errors import GfjaxError
 from gfjax.files import fingerprint
 from gfjax.policy import Policy
 from gfjax.policy.export import policy_as_data
+from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.devices import complete
 from gfjax.runner.model.architecture import Weights
 from gfjax.runner.model.arm import Arm
@@ -34,29 +37,33 @@ class Trained(SearchTarget):
     """The search trains with a seed of its own, and the config's seeds verify."""
 
     measure, training = "loss", True
-    probed = (
-        "On the baseline's final weights: the KL from float32, plus the gradient's squared "
-        "relative error"
-    )
     passes = 3 + _PROBED_BATCHES
 
     def __init__(self, experiment: Experiment, folder: Path, run: Callable[..., object]) -> None:
         """`run` is the command, which verifies."""
         self._experiment, self._folder, self._run = experiment, folder, run
-        self._corpus, self._placement = prepare(experiment)
+        self._dataset, self._placement = prepare(experiment)
         batch = experiment.train.batch
-        self._architecture = experiment.architecture(self._corpus.facts["vocab"], batch)
+        self._architecture = experiment.architecture(outputs_of(self._dataset.facts), batch)
         self._first = next(iter(experiment.arms))
         self._seed = next(seed for seed in itertools.count() if seed not in experiment.seeds)
         self.name, self.syntax = experiment.name, experiment.syntax
+        self.task = experiment.task.name
+        outputs = (
+            "KL from float32" if experiment.task.has_logits else "outputs' squared relative error"
+        )
+        self.probed = (
+            f"On the baseline's final weights: the {outputs}, plus the gradient's squared "
+            "relative error"
+        )
         self.params = self._architecture.shapes.params
         self.workload = self._architecture.workload(batch)
-        self.identity = setting_of(experiment, self._corpus.facts, batch) | {
+        self.identity = setting_of(experiment, self._dataset.facts, batch) | {
             "baseline": training_of(experiment.arms[self._first]),
             "train": training_of(self.resolve(Policy()))["train"],
             "seeds": experiment.seeds,
         }
-        if experiment.origin.is_factory:
+        if self._architecture.is_traced:
             own_batch = experiment.arms[self._first].train.batch
             self.identity["baseline's model"] = self._architecture.identity(own_batch)
         self.seen = f"training runs with seed {self._seed}"
@@ -78,7 +85,7 @@ class Trained(SearchTarget):
             arm = dataclasses.replace(arm, train=arm.train.model_copy(update={"vmap_seeds": None}))
             where = (self._seed, self._placement, Checkpoints(folder))
             training = TrainingRun(
-                self._architecture, self._corpus, arm, *where, lambda *_: None, None
+                self._architecture, self._dataset, arm, *where, lambda *_: None, None
             )
             initial = self._architecture.initial_weights(self._seed)
             runs, ended = {self._seed: training.train(initial)}, dict[int, Outcome]()
@@ -115,8 +122,8 @@ class Trained(SearchTarget):
     def _probing(self) -> tuple[Evaluator, Weights, Probed]:
         self._baseline_loss()
         batch = self._experiment.train.batch
-        windows = self._corpus.held_out[: _PROBED_BATCHES * batch]
-        evaluator = Evaluator(self._architecture, windows, batch, self._seed)
+        examples = self._dataset.held_out[: _PROBED_BATCHES * batch]
+        evaluator = Evaluator(self._architecture, examples, batch, self._seed)
         weights = Checkpoints(self._baseline_folder).weights(self._architecture.shapes)
         weights = self._architecture.stacked(weights)
         return evaluator, weights, evaluator.probe(weights, self.resolve(Policy()))
@@ -124,8 +131,10 @@ class Trained(SearchTarget):
     def probe(self, policy: Policy) -> float:
         evaluator, weights, reference = self._probing
         probed = evaluator.probe(weights, self.resolve(policy))
-        kl, sqnr_db = probed.distance_from(reference, self._architecture.task)
-        return kl + 10 ** min(-sqnr_db / 10, 300)
+        distance, sqnr_db = probed.distance_from(reference, self._architecture.task)
+        if not self._architecture.task.has_logits:  # so that the targets' unit plays no part
+            distance /= float(np.square(np.concatenate(reference.outputs), dtype=float).mean()) or 1
+        return distance + 10 ** min(-sqnr_db / 10, 300)
 
     def trial(self, policy: Policy) -> float:
         return -self._baseline_loss() + self._loss(self.resolve(policy))

@@ -1,4 +1,4 @@
-"""What a folder records of a factory's model, and whether the model is still that one."""
+"""What a folder records of a factory's model or the user's loss, and whether it is unchanged."""
 
 from typing import TypedDict
 

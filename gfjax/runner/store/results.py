@@ -11,11 +11,14 @@ from pydantic import BaseModel, BeforeValidator, Field
 from gfjax.files import SCHEMA, json_safe
 from gfjax.runner.config.schema import MARGIN
 from gfjax.runner.config.sweeps import Sweeps
-from gfjax.runner.data.corpus import CorpusFacts
+from gfjax.runner.data.dataset import Facts
 
 Finite = Annotated[float | None, BeforeValidator(json_safe)]  # None stands for Inf and NaN too
 Location = dict[str, str]  # a `layer` and a `role`
 Measure = Literal["kl", "loss"]
+# For fields that only some experiments have, and that stay out of the others' files.
+_OPTIONAL: Any = Field(default=None, exclude_if=lambda value: value is None)
+_TASK: Any = Field(default="language", exclude_if=lambda task: task == "language")
 
 
 class Interval(BaseModel):
@@ -79,7 +82,12 @@ class Outcome(BaseModel):
     stalled: Finite = None
     train_losses: list[float]
     val_losses: list[tuple[int, float]]  # each with its step
-    learned: Learned | None = Field(default=None, exclude_if=lambda learned: learned is None)
+    val_accuracies: list[tuple[int, float]] | None = _OPTIONAL
+    learned: Learned | None = _OPTIONAL
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.val_accuracies[-1][1] if self.val_accuracies and self.status == "ok" else None
 
 
 class RunRecord(Outcome, Environment):
@@ -88,6 +96,7 @@ class RunRecord(Outcome, Environment):
 
 class Probe(BaseModel):
     kl: Finite
+    output_mse: Finite = _OPTIONAL  # in place of the KL, where the outputs are no logits
     gradient_sqnr_db: Finite
 
 
@@ -101,8 +110,11 @@ class TrainedArm(BaseModel):
     verdict: str | None
     equivalent: bool = False
     weight_bytes: int | None = None
+    accuracy: list[Finite] | None = _OPTIONAL
+    accuracy_delta: Delta | None = _OPTIONAL
     seeds_needed: dict[str, int | None]
     kl: Finite
+    output_mse: Finite = _OPTIONAL
     gradient_sqnr_db: Finite
     bits: float
     diverged_in: list[Location | None]
@@ -114,6 +126,11 @@ class TrainedArm(BaseModel):
     runs: list[str]
     learned: list[Learned | None] = []
 
+    @property
+    def distance(self) -> float | None:
+        """The probe's figure for the outputs."""
+        return self.output_mse if self.kl is None else self.kl
+
     def gaps(self, baseline: "TrainedArm") -> list[float]:
         """Its loss minus the baseline's, for each seed that both have."""
         pairs = zip(baseline.val_loss, self.val_loss, strict=True)
@@ -122,6 +139,7 @@ class TrainedArm(BaseModel):
 
 class RunResults(BaseModel):
     name: str
+    task: str = _TASK
     baseline: str
     seeds: list[int]
     margin: float = MARGIN
@@ -129,7 +147,7 @@ class RunResults(BaseModel):
     remarks: list[str]
     arms: dict[str, TrainedArm]
     sweeps: Sweeps
-    data: CorpusFacts
+    data: Facts
     config: dict[str, object]
     environments: list[Environment]
 
@@ -224,6 +242,7 @@ class Sensitivity(BaseModel):
 
 class ScanResults(Environment):
     name: str
+    task: str = _TASK
     seen: str
     unseen: str | None
     finding: str

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gfjax.runner.config.schema import Train
-from gfjax.runner.data.corpus import CorpusFacts
+from gfjax.runner.config.schema import Train, is_function
+from gfjax.runner.data.dataset import Facts
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.store.folder import NUMERICS_VERSION, numerics_of, read_remade
 from gfjax.runner.store.runs import OUTSIDE_IDS, Manifest, RunStore, run_ids
@@ -13,7 +13,7 @@ from gfjax.runner.store.runs import OUTSIDE_IDS, Manifest, RunStore, run_ids
 _PLACES = ("path", "url", "sha256", "factory", "pretrained")  # what counts is what they hold
 
 
-def choose_runs(store: RunStore, experiment: Experiment, data: CorpusFacts) -> dict[str, list[str]]:
+def choose_runs(store: RunStore, experiment: Experiment, data: Facts) -> dict[str, list[str]]:
     """Their ids, by arm and seed. A stored run that was only validated more often serves."""
     ids = {name: run_ids(experiment, data, arm) for name, arm in experiment.arms.items()}
     stored, wanted = store.run_names(), {run for runs in ids.values() for run in runs}
@@ -81,7 +81,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], arm: str) -> Iterat
         yield "no finished run has a validation loss at each of the new steps"
     if old["data"]["sha256"] != new["data"]["sha256"]:
         yield "the data changed"
-    elif not any(key.startswith("model.") for key in keys):
+    elif not any(key.startswith(("model.", "task")) for key in keys):
         yield from _model_changes(old, new)
     if old["config"]["arms"][arm]["policy"] != new["config"]["arms"][arm]["policy"]:
         yield "the policy changed"
@@ -89,7 +89,10 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], arm: str) -> Iterat
 
 def _model_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     was, now = old.get("traced"), new.get("traced")
-    if now is None or "factory" not in old["config"]["model"]:
+    if is_function(new["config"].get("task", "")):
+        if was and now and was["model"] != now["model"] and _batches(old) == _batches(new):
+            yield "the loss or the model changed"
+    elif now is None or "factory" not in old["config"]["model"]:
         if old["model"] != new["model"]:
             yield "the model changed"
     elif was is None:
@@ -109,7 +112,8 @@ def _settings(config: Mapping[str, Any], arm: str) -> dict[str, object]:
     """Those that bear on a run's id, by their dotted keys."""
     sections = {name: config.get(name, {}) for name in ("data", "model", "mesh")}
     sections["train"] = config["arms"][arm]["train"]
-    return {
+    task = config.get("task", "language")
+    return {"task": "a loss of your own" if is_function(task) else task} | {
         f"{section}.{key}": value
         for section, values in sections.items()
         for key, value in values.items()

@@ -13,15 +13,20 @@ from gfjax.files import PathLike, fingerprint, read_array, replacing
 from gfjax.policy import Plan, Precision
 from gfjax.policy.export import roles_as_data
 from gfjax.runner.config.sweeps import Sweeps
-from gfjax.runner.data.corpus import CorpusFacts
+from gfjax.runner.data.dataset import Facts, outputs_of
 from gfjax.runner.model.arm import Arm, Resolved
 from gfjax.runner.model.experiment import Experiment
+from gfjax.runner.model.task import LANGUAGE
 from gfjax.runner.store.checkpoints import Checkpoints
 from gfjax.runner.store.folder import NUMERICS_VERSION, Folder, read_remade, write_json
 from gfjax.runner.store.provenance import Traced
 from gfjax.runner.store.results import RunRecord
 
 OUTSIDE_IDS = ("log_every", "checkpoint_every", "telemetry_every")  # of the training settings
+_HASHED_FACTS = (
+    *("sha256", "train_tokens", "eval_tokens"),
+    *("train_examples", "eval_examples", "outputs"),
+)
 
 
 class Manifest(TypedDict):
@@ -30,8 +35,8 @@ class Manifest(TypedDict):
     name: str
     config: dict[str, object]  # resolved
     model: str  # its `source_identity`
-    traced: NotRequired[Traced]  # for a factory
-    data: CorpusFacts
+    traced: NotRequired[Traced]  # for a factory, or a loss of the user's own
+    data: Facts
     runs: dict[str, list[str]]  # their ids, by arm and seed
     sweeps: Sweeps
 
@@ -52,7 +57,7 @@ class RunStore(Folder):
         return cast(Manifest, manifest)
 
     def begin(self, manifest: Manifest, held_out: np.ndarray) -> None:
-        """Records an experiment, with its held-out windows so that probes need no corpus."""
+        """Records an experiment, with its held-out examples so that probes need no data."""
         name = _digest(held_out)
         with replacing(self.path / "held-out" / f"{name}.npy") as scratch:
             np.save(scratch, held_out)
@@ -114,14 +119,17 @@ def _schedule(plan: Plan) -> dict[str, object]:
     return {"starts": plan.starts, "layers": layers}
 
 
-def setting_of(experiment: Experiment, data: CorpusFacts, batch: int) -> dict[str, object]:
+def setting_of(experiment: Experiment, data: Facts, batch: int) -> dict[str, object]:
     """What all runs of an experiment with this batch size have in common."""
-    model = experiment.architecture(data["vocab"]).identity(batch)
-    return {
+    model, task = experiment.architecture(outputs_of(data)).identity(batch), experiment.task
+    setting: dict[str, object] = {
         "numerics": NUMERICS_VERSION,
-        "data": {k: v for k, v in data.items() if k in ("sha256", "train_tokens", "eval_tokens")},
-        "model": [model, experiment.model.context],
-    } | ({"mesh": experiment.mesh.model_dump()} if experiment.mesh.data > 1 else {})
+        "data": {key: value for key, value in data.items() if key in _HASHED_FACTS},
+        "model": [model, experiment.model.context] if task is LANGUAGE else model,
+    }
+    if task is not LANGUAGE:
+        setting["task"] = "own" if task.own else task.name  # an own loss is in the model's hash
+    return setting | ({"mesh": experiment.mesh.model_dump()} if experiment.mesh.data > 1 else {})
 
 
 def schedule_of(resolved: Resolved) -> dict[str, object]:
@@ -138,7 +146,7 @@ def training_of(arm: Arm) -> dict[str, object]:
     return facts | ({"tensor_cores": carriers} if any(carriers) else {})
 
 
-def run_ids(experiment: Experiment, data: CorpusFacts, arm: Arm) -> list[str]:
+def run_ids(experiment: Experiment, data: Facts, arm: Arm) -> list[str]:
     """By seed."""
     facts = setting_of(experiment, data, arm.train.batch) | training_of(arm)
     return [fingerprint(facts | {"seed": seed}) for seed in experiment.seeds]

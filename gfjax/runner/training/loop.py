@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfjax.analysis.instrumentation import first_nonfinite
-from gfjax.runner.data.corpus import Corpus
+from gfjax.runner.data.dataset import Dataset, as_arrays
 from gfjax.runner.devices import Placement, Steps, on_host
 from gfjax.runner.model.architecture import Architecture, Params, Weights
 from gfjax.runner.model.arm import Arm, OptimizerSpec, Precisions
 from gfjax.runner.model.compiler import LOOP_COMPILER
 from gfjax.runner.store.checkpoints import Checkpoints
+from gfjax.runner.store.metrics import validation_columns
 from gfjax.runner.store.results import Location, Outcome
 from gfjax.runner.training.learning import Learning, formats_from
 from gfjax.runner.training.probes import (
@@ -30,10 +31,10 @@ from gfjax.runner.training.probes import (
     sample_step,
 )
 from gfjax.runner.training.step import (
-    MAX_STEPS_A_CALL,
     TrainState,
     initial_state,
     step_arguments,
+    steps_a_call,
     train_step,
     with_optimizer_facts,
 )
@@ -108,12 +109,12 @@ def _train_lanes(
 @dataclasses.dataclass
 class TrainingRun:
     architecture: Architecture
-    corpus: Corpus
+    dataset: Dataset
     arm: Arm
     seed: int
     placement: Placement
     checkpoints: Checkpoints
-    on_progress: Callable[[int, float], None]
+    on_progress: Callable[[int, Curves], None]
     on_sample: Callable[[int, Sample], None] | None  # without it, there is no telemetry at all
 
     def __post_init__(self) -> None:
@@ -142,21 +143,21 @@ class TrainingRun:
         return stored or first_nonfinite_in(self.architecture, self.arm, self._next(state, step))
 
     def _batch(self, step: int) -> np.ndarray:
-        return self.corpus.batch(self.seed, step, self.arm.train.batch)
+        return self.dataset.batch(self.seed, step, self.arm.train.batch)
 
     def _advance(
         self, state: TrainState, step: int, end: int
     ) -> Generator[Request, Answer, tuple[TrainState, np.ndarray]]:
         """Consumes the state after `step` steps, and gives that after `end`."""
         batches = list(map(self._batch, range(step, end)))
-        settings, windows, *rest = step_arguments(self.arm.train, batches, self.seed, step)
-        arguments = (settings, self.placement.windows(windows), *rest)
+        settings, padded, *rest = step_arguments(self.arm.train, batches, self.seed, step)
+        arguments = (settings, self.placement.batch(padded, axis=1), *rest)
         phase = bisect.bisect(self._ends, step)
         state, losses = yield Request(phase, state, self._precisions(step), arguments)
         return self.placement.state(state), np.asarray(on_host(losses))[: end - step]
 
     def _next(self, state: TrainState, step: int) -> NextStep:
-        batch = self.placement.windows(self._batch(step))
+        batch = self.placement.batch(as_arrays(self._batch(step)))
         return NextStep.of(self.arm, state, self._precisions(step), batch, self.seed, step)
 
     def _sample(self, state: TrainState, step: int) -> Sample:
@@ -184,7 +185,7 @@ class TrainingRun:
 
             def loss(formats: Params) -> float:
                 placed = self.placement.everywhere(formats)
-                return batch.loss(state.weights._replace(formats=placed), precisions)
+                return batch.scores(state.weights._replace(formats=placed), precisions)["val_loss"]
 
             formats = self._learning.decided(formats, loss)
         elif step in (0, *self._ends):
@@ -201,13 +202,14 @@ class TrainingRun:
             None, (train.eval_every, train.checkpoint_every, train.telemetry_every, recording)
         )
         phase_end = self._ends[bisect.bisect(self._ends, step)]
-        return min(step + MAX_STEPS_A_CALL, phase_end, *(step // n * n + n for n in periods))
+        most = steps_a_call(train.batch * self.dataset.held_out[:1].nbytes)
+        return min(step + most, phase_end, *(step // n * n + n for n in periods))
 
     def train(self, initial: Weights) -> Training:
         """Trains from the latest checkpoint, or from the start. `drive` runs it."""
         train, steps = self.arm.train, self.arm.train.steps
         assert train.eval_every is not None
-        held_out = self.corpus.held_out
+        held_out = self.dataset.held_out
         evaluator = Evaluator(self.architecture, held_out, train.batch, self.seed, self.placement)
         formats = formats_from(self.architecture, self.arm, {})
         initial = initial._replace(histories=self.arm.histories(), formats=formats)
@@ -215,7 +217,10 @@ class TrainingRun:
             self.arm.method, initial, self.arm.precisions(0.0).stores, train, self.seed
         )
         # Entry i of each curve belongs to step i + 1. NaN stands for "not measured".
-        curves = {"train_loss": np.full(steps, np.nan), "val_loss": np.full(steps, np.nan)}
+        curves = {
+            key: np.full(steps, np.nan)
+            for key in ("train_loss", *validation_columns(self.architecture.task))
+        }
         curves |= self._learning.empty_curves()
 
         def snapshot() -> dict[str, Any]:
@@ -247,15 +252,16 @@ class TrainingRun:
             if (step := end) == steps:
                 state = self._with_formats_ready(state, step, curves)
             if step % train.eval_every == 0 or step == steps:
-                loss = evaluator.loss(state.weights, self._precisions(step, training=False))
-                if step == steps and not math.isfinite(loss):
+                scores = evaluator.scores(state.weights, self._precisions(step, training=False))
+                if step == steps and not math.isfinite(scores["val_loss"]):
                     return _outcome(curves, state, step, self._culprit(state, step), self._learning)
-                curves["val_loss"][step - 1] = loss
+                for key, score in scores.items():
+                    curves[key][step - 1] = score
             if train.telemetry_every and (step % train.telemetry_every == 0 or step == steps):
                 self._sample(state, step)
             if step % train.checkpoint_every == 0 and step < steps:
                 self.checkpoints.save(step, snapshot())
-            self.on_progress(step, float(losses[-1]))
+            self.on_progress(step, curves)
         self.checkpoints.save_weights(self._unstacked(state.weights))
         return _outcome(curves, state, None, None, self._learning)
 
@@ -263,6 +269,10 @@ class TrainingRun:
 @jax.jit
 def _copy(state: TrainState) -> TrainState:
     return jax.tree.map(jax.numpy.copy, state)
+
+
+def _measured(curve: np.ndarray) -> list[tuple[int, float]]:
+    return [(int(i) + 1, float(curve[i])) for i in np.flatnonzero(np.isfinite(curve))]
 
 
 def _outcome(
@@ -275,7 +285,8 @@ def _outcome(
         diverged_in=where,
         val_loss=None if at else float(val[-1]),
         train_losses=train[np.isfinite(train)].tolist(),
-        val_losses=[(int(i) + 1, float(val[i])) for i in np.flatnonzero(np.isfinite(val))],
+        val_losses=_measured(val),
+        val_accuracies=_measured(curves["val_accuracy"]) if "val_accuracy" in curves else None,
         learned=learning.outcome(curves),
     )
     return with_optimizer_facts(outcome, state.optimizer)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -24,12 +25,13 @@ from gfjax.policy import Rounders
 from gfjax.policy.paths import parent
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.rounder import Rounder
+from gfjax.runner.data.dataset import as_arrays
 from gfjax.runner.devices import Placement, on_host
 from gfjax.runner.model.architecture import Architecture, Weights
 from gfjax.runner.model.arm import Arm, Precisions
 from gfjax.runner.model.compiler import RUNS_ONCE
-from gfjax.runner.model.task import Task
-from gfjax.runner.store.results import Location
+from gfjax.runner.model.task import CLASSIFY, Task
+from gfjax.runner.store.results import Location, Probe
 from gfjax.runner.training.formats import with_formats
 from gfjax.runner.training.step import (
     TrainState,
@@ -51,42 +53,56 @@ Sample = dict[str, dict[str, dict[str, Any]]]  # by layer and role
 class Probed:
     """What some weights give under one precision."""
 
-    logits: list[np.ndarray]
+    outputs: list[np.ndarray]
     gradient: np.ndarray
+
+    def against(self, reference: "Probed", task: Task) -> Probe:
+        distance, db = self.distance_from(reference, task)
+        kl, mse = (distance, None) if task.has_logits else (None, distance)
+        return Probe(kl=kl, output_mse=mse, gradient_sqnr_db=db)
 
     def distance_from(self, reference: "Probed", task: Task) -> tuple[float, float]:
         """That of the outputs, and the gradient's signal-to-noise ratio in dB."""
-        distances = np.concatenate(list(map(task.distances, reference.logits, self.logits)))
+        distances = np.concatenate(list(map(task.distances, reference.outputs, self.outputs)))
         return float(distances.mean()), sqnr_db(reference.gradient, self.gradient)
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
     architecture: Architecture
-    windows: np.ndarray
+    examples: np.ndarray
     batch: int
     seed: int
     placement: Placement = dataclasses.field(default_factory=Placement)
 
     def _batch(self, start: int) -> np.ndarray:
         """Always a whole batch, so that there is one program: the last one wraps round."""
-        return self.windows.take(range(start, start + self.batch), axis=0, mode="wrap")
+        return self.examples.take(range(start, start + self.batch), axis=0, mode="wrap")
 
-    def _outputs(
-        self, weights: Weights, precisions: Precisions, count: int, *, logits: bool
-    ) -> Iterator[np.ndarray]:
-        """The losses or the logits of the first `count` windows, batch by batch."""
+    def _passes(
+        self, weights: Weights, precisions: Precisions, count: int, *, outputs: bool
+    ) -> Iterator[list[np.ndarray]]:
+        """The losses of the first `count` examples and perhaps their outputs, batch by batch."""
         for start in range(0, count, self.batch):
-            windows = self.placement.windows(self._batch(start))
-            arguments = (precisions.rounders, windows, np.int32(self.seed), np.int32(start))
-            outputs = evaluate_batch(self.architecture, weights, *arguments)
-            yield on_host(outputs[logits])[: count - start]
+            batch = self.placement.batch(as_arrays(self._batch(start)))
+            arguments = (precisions.rounders, batch, np.int32(self.seed), np.int32(start))
+            found = evaluate_batch(self.architecture, weights, *arguments)
+            yield [x[: count - start] for x in on_host(found[: 1 + outputs])]
 
-    def loss(self, weights: Weights, precisions: Precisions) -> float:
-        """Nats per token."""
-        losses = list(self._outputs(weights, precisions, len(self.windows), logits=False))
+    def scores(self, weights: Weights, precisions: Precisions) -> dict[str, float]:
+        """The mean loss, and a classifier's accuracy, by their columns in metrics.csv."""
+        classifies, losses, guesses = self.architecture.task is CLASSIFY, [], []
+        for own, *logits in self._passes(
+            weights, precisions, len(self.examples), outputs=classifies
+        ):
+            losses.append(own)
+            guesses += [each.argmax(1) for each in logits]
         with np.errstate(invalid="ignore"):
-            return float(np.concatenate(losses).mean(dtype=np.float64))
+            scores = {"val_loss": float(np.concatenate(losses).mean(dtype=np.float64))}
+        if classifies:
+            right = float(np.mean(np.concatenate(guesses) == self.examples["y"]))
+            scores["val_accuracy"] = right if math.isfinite(scores["val_loss"]) else math.nan
+        return scores
 
     def probe(self, weights: Weights, arm: Arm) -> Probed:
         """Under the arm's last precision, once its delayed scales and loss scale have settled."""
@@ -107,9 +123,12 @@ class Evaluator:
             overflows = arm.train.loss_scale == "dynamic" and not np.isfinite(gradient).all()
             if not overflows and (not weights.histories or tries >= _SETTLING):
                 break
-        tokens = min(KL_TOKENS, KL_LOGITS // self.architecture.vocab)
-        count = min(len(self.windows), max(tokens // (self.windows.shape[1] - 1), 1))
-        return Probed(list(self._outputs(state.weights, precisions, count, logits=True)), gradient)
+        example = self.architecture.example
+        predictions = min(KL_TOKENS, KL_LOGITS // example.outputs)
+        each = example.targets.size if self.architecture.task.has_logits else 1
+        count = min(len(self.examples), max(predictions // each, 1))
+        passes = self._passes(state.weights, precisions, count, outputs=True)
+        return Probed([outputs for _, outputs in passes], gradient)
 
 
 def as_sample(vectors: Tallies) -> Sample:
@@ -134,14 +153,14 @@ class NextStep(NamedTuple):
 
     weights: Weights
     precisions: Precisions
-    batch: jax.Array
+    batch: Any
     scale: jax.Array | np.float32
     seed: np.int32
     step: np.int32
 
     @staticmethod
     def of(
-        arm: Arm, state: TrainState, precisions: Precisions, batch: jax.Array, seed: int, step: int
+        arm: Arm, state: TrainState, precisions: Precisions, batch: Any, seed: int, step: int
     ) -> "NextStep":
         scale = state.optimizer.scale if arm.method.scales_loss else np.float32(1)
         counts = np.int32(seed), np.int32(step)

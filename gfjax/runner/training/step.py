@@ -25,6 +25,7 @@ from gfjax.optim.stored import rounded_params, stored
 from gfjax.policy import Rounders
 from gfjax.rounding.rounder import needs_key, with_key
 from gfjax.runner.config.schema import Train
+from gfjax.runner.data.dataset import as_arrays
 from gfjax.runner.model.architecture import Architecture, Params, Weights
 from gfjax.runner.model.arm import OptimizerSpec, Precisions
 from gfjax.runner.model.compiler import COMPILER, LOOP_COMPILER
@@ -33,7 +34,7 @@ from gfjax.runner.store.results import Outcome
 from gfjax.runner.training.formats import FORMAT_LR, moved, with_formats
 
 T = TypeVar("T")
-MAX_STEPS_A_CALL = 25
+_MOST_STEPS, _MOST_BYTES = 25, 2**26  # in one call; the bytes are those of its batches
 _TRAINING, _EVALUATION, _INITIAL, _STORING = range(4)
 
 
@@ -137,7 +138,7 @@ def train_step(
     state: TrainState,
     precisions: Precisions,
     settings: Mapping[str, jax.Array],
-    batches: jax.Array,
+    batches: Any,
     rates: jax.Array,
     seed: jax.Array,
     first: jax.Array,
@@ -149,10 +150,11 @@ def train_step(
         i, state, losses = carry
         rounders, stores = for_step(precisions, seed, first + i)
         scale = state.optimizer.scale if method.scales_loss else 1
+        batch = jax.tree.map(lambda x: x[i], batches)
 
         def scaled_loss(trained: Any) -> tuple[jax.Array, jax.Array]:
             own = with_formats(rounders, trained["formats"].get_value())
-            loss = architecture.losses(trained["model"], own, batches[i])[0].mean()
+            loss = architecture.losses(trained["model"], own, batch)[0].mean()
             return loss * scale, loss
 
         model, formats = architecture.model(state.weights, training=True), state.weights.formats
@@ -185,15 +187,20 @@ def train_step(
     return lax.while_loop(goes_on, step, (jnp.int32(0), state, jnp.zeros_like(rates)))[1:]
 
 
+def steps_a_call(batch_bytes: int) -> int:
+    return min(max(_MOST_BYTES // batch_bytes, 1), _MOST_STEPS)
+
+
 def step_arguments(
     train: Train, batches: list[np.ndarray], seed: int, first: int
 ) -> tuple[Any, ...]:
     """`train_step`'s arguments after the precisions, for a step on each of these batches."""
-    padded = np.zeros((MAX_STEPS_A_CALL, *batches[0].shape), np.int32)
+    one = batches[0] if batches[0].dtype.names else batches[0].astype(np.int32)
+    padded = np.zeros((steps_a_call(one.nbytes), *one.shape), one.dtype)
     padded[: len(batches)] = batches
     rates = np.array([train.learning_rate(first + i) for i in range(len(padded))], np.float32)
     counts = np.int32(seed), np.int32(first), np.int32(len(batches))
-    return optimizer_settings(train), padded, rates, *counts
+    return optimizer_settings(train), as_arrays(padded), rates, *counts
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=COMPILER)
@@ -201,10 +208,10 @@ def evaluate_batch(
     architecture: Architecture,
     weights: Weights,
     rounders: Mapping[str, Rounders] | None,
-    windows: jax.Array,
+    batch: Any,
     seed: jax.Array,
     index: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each token's loss, and the logits."""
+    """Each token's or example's loss, and the outputs."""
     rounders = with_formats(_seeded(rounders, seed, _EVALUATION, index), weights.formats)
-    return architecture.losses(architecture.model(weights, training=False), rounders, windows)
+    return architecture.losses(architecture.model(weights, training=False), rounders, batch)

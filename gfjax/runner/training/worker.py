@@ -14,28 +14,35 @@ from gfjax.errors import located
 from gfjax.files import write_file
 from gfjax.policy.cost import multiply_adds
 from gfjax.policy.export import policy_as_data, policy_file
-from gfjax.runner.data.corpus import Corpus, load_corpus
+from gfjax.runner.data.corpus import load_corpus
+from gfjax.runner.data.dataset import Dataset, outputs_of
 from gfjax.runner.devices import Placement, Steps, complete, on_first, width_for
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.learned import final_policy
 from gfjax.runner.model.memory import check_memory
+from gfjax.runner.model.task import CLASSIFY
 from gfjax.runner.progress import Progress
 from gfjax.runner.store.folder import environment, locked
 from gfjax.runner.store.results import Outcome, final_numbers
 from gfjax.runner.store.runs import RunStore
-from gfjax.runner.training.loop import TrainingRun, drive, lane_of
+from gfjax.runner.training.log import Log
+from gfjax.runner.training.loop import Curves, TrainingRun, drive, lane_of
 
 
-def prepare(experiment: Experiment) -> tuple[Corpus, Placement]:
+def prepare(experiment: Experiment) -> tuple[Dataset, Placement]:
     """Reads the data, and checks what depends on it or on the machine."""
     with located(experiment.source):
         placement = Placement(experiment.mesh)
         with located("data"):
             context, checkpoint = experiment.model.context, experiment.origin.checkpoint
-            corpus = load_corpus(experiment.data, context, checkpoint)
-        experiment.architecture(corpus.facts["vocab"]).check_shape()
-        check_memory(experiment, corpus.facts["vocab"])
-    return corpus, placement
+            dataset: Dataset = experiment.arrays or load_corpus(
+                experiment.data, context, checkpoint
+            )
+        outputs = experiment.architecture(outputs_of(dataset.facts)).checked_outputs()
+        if experiment.arrays and experiment.task is CLASSIFY:
+            experiment.arrays.check_labels(outputs)
+        check_memory(experiment, outputs_of(dataset.facts))
+    return dataset, placement
 
 
 class Job(NamedTuple):
@@ -70,13 +77,14 @@ def jobs_of(experiment: Experiment, ids: dict[str, list[str]]) -> list[Job]:
 @dataclasses.dataclass
 class Worker:
     experiment: Experiment
-    corpus: Corpus
+    dataset: Dataset
     placement: Placement
     store: RunStore
     display: Progress
+    log: Log
 
     def __post_init__(self) -> None:
-        self._architecture = self.experiment.architecture(self.corpus.facts["vocab"])
+        self._architecture = self.experiment.architecture(outputs_of(self.dataset.facts))
         self._initial_weights = functools.lru_cache(1)(self._architecture.initial_weights)
         self._config, self._done, self._total = self.experiment.as_data(), 0, 0
 
@@ -86,6 +94,7 @@ class Worker:
         self._total = sum(len(job.runs) for job in missing)
         if stored := sum(len(job.runs) for job in jobs) - self._total:
             self.display.say(f"Reusing {stored} stored run(s); {self._total} to train.")
+        self._log_stored(jobs)
         waiting = functools.partial(self.display.say, "Waiting for a run of another command")
         with self.display.bar("all runs", self._total) as advance:
 
@@ -96,6 +105,12 @@ class Worker:
 
             complete((steps(job, None) for job in missing), self._width())
             complete(steps(job, waiting) for job in missing)
+        self._log_stored(jobs)  # those that another command has trained meanwhile
+
+    def _log_stored(self, jobs: list[Job]) -> None:
+        for run in filter(self.log.wants, (run for job in jobs for run in job.runs.values())):
+            if outcome := self.store.outcome(run):
+                self.log.end(run, outcome)
 
     def _width(self) -> int:
         if self.experiment.mesh.data > 1:
@@ -125,15 +140,20 @@ class Worker:
         label = f"{job.arm}, seed {', '.join(map(str, job.runs))}"
         with self.display.bar(label, arm.train.steps) as advance:
             advance(0, "compiling")
+
+            def on_progress(run: str, step: int, curves: Curves) -> None:
+                advance(step, f"loss {curves['train_loss'][step - 1]:#.4g}")
+                self.log.reach(run, step, curves)
+
             runs = {
                 seed: TrainingRun(
                     self._architecture,
-                    self.corpus,
+                    self.dataset,
                     arm,
                     seed,
                     self.placement,
                     self.store.checkpoints(run),
-                    lambda step, loss: advance(step, f"loss {loss:.3f}"),
+                    functools.partial(on_progress, run),
                     functools.partial(on_first, self.store.save_sample, run),
                 ).train(self._initial_weights(seed))
                 for seed, run in job.runs.items()
@@ -141,12 +161,13 @@ class Worker:
 
             def on_end(seed: int, outcome: Outcome) -> None:
                 on_first(self._record, job, seed, outcome, time.monotonic() - began)
+                self.log.end(job.runs[seed], outcome)
 
             yield from drive(self._architecture, arm, runs, on_end)
 
     def _record(self, job: Job, seed: int, outcome: Outcome, seconds: float) -> None:
         own = {"seeds": [seed], "arms": {job.arm: self._config["arms"][job.arm]}}
-        record = {"config": self._config | own, "data": self.corpus.facts, **environment()}
+        record = {"config": self._config | own, "data": self.dataset.facts, **environment()}
         if outcome.learned and outcome.status == "ok":
             policy = final_policy(
                 self.experiment.arms[job.arm].plan, final_numbers(outcome.learned)
@@ -156,10 +177,11 @@ class Worker:
         self.store.save_outcome(job.runs[seed], record | outcome.model_dump())
         self.store.checkpoints(job.runs[seed]).discard()
         ending = (
-            f"val loss {outcome.val_loss:.4f}"
+            f"val loss {outcome.val_loss:{'.4f' if self.experiment.task.has_logits else '#.5g'}}"
             if outcome.status == "ok"
             else f"diverged at step {outcome.diverged_at}"
         )
+        ending += "" if outcome.accuracy is None else f", accuracy {outcome.accuracy:.1%}"
         self._done += 1
         self.display.say(
             f"[{self._done}/{self._total}] {job.arm}, seed {seed}: {ending} ({seconds:.1f} s)"

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from gfjax.runner.config.sweeps import Point, label
 from gfjax.runner.reports.html.page import Drawing, short
 from gfjax.runner.reports.searches import degradation_text
-from gfjax.runner.reports.tables import INCONCLUSIVE, shown_verdict
+from gfjax.runner.reports.tables import INCONCLUSIVE, Terms, shown_verdict
 from gfjax.runner.store.results import RunResults, ScoredArm, Sensitivity, TrainedArm
 
 _MOST_COLUMNS = 6  # of two maps side by side
@@ -86,9 +86,10 @@ def _sweep(
     figure: Figure,
 ) -> None:
     panels = figure.subplots(*((2, 1) if len(columns) > _MOST_COLUMNS else (1, 2)))
-    titles = f"Loss minus {short(results.baseline)}'s", "KL from float32, on fixed weights"
+    terms = Terms.of(results.task)
+    titles = f"Loss minus {short(results.baseline)}'s", f"{terms.distance_title}, on fixed weights"
     *down, across = next(iter(points.values()))
-    kinds = (loss_cell, LOSSES), (kl_cell, None)
+    kinds = (loss_cell, LOSSES if terms.is_nats else None), (kl_cell, None)
     for axes, title, (read, span) in zip(panels, titles, kinds, strict=True):
         cells = {place: read(results.arms[name]) for name, place in places.items()}
         heat_map(axes, cells, rows, columns, span)
@@ -110,7 +111,8 @@ def loss_cell(arm: TrainedArm) -> Cell:
 
 
 def kl_cell(arm: TrainedArm | ScoredArm) -> Cell:
-    return Cell(arm.kl, "–" if arm.kl is None else f"{arm.kl:.1e}")
+    value = arm.distance if isinstance(arm, TrainedArm) else arm.kl
+    return Cell(value, "–" if value is None else f"{value:.1e}")
 
 
 def draw_sensitivity(sensitivity: Sensitivity) -> list[Drawing]:

@@ -6,17 +6,20 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import NullLocator, PercentFormatter
 
+from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.learned import final_policy
 from gfjax.runner.reports.html import ranges
 from gfjax.runner.reports.html.heat_maps import draw_sweeps
 from gfjax.runner.reports.html.learned import draw_learned
 from gfjax.runner.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, short
-from gfjax.runner.reports.tables import where
-from gfjax.runner.reports.training import MetricRow, results_table, seeds_table
+from gfjax.runner.reports.tables import Terms, where
+from gfjax.runner.reports.training import results_table, seeds_table
+from gfjax.runner.store.metrics import Row
 from gfjax.runner.store.results import RunResults, final_numbers
 
 _DASHES = ("-", "--", ":", "-.")
@@ -26,7 +29,7 @@ _PLAIN = "{x:g}"
 def run_page(
     experiment: Experiment,
     results: RunResults,
-    rows: list[MetricRow],
+    rows: list[Row],
     samples: dict[str, tuple[int, dict[str, Any]]],
 ) -> Page:
     shown = {}
@@ -41,7 +44,9 @@ def run_page(
         if found.status == "ok" and (
             numbers := final_numbers(found.learned[results.seeds.index(seed)])
         ):
-            plan = experiment.architecture(results.data["vocab"]).plan(final_policy(plan, numbers))
+            plan = experiment.architecture(outputs_of(results.data)).plan(
+                final_policy(plan, numbers)
+            )
         shown[name] = ranges.describe(
             name, sample["layers"], plan, time, caption, unfolded=unfolded
         )
@@ -56,13 +61,14 @@ def run_page(
             "summaries": {name: arm.summary() for name, arm in experiment.arms.items()},
             "experiment": experiment,
             "baseline": experiment.arms[results.baseline],
+            "terms": Terms.of(results.task),
             "ranges": shown,
             "config": json.dumps(results.config, indent=2, ensure_ascii=False),
         },
     )
 
 
-def _drawings(results: RunResults, rows: list[MetricRow]) -> list[Drawing]:
+def _drawings(results: RunResults, rows: list[Row]) -> list[Drawing]:
     tall = 1.0 + 0.32 * len(results.arms)
     legend = 0.25 * math.ceil(len(results.arms) / _legend_columns(results))
     return [
@@ -95,7 +101,7 @@ def _differences(figure: Figure, results: RunResults) -> None:
             axes.hlines(row, arm.delta.low, arm.delta.high, color=colour, linewidth=2)
         axes.plot(arm.delta.mean, row, "o", color=colour)
         reaches.append(arm.delta.reach)
-    label = f"validation loss minus {short(results.baseline)}'s, in nats per token"
+    label = f"validation loss minus {short(results.baseline)}'s, in {Terms.of(results.task).unit}"
     reaches = [reach for reach in reaches if reach]
     if reaches and max(reaches) > 30 * min(reaches):
         linear = 10.0 ** math.floor(math.log10(max(min(reaches), max(reaches) / 1e5)))
@@ -108,14 +114,15 @@ def _differences(figure: Figure, results: RunResults) -> None:
     arm_axis(axes, names)
 
 
-def _curves(figure: Figure, results: RunResults, rows: list[MetricRow]) -> None:
+def _curves(figure: Figure, results: RunResults, rows: list[Row]) -> None:
     panels = {"train_loss": "Training loss", "val_loss": "Validation loss"}
+    panels |= {"val_accuracy": "Validation accuracy"} if results.task == "classify" else {}
     lines: list[Any] = []
-    for axes, (column, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+    for axes, (column, title) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         curves: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for row in rows:
-            if (value := getattr(row, column)) is not None:
-                curves[row.arm][row.step].append(value)
+            if (value := row[column]) is not None:
+                curves[row["arm"]][row["step"]].append(value)
         lines = []
         for i, name in enumerate(results.arms):
             # Only where every seed has a point: a mean of the survivors would flatter the arm.
@@ -128,38 +135,51 @@ def _curves(figure: Figure, results: RunResults, rows: list[MetricRow]) -> None:
                 list(points.values()),
                 color=_colour(results, name),
                 linestyle=_DASHES[(i + i // len(COLOURS)) % len(_DASHES)],
-                marker="o" if column == "val_loss" else "",
+                marker="" if column == "train_loss" else "o",
                 markersize=3,
                 linewidth=1.4,
             )
-        # An arm that blows up would flatten all the others.
-        own = lines[list(results.arms).index(results.baseline)].get_ydata()
-        if len(own) and axes.get_ylim()[1] > 3 * own[0]:
-            lowest = min(min(line.get_ydata(), default=own[0]) for line in lines)
-            axes.set_ylim(0.9 * lowest, 2 * own[0])
-        axes.set(title=title, xlabel="step", ylabel="nats per token")
+        axes.set(title=title, xlabel="step")
+        if column == "val_accuracy":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            _scale_losses(axes, results)
     labels = [short(name) for name in results.arms]
     figure.legend(
         lines, labels, loc="outside lower center", ncols=_legend_columns(results), frameon=False
     )
 
 
+def _scale_losses(axes: Axes, results: RunResults) -> None:
+    curves: list[Any] = [line.get_ydata() for line in axes.lines]
+    own = curves[list(results.arms).index(results.baseline)]
+    lowest = min((min(curve) for curve in curves if len(curve)), default=0)
+    axes.set_ylabel(Terms.of(results.task).unit)
+    if len(own) and 0 < 30 * lowest < own[0]:
+        axes.set_yscale("log")
+    # An arm that blows up would flatten all the others.
+    if len(own) and lowest > 0 and max(max(curve, default=0) for curve in curves) > 3 * own[0]:
+        axes.set_ylim(0.9 * lowest, 2 * own[0])
+
+
 def _probes(figure: Figure, results: RunResults) -> None:
     left, right = figure.subplots(1, 2, sharey=True)
-    for axes, key, pattern in ((left, "kl", ".1e"), (right, "gradient_sqnr_db", ".1f")):
+    for axes, key, pattern in ((left, "distance", ".1e"), (right, "gradient_sqnr_db", ".1f")):
         for row, (name, arm) in enumerate(results.arms.items()):
-            if (value := getattr(arm, key)) is None or (key == "kl" and value == 0):
-                note(axes, row, "as float32" if arm.kl == 0 else "no finite value")
+            if (value := getattr(arm, key)) is None or (key == "distance" and value == 0):
+                note(axes, row, "as float32" if arm.distance == 0 else "no finite value")
                 continue
             axes.plot(value, row, "o", color=_colour(results, name))
             text = format(value, pattern)
             axes.annotate(text, (value, row), (7, 0), textcoords="offset points", va="center")
         axes.margins(x=0.2)
-    if any(arm.kl for arm in results.arms.values()):
+    if any(arm.distance for arm in results.arms.values()):
         left.set_xscale("log")
         left.xaxis.set_major_formatter(_PLAIN)
         left.xaxis.set_minor_locator(NullLocator())
-    left.set(title="KL from float32 (lower is closer)", xlabel="nats per token")
+    terms = Terms.of(results.task)
+    unit = terms.unit if terms.is_nats else "mean squared difference"
+    left.set(title=f"{terms.distance_title} (lower is closer)", xlabel=unit)
     right.set(title="Gradient signal to noise (higher is closer)", xlabel="dB")
     arm_axis(left, list(results.arms))
     right.grid(axis="y", visible=False)

@@ -13,6 +13,7 @@ from gfjax.policy.yaml import inline
 from gfjax.runner.reports.html.heat_maps import draw_sensitivity
 from gfjax.runner.reports.html.page import COLOURS, Drawing, Page, short
 from gfjax.runner.reports.searches import MEASURES, estimate_notes, search_table, sensitivity_table
+from gfjax.runner.reports.tables import Terms
 from gfjax.runner.store.results import ScanResults, SearchResults
 
 
@@ -62,9 +63,11 @@ def draw_frontier(results: SearchResults, figure: Figure) -> None:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:.3g}")
         axis.set_minor_locator(NullLocator())
+    terms = Terms.of(results.task)
+    unit = "nats" if terms.is_nats else terms.unit
     axes.set(
         xlabel="bits a parameter" if results.weight_bytes else "bits",
-        ylabel=f"{MEASURES[key]} against the baseline, in nats",
+        ylabel=f"{MEASURES[key]} against the baseline, in {unit}",
     )
     _name(axes, uniform)
     axes.legend(frameon=False, loc="upper right")

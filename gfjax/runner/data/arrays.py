@@ -1,0 +1,233 @@
+"""Examples in arrays `x` and `y`: their checks, their split, and the batches that a seed draws."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from gfjax.errors import GfjaxError, located
+from gfjax.runner.config.schema import Data
+from gfjax.runner.data.archives import read_arrays
+from gfjax.runner.data.dataset import ArrayFacts
+from gfjax.runner.data.download import check_sha256, fetch
+from gfjax.runner.data.tokens import release
+
+MAX_CLASSES = 2**20
+_BLOCK = 2**22  # numbers handled at a time, so that a memory-mapped array stays on disk
+_SCORED, _SCORED_BYTES = 10_000, 2**27  # of the held-out examples, by default
+
+
+class _Column:
+    """One of the user's arrays, which is converted a few rows at a time."""
+
+    def __init__(self, name: str, values: np.ndarray, dtype: type) -> None:
+        self.name, self.values, self.dtype = name, values, np.dtype(dtype)
+        self.shape = values.shape[1:]
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            found = self.values[rows].astype(self.dtype, order="C")
+        release(self.values)
+        return found
+
+    def refuse(self, is_wrong: np.ndarray, first: int, problem: str) -> None:
+        """At the first of these flags that is set. They begin with the row `first`."""
+        if is_wrong.any():
+            row, *within = np.unravel_index(is_wrong.argmax(), is_wrong.shape)
+            value = self.values[first + row][tuple(within)]
+            raise GfjaxError(f"row {first + row} of {self.name} holds {value}{problem}")
+
+    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each with its first row. Values that the conversion would lose are refused."""
+        count = max(_BLOCK // math.prod(self.shape), 1)
+        for first in range(0, len(self.values), count):
+            block = self[first : first + count]
+            if self.dtype.kind == "f":
+                fix = "; fill that value in with a finite float32, or leave the row out"
+                self.refuse(~np.isfinite(block), first, fix)
+            elif not np.can_cast(self.values.dtype, self.dtype):
+                lost = block != self.values[first : first + count]
+                self.refuse(lost, first, f", which is no int32; save {self.name} as floats")
+            yield first, block
+
+
+class Arrays:
+    """A `Dataset`. `outputs` is the config's, if it says how many the model has."""
+
+    def __init__(self, data: Data, task: str, outputs: int | None) -> None:
+        name = data.url or str(data.path)
+        found = read_arrays(_local(data), name)
+        with located(name):
+            self._x, *x_val = _inputs({key: x for key, x in found.items() if key[0] == "x"})
+            targets = {key: y for key, y in found.items() if key[0] == "y"}
+            self._targets, outputs = _targets(targets, task, outputs)
+            self._y, *y_val = self._targets
+            sha256, mean, std = _scan([self._x, self._y, *x_val, *y_val])
+            held = np.arange(len(found["y_val"])) if y_val else _split(len(found["y"]), data)
+            if y_val and data.val_fraction != Data().val_fraction:
+                raise GfjaxError("it has x_val and y_val, so leave data.val_fraction out")
+        self._record = np.dtype(
+            [("x", self._x.dtype, self._x.shape), ("y", self._y.dtype, self._y.shape)]
+        )
+        # Training example i is the row i, plus one for each held-out row that comes before it.
+        self._skips = held[:0] if y_val else held - np.arange(len(held))
+        wanted = data.eval_examples or max(min(_SCORED, _SCORED_BYTES // self._record.itemsize), 1)
+        scored = held[_one_of_each_stretch(len(held), min(wanted, len(held)))]
+        x, y = x_val + y_val or (self._x, self._y)
+        self.held_out = self._records(x, y, scored)
+        self.facts: ArrayFacts = {
+            "source": name,
+            "sha256": sha256,
+            "shape": list(self._x.shape),
+            "dtype": self._x.dtype.name,
+            "mean": mean,
+            "std": std,
+            "target_shape": list(self._y.shape),
+            "target_dtype": self._y.dtype.name,
+            "outputs": outputs,
+            "train_examples": len(found["y"]) - len(self._skips),
+            "held_out_examples": len(held),
+            "eval_examples": len(scored),
+        }
+
+    def batch(self, seed: int, step: int, size: int) -> np.ndarray:
+        """Drawn with replacement, so that it depends on nothing but the seed and the step."""
+        draws = np.random.PCG64([seed, step]).random_raw(size)
+        chosen = (draws % np.uint64(self.facts["train_examples"])).astype(np.int64)
+        return self._records(self._x, self._y, chosen + self._skips.searchsorted(chosen, "right"))
+
+    def _records(self, x: _Column, y: _Column, rows: np.ndarray) -> np.ndarray:
+        records = np.empty(len(rows), self._record)
+        for i in range(0, len(rows), 256):  # since the system maps many pages round each row
+            records["x"][i : i + 256] = x[rows[i : i + 256]]
+            records["y"][i : i + 256] = y[rows[i : i + 256]]
+        return records
+
+    def check_labels(self, classes: int) -> None:
+        """Against the number of logits that a model turns out to give."""
+        with located(self.facts["source"]):
+            for labels in self._targets:
+                _check_below(labels, classes, f"the model gives {classes} logits")
+
+
+def _local(data: Data) -> Path:
+    if data.url is not None and data.sha256 is not None:
+        return fetch(data.url, data.sha256)
+    if data.path is None:
+        raise GfjaxError(
+            "this task needs data.path: a file that numpy.savez wrote, with arrays `x` and `y`"
+        )
+    if data.sha256 is not None:
+        check_sha256(Path(data.path), data.sha256, data.path)
+    return Path(data.path)
+
+
+def _inputs(found: dict[str, np.ndarray]) -> list[_Column]:
+    """Floats, but for rows of integers, which may be tokens."""
+    is_tokens = all(x.ndim == 2 and x.dtype.kind in "iu" for x in found.values())
+    dtype = np.int32 if is_tokens else np.float32
+    return [_Column(name, x[:, None] if x.ndim == 1 else x, dtype) for name, x in found.items()]
+
+
+def _scan(columns: list[_Column]) -> tuple[str, float, float]:
+    """Their hash, and the first one's mean and standard deviation, to a thousandth of that."""
+    digest, sizes, means, variances = hashlib.sha256(), [], [], []
+    for column in columns:
+        digest.update(repr((column.values.shape, column.dtype.name)).encode())
+        for _, block in column.blocks():
+            digest.update(block.data)
+            if column is columns[0]:
+                sizes.append(block.size)
+                means.append(block.mean(dtype=np.float64))
+                variances.append(block.var(dtype=np.float64))
+    mean = float(np.average(means, weights=sizes))
+    std = math.sqrt(np.average(np.square(np.subtract(means, mean)) + variances, weights=sizes)) or 1
+    # Rounded, so that the order in which a machine adds plays no part.
+    places = 3 - math.floor(math.log10(std))
+    return digest.hexdigest(), round(mean, places), round(std, places)
+
+
+def _targets(
+    found: dict[str, np.ndarray], task: str, outputs: int | None
+) -> tuple[list[_Column], int]:
+    """And how many outputs a model needs for them."""
+    size = math.prod(found["y"].shape[1:])
+    if task == "classify":
+        columns = [_labels(name, y) for name, y in found.items()]
+        return columns, _classes(columns, outputs or (size if size > 1 else None))
+    is_whole = task != "regress" and all(y.dtype.kind in "iub" for y in found.values())
+    columns = [_Column(name, y, np.int32 if is_whole else np.float32) for name, y in found.items()]
+    if task == "regress" and outputs not in (None, size):
+        raise GfjaxError(f"an example has {size} target(s), not {outputs}; leave model.outputs out")
+    if outputs is None and is_whole and size == 1:
+        values = np.unique(np.concatenate(list(found.values())))
+        if values[0] >= 0 and int(values[-1]) < 2 * len(values):  # they number classes
+            return columns, int(values[-1]) + 1
+    return columns, outputs or size
+
+
+def _labels(name: str, y: np.ndarray) -> _Column:
+    """From a row of labels, a column of them, or one-hot rows."""
+    if y.ndim > 2:
+        raise GfjaxError(
+            f"{name} has the shape {y.shape}, and `classify` takes one label for each example; "
+            "for more, give a loss of your own as the task"
+        )
+    given, parts = _Column(name, y, np.float64), []
+    for first, block in given.blocks():
+        if given.shape in ((), (1,)):
+            fix = ", which is no whole number; number the classes, or use `task: regress`"
+            given.refuse(block != np.rint(block), first, fix)
+            fix = f", and labels go from 0 to at most {MAX_CLASSES - 1}; renumber the classes"
+            given.refuse((block < 0) | (block >= MAX_CLASSES), first, f"{fix}, or drop that row")
+            parts.append(block.ravel().astype(np.int32))
+            continue
+        is_one_hot = ((block == 1).sum(1) == 1) & ((block != 0).sum(1) == 1)
+        if not is_one_hot.all():
+            raise GfjaxError(
+                f"row {first + is_one_hot.argmin()} of {name} is not one-hot; give each example "
+                "one label. For soft or several labels, give a loss of your own as the task"
+            )
+        parts.append(block.argmax(1).astype(np.int32))
+    return _Column(name, np.concatenate(parts), np.int32)
+
+
+def _classes(columns: list[_Column], given: int | None) -> int:
+    """Without a `given` number, a stray label such as 255 must not pass for many empty classes."""
+    used = np.unique(columns[0].values)
+    classes = given or int(used[-1]) + 1
+    if not given and classes > 2 * len(used):
+        raise GfjaxError(
+            f"row {columns[0].values.argmax()} of y holds the label {used[-1]}, but only "
+            f"{len(used)} classes occur; number them from 0, or set model.outputs to {classes}"
+        )
+    for labels in columns:
+        _check_below(labels, classes, f"there are {classes} classes (model.outputs)")
+    if classes < 2:
+        raise GfjaxError("every label in y is 0, and `classify` needs two classes or more")
+    return classes
+
+
+def _check_below(labels: _Column, classes: int, reason: str) -> None:
+    fix = f"number the labels from 0 to {classes - 1}, or give the model more outputs"
+    labels.refuse(labels.values >= classes, 0, f", but {reason}; {fix}")
+
+
+def _split(total: int, data: Data) -> np.ndarray:
+    """The held-out rows. They are spread over the file, which may be sorted by class."""
+    count = round(total * data.val_fraction)
+    if not 0 < count < total:
+        raise GfjaxError(
+            f"of its {total} examples, a data.val_fraction of {data.val_fraction:g} holds out "
+            f"{count}; change that, or use more examples"
+        )
+    return _one_of_each_stretch(total, count)
+
+
+def _one_of_each_stretch(total: int, count: int) -> np.ndarray:
+    """Of `count` equal stretches. A fixed draw picks it, so that no period in the rows counts."""
+    edges = np.arange(count + 1) * total // count
+    draws = np.random.PCG64(0).random_raw(count)
+    return edges[:-1] + (draws % np.diff(edges).astype(np.uint64)).astype(np.int64)

@@ -1,0 +1,121 @@
+"""`UserFunction`: a factory or a loss, which a config names or which Python hands over itself.
+
+One that is handed over gets a name such as `<factory __main__:make>`, which is all that is stored.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gfjax.errors import GfjaxError, nearest
+from gfjax.files import as_path, fingerprint, sha256_of
+from gfjax.runner.model.imports import Project
+
+_handed_over: dict[str, Callable[..., Any]] = {}  # the latest of each name
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class UserFunction:
+    """Each command loads its own, since the code or the values that it reads may have changed."""
+
+    call: Callable[..., Any]
+    name: str
+    sources: list[str]  # hashes, which cover only some of its code
+    project: Project | None = None
+
+    def importing(self) -> contextlib.AbstractContextManager[None]:
+        return self.project.importing() if self.project else contextlib.nullcontext()
+
+
+def name_for(role: str, function: Callable[..., Any]) -> str:
+    """By which `load_function` finds it again, while this process lives."""
+    plain = _unwrapped(function)
+    own = getattr(plain, "__qualname__", type(plain).__name__)
+    name = f"<{role} {getattr(plain, '__module__', '')}:{own}{'(...)' * (plain is not function)}>"
+    _handed_over[name] = function
+    return name
+
+
+def anchored_function(name: str, folder: Path) -> str:
+    """With a whole path, if its file lies beside the config, or here."""
+    if name.startswith("<"):
+        return name
+    module, function = name.rsplit(":", 1)
+    file = as_path(module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
+    found = next((base / file for base in (folder, Path()) if (base / file).is_file()), None)
+    return f"{found.absolute()}:{function}" if found else name
+
+
+def load_function(given: str) -> UserFunction:
+    if given.startswith("<"):
+        return _from_python(given)
+    module_name, name = given.rsplit(":", 1)
+    project = Project(Path(module_name).parent if module_name.endswith(".py") else None)
+    try:
+        module = project.load(module_name)
+    except (ImportError, SyntaxError, TypeError) as error:
+        raise GfjaxError(
+            f"cannot import {module_name!r} ({error}); put it beside the config, or install it"
+        ) from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise GfjaxError(
+            f"{module_name} has no function {name!r}; did you mean {nearest(name, dir(module))}?"
+        )
+    return UserFunction(function, name, sorted(map(sha256_of, _own_files(module))), project)
+
+
+def _from_python(given: str) -> UserFunction:
+    """In a later process it is looked for where it was defined, which may be the notebook."""
+    module, _, name = given[:-1].partition(" ")[2].partition(":")
+    function = _handed_over.get(given)
+    if function is None and module != "__main__" and re.fullmatch(r"\w[\w.]*", module):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    function = function or getattr(sys.modules.get(module), name, None)
+    if not callable(function):
+        raise GfjaxError(
+            f"{name} was handed over from Python, and this process does not have it. Call "
+            "gf.runner.run with it again, which reuses the runs; or move it to a file, and name "
+            "it as file.py:function. gf.runner.table needs no model"
+        )
+    sources = []
+    with contextlib.suppress(OSError, TypeError):  # Python does not have every function's text
+        sources.append(fingerprint(inspect.getsource(_unwrapped(function))))
+    return UserFunction(function, name.rpartition(".")[2].removesuffix("(...)") or name, sources)
+
+
+def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _unwrapped(function.func) if isinstance(function, functools.partial) else function
+
+
+def _own_files(module: ModuleType) -> set[Path]:
+    """A module's file, and those in or below its folder that it draws on, but for libraries.
+
+    Stored folders hold the hash of just these files, so the rule must stay as it is.
+    """
+    if (file := getattr(module, "__file__", None)) is None:
+        return set()
+    found, waiting = {Path(file)}, [module]
+    folder, libraries = Path(file).parent, {"site-packages", "dist-packages", "gfjax"}
+    while waiting:
+        for value in list(vars(waiting.pop()).values()):
+            source = inspect.getmodule(value)
+            path = Path(getattr(source, "__file__", None) or "")
+            if not source or path in found or not path.is_relative_to(folder) or not path.is_file():
+                continue
+            is_python = (
+                str(getattr(source, "__name__", "")).partition(".")[0] in sys.stdlib_module_names
+            )
+            if not is_python and not libraries & set(path.relative_to(folder).parts):
+                found.add(path)
+                waiting.append(source)
+    return found
