@@ -18,7 +18,17 @@ MODELS = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M",
     "distilgpt2": "distilbert/distilgpt2",
 }
-_KEPT = ("status", "bits", "val_loss", "delta", "verdict", "kl", "gradient_sqnr_db")
+_KEPT = {
+    "status",
+    "bits",
+    "val_loss",
+    "delta",
+    "verdict",
+    "kl",
+    "gradient_sqnr_db",
+    "accuracy",
+    "accuracy_delta",
+}
 Arms = dict[str, TrainedArm]
 Scored = dict[str, dict[str, ScoredArm]]  # by model and policy
 
@@ -44,7 +54,7 @@ def in_blocks(weights: gf.Quantizer) -> gf.Policy:
 def _brief(data: Any) -> Any:
     """With only those figures of each arm that a study keeps."""
     if isinstance(data, TrainedArm):
-        return {key: data.model_dump()[key] for key in _KEPT}
+        return data.model_dump(include=_KEPT)
     if isinstance(data, ScoredArm):
         kept = data.model_dump(include={"status", "loss", "kl", "first_nonfinite"})
         return kept | {"kl_interval": data.intervals["kl"].model_dump()}
@@ -59,9 +69,9 @@ class Study:
         self.folder = Path(script).parent
         self.runs = Path("runs", self.folder.name)
 
-    def train(self, config: str = "config", *overrides: str) -> Arms:
+    def train(self, config: str = "config", *overrides: str, out: str = "") -> Arms:
         path = self.folder / f"{config}.yaml"
-        results = gf.runner.run(path, self.runs / config, overrides=overrides)
+        results = gf.runner.run(path, self.runs / (out or config), overrides=overrides)
         return RunResults.model_validate(results).arms
 
     def evaluate(self, policies: Mapping[str, Any]) -> Scored:

@@ -186,13 +186,16 @@ def _undecided(baseline: str, arms: Arms, margin: float) -> Iterator[str]:
 
 
 def _accuracies(baseline: str, others: Arms) -> Iterator[str]:
-    """Of the arms whose interval for the accuracy leaves out zero."""
+    """Of the arms whose interval for the accuracy leaves out zero.
+
+    A few seeds may differ by the same number of examples, and an interval of no width shows nothing.
+    """
     for sign, word in ((-1, "less"), (1, "more")):
         points = {
             name: 100 * abs(delta.low + delta.high) / 2
             for name, arm in others.items()
             if (delta := arm.accuracy_delta) and delta.low and delta.high
-            if min(sign * delta.low, sign * delta.high) > 0
+            if min(sign * delta.low, sign * delta.high) > 0 and delta.high - delta.low > 1e-9
         }
         if len(points) > MOST_NAMED:
             yield f"{len(points)} arms are {word} accurate than {baseline}."

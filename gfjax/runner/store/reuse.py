@@ -79,7 +79,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], arm: str) -> Iterat
         yield f"{key} was {was.get(key, 'unset')} and is {now.get(key, 'unset')}"
     if keys == ["train.eval_every"]:
         yield "no finished run has a validation loss at each of the new steps"
-    if old["data"]["sha256"] != new["data"]["sha256"]:
+    if "task" not in keys and old["data"]["sha256"] != new["data"]["sha256"]:
         yield "the data changed"
     elif not any(key.startswith(("model.", "task")) for key in keys):
         yield from _model_changes(old, new)

@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
 from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.model.experiment import Experiment
@@ -175,6 +175,7 @@ def _probes(figure: Figure, results: RunResults) -> None:
         axes.margins(x=0.2)
     if any(arm.distance for arm in results.arms.values()):
         left.set_xscale("log")
+        left.xaxis.set_major_locator(LogLocator(numticks=6))
         left.xaxis.set_major_formatter(_PLAIN)
         left.xaxis.set_minor_locator(NullLocator())
     terms = Terms.of(results.task)
