@@ -18,6 +18,9 @@ nav:
       - datapath.md
   - How to:
       - simulate.md
+      - tasks.md
+      - corpora.md
+      - tracking.md
       - layers.md
       - new-format.md
       - search.md
@@ -43,6 +46,7 @@ nav:
       - experiments/four_bits/README.md
       - experiments/sixteen_bits/README.md
       - experiments/tensor_cores/README.md
+      - experiments/vision/README.md
       - experiments/published/README.md
   - About:
       - measurements.md

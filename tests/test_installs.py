@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 
@@ -19,17 +21,33 @@ def built(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("kind", ["whl", "tar.gz", "git"])
-def test_it_installs_and_runs_the_quick_start(kind, built, tmp_path):
-    source = f"git+{ROOT.as_uri()}" if kind == "git" else next(built.glob(f"*.{kind}"))
+def installed(folder, *packages):
+    """A function that runs a command in that folder, beside a new environment."""
     settings = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
 
     def call(*command):
-        return subprocess.check_output(command, cwd=tmp_path, env=settings)
+        return subprocess.check_output(command, cwd=folder, env=settings)
 
     call(sys.executable, "-m", "venv", "venv")
-    call("venv/bin/python", "-m", "pip", "install", "--quiet", source)
+    call("venv/bin/python", "-m", "pip", "install", "--quiet", *packages)
+    return call
+
+
+@pytest.mark.parametrize("kind", ["whl", "tar.gz", "git"])
+def test_it_installs_and_runs_the_quick_start(kind, built, tmp_path):
+    source = f"git+{ROOT.as_uri()}" if kind == "git" else next(built.glob(f"*.{kind}"))
+    call = installed(tmp_path, source)
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/gfjax/py.typed"))) == 1
     results = json.loads(call("venv/bin/gfjax", "run", "quickstart", "--json"))
     assert [arm["status"] for arm in results["arms"].values()] == ["ok"] * 6
     assert b"<svg" in (tmp_path / "runs/quickstart/report.html").read_bytes()
+
+
+def test_the_notebook_runs_in_jupyter_from_the_wheel(built, tmp_path):
+    call = installed(
+        tmp_path, next(built.glob("*.whl")), "nbconvert", "ipykernel", "pandas", "scikit-learn"
+    )
+    shutil.copy(ROOT / "docs/tour.ipynb", tmp_path)
+    call("venv/bin/jupyter", "nbconvert", "--execute", "--to", "html", "tour.ipynb")
+    page = (tmp_path / "tour.html").read_text("utf-8")
+    assert re.search("<td[^>]*>worse</td>", page)

@@ -72,6 +72,8 @@ def run_python(page, names):
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("corpus.txt").write_text(TEXT)
+    np.savez("digits.npz", x=normal(0, 40, 8, 8), y=np.arange(40) % 10)
 
 
 def given():
@@ -94,6 +96,18 @@ def test_the_python_runs(page):
 
 def test_the_tour_needs_nothing_but_itself():
     assert "low" in run_python(DOCS / "tour.md", {})
+
+
+def test_the_notebook_ends_in_a_table_with_intervals():
+    """`make installs` runs it in Jupyter."""
+    cells, names = json.loads((DOCS / "tour.ipynb").read_text("utf-8"))["cells"], {}
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        for cell in cells:
+            if cell["cell_type"] == "code":
+                exec("".join(cell["source"]), names)
+    arms = names["table"].groupby("arm")[["accuracy", "low", "high"]].mean()
+    assert arms.accuracy["fp32"] > 0.9 and arms.low["e2m1"] > 0
+    assert arms.low["gf16"] < arms.high["gf16"] < arms.low["e2m1"]
 
 
 def test_the_learning_guide_finds_e2m5_and_better_scales(capsys):
@@ -146,7 +160,6 @@ def test_the_yaml_loads(page):
     for text in blocks(page, "yaml"):
         Path("example.yaml").write_text(text, "utf-8")
         if re.search("^arms:", text, re.M):
-            Path("corpus.txt").write_text(TEXT)
             run_command("plan", "example.yaml")
         else:
             with warnings.catch_warnings(action="ignore"):

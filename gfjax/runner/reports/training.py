@@ -188,7 +188,7 @@ def _undecided(baseline: str, arms: Arms, margin: float) -> Iterator[str]:
 def _accuracies(baseline: str, others: Arms) -> Iterator[str]:
     """Of the arms whose interval for the accuracy leaves out zero.
 
-    A few seeds may differ by the same number of examples, and an interval of no width shows nothing.
+    A few seeds may all differ by the same count, and an interval of no width shows nothing.
     """
     for sign, word in ((-1, "less"), (1, "more")):
         points = {
