@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfjax.analysis.probes import sqnr_db
+from gfjax.display import Displayed, Rows, View, properties
 from gfjax.errors import GfjaxError
 from gfjax.formats import Format, get_format
 from gfjax.rounding.quantizer import QuantizerLike
@@ -31,7 +32,7 @@ class Pair(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Displayed):
     """What `compare` found. It prints as a short report.
 
     Pairs with a NaN are counted in `nan_count` and left out of every other figure.
@@ -70,7 +71,10 @@ class Comparison:
     mismatches: list[Pair]
     around_worst: list[Pair]
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
+        return self._full()
+
+    def _view(self) -> View:
         figures = {
             "pairs": f"{self.count:,}",
             f"above {self.threshold:g}": f"{self.mismatch_count:,}",
@@ -83,24 +87,22 @@ class Comparison:
         }
         if self.max_ulp is not None:
             figures["max ulp"] = f"{self.max_ulp:.4g}"
-        width = max(map(len, figures))
-        lines = [f"{name:<{width}}  {value}" for name, value in figures.items()]
+        parts: list[Rows | str] = [properties(figures)]
         if self.max_rel_error > 0:
-            lines += ["", "Around the worst pair:", *self._dump(self.around_worst)]
+            parts += ["", "Around the worst pair:", self._dump(self.around_worst)]
         if self.mismatches:
-            lines += ["", f"The first above {self.threshold:g}:", *self._dump(self.mismatches)]
-        return "\n".join(lines)
+            parts += ["", f"The first above {self.threshold:g}:", self._dump(self.mismatches)]
+        return parts
 
-    def _dump(self, pairs: list[Pair]) -> list[str]:
-        rows = [("", "index", "reference", "actual", "rel error")]
+    def _dump(self, pairs: list[Pair]) -> Rows:
+        rows = []
         for pair in pairs:
             mark = ">" if (pair.path, pair.index) == (self.worst_path, self.worst_index) else " "
             values = (f"{pair.reference:.9g}", f"{pair.actual:.9g}")
             if values[0] == values[1] and pair.rel_error > 0:  # apart only in float64's digits
                 values = (repr(pair.reference), repr(pair.actual))
             rows.append((mark, pair.place, *values, f"{pair.rel_error:.3e}"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        return Rows(("", "index", "reference", "actual", "rel error"), rows, ())
 
 
 def compare(

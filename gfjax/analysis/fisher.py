@@ -18,8 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gfjax.analysis.display import ByLayer
 from gfjax.analysis.probes import mean_kl
 from gfjax.analysis.schedules import has_role, precision_of
+from gfjax.display import Rows
 from gfjax.errors import GfjaxError, check_choice, check_count, located, warn_of
 from gfjax.policy import ROLES, Policy, Rounders
 from gfjax.policy.precision import SHORTHANDS
@@ -285,6 +287,15 @@ def _measure(
     return table.at[rows, columns].set(found[1:])
 
 
+class Sensitivities(ByLayer):
+    def _rows(self) -> Rows:
+        formats = list(dict.fromkeys(name for row in self.values() for name in row))
+        rows = [
+            (layer, *(f"{float(row[name]):.1e}" for name in formats)) for layer, row in self.items()
+        ]
+        return Rows(("layer", *(f"KL {name}" for name in formats)), rows, (0,))
+
+
 def sensitivity(
     function: Callable[..., Any],
     formats: Sequence[QuantizerLike],
@@ -363,7 +374,7 @@ def sensitivity(
         found = (dict(zip(rounded, row, strict=True)) for row in rows)
         ordered = collections.OrderedDict  # which `jit` does not sort
         entries = (ordered((name, row.get(name, 0.0)) for name in named) for row in found)
-        return ordered(zip(layers, entries, strict=True))
+        return Sensitivities(zip(layers, entries, strict=True))
 
     return estimated
 

@@ -8,7 +8,6 @@ each float32 exponent:
     rows 16 and 17  the squared mantissas of the values, and of the errors
 """
 
-import collections
 import dataclasses
 import functools
 import math
@@ -19,6 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gfjax.analysis.display import ByLayer
+from gfjax.display import Rows
 from gfjax.errors import GfjaxError, warn_of
 from gfjax.policy import Plan, PolicyLike, Rounders, as_policy
 from gfjax.policy.precision import BACKWARD_MATMULS, SHORTHANDS
@@ -101,6 +102,21 @@ def read(vector: np.ndarray | jax.Array) -> dict[str, Any]:
     return facts | {"exponents": table[:_SIGNAL, :-1].sum(0)}
 
 
+class Telemetry(ByLayer):
+    def _rows(self) -> Rows:
+        rows = [
+            (
+                *(layer, role, f"{int(facts['count']):,}"),
+                *(f"{100 * float(facts[f'{name}_share']):.3g}%" for name in SHARES),
+                "all zero" if facts["all_zero"] else f"{float(facts['sqnr_db']):.1f}",
+            )
+            for layer, roles in jax.device_get(self._plain()).items()
+            for role in FORWARD | BACKWARD
+            if (facts := roles.get(role))
+        ]
+        return Rows(("layer", "role", "count", *SHARES, "SQNR dB"), rows, (0, 1))
+
+
 def telemetry(
     loss_fn: Loss,
     policy: PolicyLike | Plan,
@@ -156,7 +172,7 @@ def telemetry(
         vectors, aux = measure(run, with_key(plan.rounders(time), key))
         kept = in_use(vectors, plan)
         read = _read_all(kept)
-        facts = collections.OrderedDict((layer, read[layer]) for layer in kept)
+        facts = Telemetry((layer, read[layer]) for layer in kept)
         return (facts, aux) if has_aux else facts
 
     return measured

@@ -1,5 +1,6 @@
 """Formats by name: the rows of each family, their aliases, and the names of scaled formats."""
 
+import contextlib
 import re
 from typing import Protocol
 
@@ -104,6 +105,15 @@ def find_format(name: str) -> Format | None:
     widths = (int(match[1]), int(match[2])) if match else _TOO_WIDE.get(name)
     with located(name):
         return Format(*widths) if widths else None
+
+
+def name_or_format(fmt: Format) -> str | Format:
+    """Its name, if that gives it back. A user's own name for it may mean anything."""
+    with contextlib.suppress(GfjaxError):
+        known = UNSIGNED.get(fmt.name) or find_format(fmt.name)
+        if known == fmt and str(known) == fmt.name:
+            return fmt.name
+    return fmt
 
 
 def is_reserved(name: str) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
+from gfjax.display import Arguments, Setting, View, changed, properties
 from gfjax.errors import GfjaxError, check_choice
 from gfjax.formats.protocol import Facts, Layout, NumberFormat
 
@@ -25,7 +26,7 @@ def _integer(name: str, value: object) -> int:
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Format(NumberFormat):
+class Format(Setting, NumberFormat):
     """One sign bit, `exp_bits` of exponent and `man_bits` of mantissa.
 
     A normal code is worth ±2^(exponent - bias) · (1 + mantissa / 2^man_bits). Every value must
@@ -219,7 +220,16 @@ class Format(NumberFormat):
     def __str__(self) -> str:
         return self.name
 
-    def __repr__(self) -> str:
+    def _arguments(self) -> Arguments:
+        usual = {"subnormals": "gradual", "specials": "ieee", "ties": "even"}
+        options = changed(vars(self), bias=2 ** (self.exp_bits - 1) - 1, **usual)
+        return (), {"exp_bits": self.exp_bits, "man_bits": self.man_bits, **options}
+
+    def _view(self) -> View:
+        facts = {"format": self.name, "bits": self.bits, **self.layout}
+        return [properties(facts | {"smallest": self.smallest, "largest": self.largest})]
+
+    def _full(self) -> str:
         return f"Format({', '.join(f'{key}={value!r}' for key, value in self.layout.items())})"
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from gfjax.display import Arguments, View, changed, properties
 from gfjax.errors import GfjaxError
 from gfjax.formats.floats import Format
 from gfjax.formats.protocol import Facts, Layout
@@ -42,8 +43,17 @@ class Integer(Format):
     def code_fields(self, code: int) -> str:
         return format(code, f"0{self.bits}b")
 
-    def __repr__(self) -> str:
-        return super().__repr__().replace("Format", "Integer", 1)
+    def _arguments(self) -> Arguments:
+        options = {"point": self.layout.get("point", 0), "full_range": self.full_range}
+        return [self.bits], changed(options, point=0, full_range=False)
+
+    def _view(self) -> View:
+        lowest = self.span[0] if self.span else -self.largest - self.full_range * self.smallest
+        facts = {"format": self.name, "bits": self.bits, "step": self.smallest}
+        return [properties(facts | {"lowest": lowest, "largest": self.largest})]
+
+    def _full(self) -> str:
+        return super()._full().replace("Format", "Integer", 1)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -73,7 +83,7 @@ class UnsignedInteger(Integer):
     def layout(self) -> Layout:
         return {"bits": self.bits, "zero_point": True}
 
-    def __repr__(self) -> str:
+    def _full(self) -> str:
         return f"UnsignedInteger({self.bits})"
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gfjax.display import Arguments, Rows, View
 from gfjax.errors import GfjaxError
 from gfjax.formats.floats import Format
 from gfjax.formats.protocol import Facts, Layout
@@ -105,6 +106,11 @@ class Table(Format):
     def code_fields(self, code: int) -> str:
         return format(code, f"0{self.bits}b")
 
+    def _view(self) -> View:
+        pairs = zip(self.codes.tolist(), self.values, strict=True)
+        rows = [(self.code_fields(code), str(value)) for code, value in pairs]
+        return [f"{self.name}, of {self.bits} bits", Rows(("code", "value"), rows, (0,))]
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Codebook(Table):
@@ -156,7 +162,10 @@ class Codebook(Table):
         digest = zlib.crc32(self.values.astype("<f4").tobytes())
         return self._name or f"codebook{len(self.entries)}-{digest:08x}"
 
-    def __repr__(self) -> str:
+    def _arguments(self) -> Arguments:
+        return [list(self.values)], {}
+
+    def _full(self) -> str:
         return f"Codebook({list(self.entries)})"
 
 
@@ -197,7 +206,10 @@ class Posit(Table):
     def name(self) -> str:
         return self._name or f"posit{self.width}"
 
-    def __repr__(self) -> str:
+    def _arguments(self) -> Arguments:
+        return [self.width], {}
+
+    def _full(self) -> str:
         return f"Posit({self.width})"
 
 

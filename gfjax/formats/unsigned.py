@@ -23,8 +23,8 @@ class Unsigned(Format):
     def code_fields(self, code: int) -> str:
         return self.with_sign.code_fields(code).removeprefix("0 ")
 
-    def __repr__(self) -> str:
-        return repr(self.with_sign).replace("Format", "Unsigned", 1)
+    def _full(self) -> str:
+        return self.with_sign._full().replace("Format", "Unsigned", 1)
 
 
 # These names mean something only as a scale's format, so a user may give them to other formats.

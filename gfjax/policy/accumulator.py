@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gfjax.display import Arguments, Setting, View, properties
 from gfjax.errors import GfjaxError, check_count, located
 from gfjax.policy.chips import find_chip, rows_of
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
@@ -11,8 +12,8 @@ MAX_ALIGN = 29  # an aligned term has two more bits and a sign, in an int32
 MAX_ALIGNED_CHUNK = 4096
 
 
-@dataclass(frozen=True, init=False)
-class Accumulator:
+@dataclass(frozen=True, init=False, repr=False)
+class Accumulator(Setting):
     """The adder of matmuls and reductions. It starts at zero and takes the terms in index order.
 
     Each step is total ← round(total + a[k] · b[k]). A narrow total stalls once its terms are
@@ -132,6 +133,15 @@ class Accumulator:
     def __str__(self) -> str:
         name, options = self.chip or self.format, [f"{k}={v}" for k, v in self.options.items()]
         return f"{name}({', '.join(options)})" if options else str(name)
+
+    def _arguments(self) -> Arguments:
+        return [self.chip or self.format], self.options
+
+    def _shorthand(self) -> object:
+        return self if self.options else self.chip or self.format
+
+    def _view(self) -> View:
+        return [properties({"accumulator": self.chip or self.format, **self.options})]
 
 
 def check_promote(promote: int | None, chunk: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gfjax.display import Displayed, Rows, View
 from gfjax.errors import GfjaxError, located, nearest
 from gfjax.formats.catalogue import SIGNED_E8M0
 from gfjax.policy.cost import Work
@@ -22,7 +23,7 @@ from gfjax.policy.evidence import (
 from gfjax.policy.passes import check_adders, describe_adders
 from gfjax.policy.paths import any_block, block_indices, lineage, name_group
 from gfjax.policy.phases import Phases, Stretch
-from gfjax.policy.policy import Policy, within
+from gfjax.policy.policy import Policy, span_text, within
 from gfjax.policy.precision import (
     BACKWARD_MATMULS,
     ROLES,
@@ -40,10 +41,11 @@ _WITHOUT_OPERANDS = (
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Phases):
+class Plan(Phases, Displayed):
     """Each layer's precision in each phase of a run, with the evidence of what that rounds.
 
-    It prints as a table of what is really rounded, and serves wherever a policy does.
+    It prints as a table of what is really rounded, and serves wherever a policy does. Its `repr`
+    leaves out the middle of a long table, and `print` shows all of it.
     """
 
     # Where the model's own layers do not hold them: each parameter's name and block, or those of
@@ -104,12 +106,12 @@ class Plan(Phases):
             del names[longest]
             names[longest] = "the rest"
         rows = [
-            ("" if i else name, _span(start, end), str(precision))
+            ("" if i else name, span_text(start, end), str(precision))
             for stretches, name in names.items()
             for i, (start, end, precision) in enumerate(stretches)
         ]
         return rows + [  # rules that name single parameters, such as "*.bias"
-            (rule.layers, _span(*rule.time), str(rule.precision))
+            (rule.layers, span_text(*rule.time), str(rule.precision))
             for rule in self.policy.about(STORED).rules
             if not any(map(rule.matches, self.layers))
         ]
@@ -147,9 +149,9 @@ class Plan(Phases):
         groups: dict[tuple[str, str], list[str]] = {}
         for path in filter(self._works, self.layers):
             for start, end, precision in self._stretches(path):
-                groups.setdefault((_span(start, end), self._matmul(path, precision)), []).append(
-                    path
-                )
+                groups.setdefault(
+                    (span_text(start, end), self._matmul(path, precision)), []
+                ).append(path)
         return [(name_group(paths, list(self.layers)), *key) for key, paths in groups.items()]
 
     def reach(self) -> float:
@@ -189,16 +191,18 @@ class Plan(Phases):
         reach = f"the policy reaches {self.reach():.1%} of the multiply-adds"
         return [*left, reach, *(f"note: {note}" for note in self.notes)]
 
-    def __repr__(self) -> str:
-        rows = [("layer", "depth", "time", "precision", "matmul")]
+    def __str__(self) -> str:
+        return self._full()
+
+    def _view(self) -> View:
+        rows = []
         for path, depth in self.depths.items():
             for i, (start, end, p) in enumerate(self._stretches(path)):
                 layer = ("", "") if i else (path, f"{depth:.3g}")
                 shown = str(self._acting(path, p)), self._matmul(path, p)
-                rows.append((*layer, _span(start, end), *shown))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, *self.remarks(), *(f"warning: {w}" for w in self.warnings())])
+                rows.append((*layer, span_text(start, end), *shown))
+        table = Rows(("layer", "depth", "time", "precision", "matmul"), rows, range(5))
+        return [table, *self.remarks(), *(f"warning: {w}" for w in self.warnings())]
 
     def as_data(self) -> dict[str, list[dict[str, Any]]]:
         """For each layer, a list of times with the name of each role's format."""
@@ -284,10 +288,6 @@ class Plan(Phases):
             f"in {self._where(leaky)}, positions share a scale, so later "
             "tokens can affect earlier ones, as they do on such hardware"
         ]
-
-
-def _span(start: float, end: float) -> str:
-    return f"{start:g} to {end:g}"
 
 
 def _leaks(path: str, precision: Precision) -> bool:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gfjax.display import Arguments, Rows, Setting, View, changed
 from gfjax.errors import GfjaxError, located
 from gfjax.files import as_path, bundled, write_file
 from gfjax.formats.golden import GOLDEN_SCHEDULE
 from gfjax.policy.export import policy_as_data, policy_file
 from gfjax.policy.paths import lineage
-from gfjax.policy.precision import Precision, PrecisionLike, as_precision
+from gfjax.policy.precision import Precision, PrecisionLike, as_precision, bare_format
 from gfjax.policy.syntax import (
     FILE_KEYS,
     MAX_RULES,
@@ -49,13 +50,17 @@ def _range(name: str, given: Sequence[float] | None) -> Range:
     )
 
 
+def span_text(start: float, end: float) -> str:
+    return f"{start:g} to {end:g}"
+
+
 def within(value: float, span: Range) -> bool:
     """Ranges are half-open, but one that ends at 1 includes 1."""
     return span[0] <= value < span[1] or value == span[1] == 1
 
 
-@dataclass(frozen=True, init=False)
-class Rule:
+@dataclass(frozen=True, init=False, repr=False)
+class Rule(Setting):
     """A precision for some layers, at some depths, for some of the run.
 
     Args:
@@ -107,9 +112,24 @@ class Rule:
         """
         return any(fnmatch.fnmatchcase(name, self.layers) for name in lineage(path))
 
+    def _arguments(self) -> Arguments:
+        scope = changed(vars(self), depth=WHOLE, time=WHOLE, optional=False)
+        return [self.layers, bare_format(self.precision) or self.precision], scope
 
-@dataclass(frozen=True, init=False)
-class Policy:
+    def _view(self) -> View:
+        return [_rules_table([self])]
+
+
+def _rules_table(rules: Iterable[Rule]) -> Rows:
+    rows = [
+        (r.layers, span_text(*r.depth), span_text(*r.time), str(r.precision), "yes" * r.optional)
+        for r in rules
+    ]
+    return Rows(("layers", "depth", "time", "precision", "optional"), rows, range(5))
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Policy(Setting):
     """A default precision, and rules that override it. Later rules win, role by role.
 
     Args:
@@ -219,6 +239,13 @@ class Policy:
             if within(depth, rule.depth) and within(time, rule.time) and rule.matches(path):
                 roles |= rule.precision.settings
         return Precision(**roles)
+
+    def _arguments(self) -> Arguments:
+        return self.rules, changed(vars(self), blocks=None)
+
+    def _view(self) -> View:
+        blocks = f" It is for a model of {self.blocks} blocks." if self.blocks else ""
+        return [_rules_table(self.rules), f"Later rules win, role by role.{blocks}"]
 
 
 PolicyLike = Policy | Rule | PrecisionLike

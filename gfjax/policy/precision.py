@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gfjax.display import Arguments, Rows, Setting, View
 from gfjax.errors import GfjaxError, check_choice, located
 from gfjax.policy.accumulator import Accumulator, AccumulatorLike, as_accumulator
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
@@ -33,8 +34,8 @@ class ByField:
         return f"{{{', '.join(f'{name}: {quantizer}' for name, quantizer in self.formats)}}}"
 
 
-@dataclass(frozen=True, init=False)
-class Precision:
+@dataclass(frozen=True, init=False, repr=False)
+class Precision(Setting):
     """The format of each role in a layer. An unset role stays float32.
 
     Args:
@@ -232,6 +233,21 @@ class Precision:
         ordered = sorted(names, key=lambda name: ROLES.index(SHORTHANDS.get(name, (name,))[0]))
         return ", ".join(f"{name}={names[name]}" for name in ordered) or "fp32"
 
+    def _arguments(self) -> Arguments:
+        given, shorthands = self.settings, {}
+        for shorthand, roles in SHORTHANDS.items():
+            first = given.get(roles[0])
+            if first and all(given.get(role) == first for role in roles):
+                shorthands[shorthand] = first
+                given = {name: value for name, value in given.items() if name not in roles}
+        if isinstance(self.optimizer, ByField):
+            given["optimizer"] = dict(self.optimizer.formats)
+        return (), shorthands | given
+
+    def _view(self) -> View:
+        rows = [(name, str(value)) for name, value in self.settings.items()]
+        return [Rows(("role", "setting"), rows, (0, 1)), "A role that is not set stays float32."]
+
 
 SETTINGS = tuple(field.name for field in fields(Precision))
 ROLES = SETTINGS[: SETTINGS.index("tensor_cores")]
@@ -314,6 +330,14 @@ def _for_backward_matmul(name: str, given: PrecisionLike | None) -> Precision | 
         raise GfjaxError("a scale here gets no gradient and has no one shape; use a fixed number")
     given.check_whole()
     return given
+
+
+def bare_format(precision: Precision) -> Quantizer | None:
+    """The quantizer that `as_precision` makes this precision from, if there is one."""
+    if (quantizer := precision.weights) is None:
+        return None
+    roles = SHORTHANDS["matmul" if quantizer.scale or quantizer.hadamard else "compute"]
+    return quantizer if precision.settings == dict.fromkeys(roles, quantizer) else None
 
 
 def as_precision(precision: PrecisionLike | None) -> Precision:

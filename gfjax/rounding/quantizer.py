@@ -11,19 +11,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gfjax.display import Arguments, Setting, View, changed, properties
 from gfjax.errors import GfjaxError, check_choice, check_count, located
 from gfjax.formats import Format, FormatLike, get_format, golden_pct, phi_distance
-from gfjax.formats.catalogue import SCALED
+from gfjax.formats.catalogue import SCALED, name_or_format
 from gfjax.formats.unsigned import UNSIGNED
 
 Slope = Callable[[Any, Any], Any]  # dq/dx, of x and q
 RULES = ("floor", "ceil", "even", "rceil")
 DELAYED_HISTORY = 1024
+_SCALE_NAMES = ("tensor", "channel", "delayed", "learned", "calibrated")
 _E8M0 = ("e8m0", "ue8m0", "float8_e8m0fnu")
 
 
-@dataclass(frozen=True, init=False)
-class Scale:
+@dataclass(frozen=True, init=False, repr=False)
+class Scale(Setting):
     """A factor s that some elements share. They become round(x / s) · s, and s has no gradient.
 
     s follows from amax, the largest magnitude among those elements.
@@ -112,8 +114,21 @@ class Scale:
             parts.append(self.rule)
         return " ".join(parts)
 
+    def _arguments(self) -> Arguments:
+        is_run = isinstance(self.block, tuple) and len(self.block) == 1
+        given = vars(self) | {"format": name_or_format(self.format) if self.format else "e8m0"}
+        options = changed(given, format="fp32", rule=None if self.format else "floor", history=None)
+        return (), {"block": self.block[0] if is_run else self.block, **options}
 
-@dataclass(frozen=True, init=False)
+    def _shorthand(self) -> object:
+        return str(self) if str(self) in _SCALE_NAMES and as_scale(str(self)) == self else self
+
+    def _view(self) -> View:
+        facts = {"block": self.block, "format": self.format or "e8m0", "rule": self.rule}
+        return [properties({"scale": self, **facts, "history": self.history})]
+
+
+@dataclass(frozen=True, init=False, repr=False)
 class GivenScale(Scale):
     """A scale that does not follow from the values: a number, an array, or one to be learned.
 
@@ -168,8 +183,21 @@ class GivenScale(Scale):
             return f"scale={self.value:g}"
         return "learned" if self.is_learned else "scale=given"
 
+    def _arguments(self) -> Arguments:
+        given = vars(self) | {"learned": self.is_learned or None}
+        names = ("value", "widths", "learned", "bits")
+        return (), {name: given[name] for name in names if given[name] is not None}
 
-@dataclass(frozen=True, init=False)
+    def _shorthand(self) -> object:
+        if list(self._arguments()[1]) == ["value"] and isinstance(self.value, np.ndarray):
+            return self.value[()] if self.is_number else list(self.value)
+        return super()._shorthand()
+
+    def _view(self) -> View:
+        return [properties({"scale": "given", **self._arguments()[1]})]
+
+
+@dataclass(frozen=True, init=False, repr=False)
 class CalibratedScale(Scale):
     """It stands for a given scale until `gf.calibrate` has found the number."""
 
@@ -236,7 +264,7 @@ def as_scale(scale: ScaleLike) -> Scale:
             f"scale is tensor, channel, delayed, a number, or a Scale with a block, as in "
             f"{{block: 32, format: e8m0}}; got {scale!r}"
         )
-    check_choice("scale", scale, ("tensor", "channel", "delayed", "learned", "calibrated"))
+    check_choice("scale", scale, _SCALE_NAMES)
     if scale == "calibrated":
         return CalibratedScale()
     if scale == "learned":
@@ -271,8 +299,8 @@ def _defaults(fmt: Format, scale: Scale | None) -> dict[str, object]:
     return {**modes, "gradient": "straight_through", **extras}
 
 
-@dataclass(frozen=True, init=False)
-class Quantizer:
+@dataclass(frozen=True, init=False, repr=False)
+class Quantizer(Setting):
     """A format with its rounding options. It is accepted wherever a format is.
 
     Args:
@@ -459,6 +487,20 @@ class Quantizer:
             for key, value in options.items()
         )
         return "/".join([name, *parts])
+
+    def _arguments(self) -> Arguments:
+        options = self.options
+        if known := _scaled_names().get((self.format, self.scale)):
+            del options["scale"]
+        return [known or name_or_format(self.format)], options
+
+    def _shorthand(self) -> object:
+        (fmt,), options = self._arguments()
+        return self if options else fmt
+
+    def _view(self) -> View:
+        facts = {name: getattr(self, name) or None for name in ("format", *OPTIONS)}
+        return [properties({"quantizer": self, **facts, "largest": self.format.largest})]
 
 
 OPTIONS = tuple(field.name for field in fields(Quantizer))[1:]

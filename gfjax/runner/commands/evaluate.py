@@ -27,6 +27,7 @@ from gfjax.runner.model.arm import Precisions
 from gfjax.runner.model.prepared import Prepared, needs_text, prepare
 from gfjax.runner.model.pretrained import Pretrained, Weights, for_window, resolve
 from gfjax.runner.progress import Progress
+from gfjax.runner.reports.display import shown
 from gfjax.runner.reports.evaluation import BASELINE, eval_finding
 from gfjax.runner.store.folder import Folder, environment
 from gfjax.runner.store.results import (
@@ -35,7 +36,6 @@ from gfjax.runner.store.results import (
     EvalResults,
     Interval,
     ScoredArm,
-    as_dict,
 )
 from gfjax.runner.training.probes import Sample, as_sample
 
@@ -171,7 +171,7 @@ def evaluate(
 
         with folder.held(display.say):
             eval_page(results, plans, samples).publish(folder, kinds, display)
-    return as_dict(results)
+    return shown(results)
 
 
 def calibration_windows(

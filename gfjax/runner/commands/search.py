@@ -22,13 +22,14 @@ from gfjax.runner.commands.run import run
 from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.progress import Progress
+from gfjax.runner.reports.display import shown
 from gfjax.runner.reports.searches import sensitivity_finding, summarise
 from gfjax.runner.searching.function import Arguments, Function
 from gfjax.runner.searching.pretrained import OnText
 from gfjax.runner.searching.target import QUICK, Journal, SearchTarget
 from gfjax.runner.searching.trained import Trained
 from gfjax.runner.store.folder import Folder, environment
-from gfjax.runner.store.results import Measure, RoleScan, ScanResults, Sensitivity, as_dict
+from gfjax.runner.store.results import Measure, RoleScan, ScanResults, Sensitivity
 
 _OUTPUTS = ("results.json", "report.html")
 _SCANS = ("auto", "direct", "gradient", "estimate")
@@ -142,7 +143,7 @@ def search(
         name = "policy.yaml" if results.met else "closest.yaml"
         policy = policy_file(results.policy, f"{found.name}: {results.finding}")
         search_page(results, plan).publish(folder, kinds, display, **{name: policy})
-    return as_dict(results)
+    return shown(results)
 
 
 def sensitivity(
@@ -193,7 +194,7 @@ def sensitivity(
     results = _scan_results(found, spaces[0], scans)
     with folder.held(display.say):
         search_page(results).publish(folder, kinds, display)
-    return as_dict(results)
+    return shown(results)
 
 
 def _check_scan(subject: SearchTarget, scan: str, roles: Sequence[str]) -> None:
