@@ -26,9 +26,13 @@ from gfjax.formats.catalogue import NAMES
 from gfjax.formats.integer import Integer, UnsignedInteger
 from gfjax.formats.tables import Posit
 from gfjax.formats.unsigned import Unsigned
+from gfjax.nn.program import program_of
 from gfjax.policy import Plan
+from gfjax.runner.config.schema import Model
+from gfjax.runner.model.sources import source_of
 from gfjax.runner.reports.display import shown
 from gfjax.runner.reports.training import results_table
+from gfjax.runner.searching.function import _code
 from gfjax.runner.store.results import EvalResults, RunResults, ScanResults, SearchResults, as_dict
 from tests.support import ROOT
 
@@ -211,3 +215,15 @@ def test_results_serve_a_program_as_a_plain_dict_does(use):
 def test_results_that_were_changed_print_as_what_they_now_hold(change):
     change(results := shown(stored("run")))
     assert repr(results) == repr(dict(results)) and results._repr_html_() is None
+
+
+def test_ids_tell_apart_values_whose_reprs_are_cut_alike(tmp_path):
+    (tmp_path / "net.py").write_text("def make(book): ...")
+
+    def ids(book):
+        model = Model(factory=f"{tmp_path}/net.py:make", options={"book": book})
+        program = program_of(lambda w: gf.quantize(w, book) @ w, (np.ones(2, np.float32),), {})
+        return source_of(model).identity, _code(program)
+
+    one, other = (ids(gf.Codebook([*range(50), x, *range(51, 100)])) for x in (50, 50.5))
+    assert one[0] != other[0] and one[1] != other[1]

@@ -59,19 +59,22 @@ def load_runner() -> ModuleType:
     return runner
 
 
-def _print_results(data: dict[str, object], as_json: bool, *, seeds: bool = False) -> None:
-    from gfjax.runner.reports.training import results_table, seeds_table
+def _print_results(results: dict[str, object], as_json: bool, *, seeds: bool = False) -> None:
+    from gfjax.runner.reports.display import Results, view_of
+    from gfjax.runner.reports.training import seeds_table
     from gfjax.runner.store.results import RunResults
 
     if as_json:
-        print(to_json(data))
+        print(to_json(results))
         return
-    results = RunResults.model_validate(data)
-    print_table(*results_table(results)[:3])
-    if seeds and (needed := seeds_table(results)):
+    assert isinstance(results, Results) and results.typed
+    table, *sentences = view_of(results.typed)
+    assert not isinstance(table, str)
+    print_table(*table)
+    if seeds and isinstance(results.typed, RunResults) and (needed := seeds_table(results.typed)):
         print()
         print_table(*needed[:3])
-    print("", results.finding, *results.remarks, sep="\n")
+    print(*sentences, sep="\n")
 
 
 def run(
@@ -195,9 +198,6 @@ def evaluate(
 ) -> None:
     """Score a pretrained model under each policy, against float32."""
     runner = load_runner()
-    from gfjax.runner.reports.evaluation import eval_table, sample_lines
-    from gfjax.runner.store.results import EvalResults
-
     given = {} if margin is None else {"margin": margin}
     results = runner.evaluate(
         model,
@@ -214,14 +214,7 @@ def evaluate(
         calibration_tokens=calibration_tokens,
         **given,
     )
-    if as_json:
-        print(to_json(results))
-        return
-    scored = EvalResults.model_validate(results)
-    print_table(*eval_table(scored)[:3])
-    print(f"\n{scored.finding}")
-    if sample is not None:
-        print("", *sample_lines(scored), sep="\n")
+    _print_results(results, as_json)
 
 
 def export_weights(
@@ -288,19 +281,12 @@ def search(
 ) -> None:
     """Find the schedule with the fewest bits within a budget. Status 1 means that none is."""
     runner = load_runner()
-    from gfjax.runner.reports.searches import estimate_notes, search_table
-    from gfjax.runner.store.results import SearchResults
 
     options = _given(overrides, formats, export=export, cost=cost)
     options |= {"text": text, "tokens": tokens, "context": context, "role": role, "scan": scan}
     results = runner.search(subject, out, max_loss=max_loss, max_kl=max_kl, **options)
     warn(list(results["arms"])[-1], results["warnings"])
-    if as_json:
-        print(to_json(results))
-    else:
-        found = SearchResults.model_validate(results)
-        print_table(*search_table(found)[:3])
-        print("", found.finding, *estimate_notes(found.sensitivity), sep="\n")
+    _print_results(results, as_json)
     raise typer.Exit(0 if results["met"] else 1)
 
 
@@ -321,15 +307,8 @@ def sensitivity(
 ) -> None:
     """Show the damage that each layer alone does, in each role and format."""
     runner = load_runner()
-    from gfjax.runner.reports.searches import estimate_notes, sensitivity_table
-    from gfjax.runner.store.results import ScanResults
 
     options = _given(overrides, formats, roles=role, export=export)
     options |= {"text": text, "tokens": tokens, "context": context, "scan": scan}
     results = runner.sensitivity(subject, out, **options)
-    if as_json:
-        print(to_json(results))
-        return
-    found = ScanResults.model_validate(results)
-    print_table(*sensitivity_table(found.sensitivity)[:3])
-    print("", found.finding, *estimate_notes(found.sensitivity), sep="\n")
+    _print_results(results, as_json)

@@ -4,8 +4,10 @@ import json
 import re
 import shlex
 import shutil
+import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +92,9 @@ def given():
 
 
 @for_pages([page for page in pages_with("python") if page not in GUIDES])
-def test_the_python_runs(page):
+def test_the_python_runs(page, monkeypatch):
+    for tracker in ("wandb", "mlflow"):
+        monkeypatch.setitem(sys.modules, tracker, mock.MagicMock())
     run_python(page, given())
 
 

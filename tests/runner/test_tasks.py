@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import json
 
 import jax
@@ -12,6 +13,7 @@ import pytest
 from flax import nnx
 from scipy import stats
 from sklearn.datasets import load_digits
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gfjax as gf
 from gfjax.runner.model.experiment import load_config
@@ -190,13 +192,18 @@ def test_each_command_logs_every_row_once_and_an_error_there_loses_nothing(regre
         raise ConnectionError("offline")
 
     with stopped_at(120):
-        run(regression, out, on_log=seen.append)
+        run(regression, out, on_log=seen.append, tensorboard=tmp_path / "logs")
     assert 50 < max(row["step"] for row in seen) <= 120  # before any run had ended
     for _ in ("resumed", "stored"):
         seen.clear()
-        results = run(regression, out, on_log=seen.append)
+        results = run(regression, out, on_log=seen.append, tensorboard=tmp_path / "logs")
         order = list(regression["arms"])
         assert sorted(seen, key=lambda r: (order.index(r["arm"]), r["seed"])) == metrics(out)
+        for arm, tag in itertools.product(order, ("train_loss", "val_loss", "lr")):
+            reader = EventAccumulator(str(tmp_path / f"logs/out/{arm}-seed1")).Reload()
+            rows = (r for r in seen if (r["arm"], r["seed"]) == (arm, 1) and r[tag] is not None)
+            expected = [(row["step"], np.float32(row[tag])) for row in rows]
+            assert [(event.step, event.value) for event in reader.Scalars(tag)] == expected
 
     seen.clear()
     with pytest.raises(ConnectionError, match="offline"):

@@ -20,9 +20,10 @@ def rows_of(steps, arm="gf16", seed=0, lr=0.5):
 
 
 def deliver(folder, rows):
-    with EventWriter(folder) as write:
-        for row in rows:
-            write(row)
+    write = EventWriter(folder)
+    for row in rows:
+        write(row)
+    write.finish([("gf16", 0), *((row["arm"], row["seed"]) for row in rows)])
 
 
 def read(reader):
@@ -46,10 +47,10 @@ def files_in(folder):
 
 def test_interleaved_rows_come_back_as_soon_as_they_are_given(tmp_path):
     one, other = rows_of(4), rows_of(4, seed=1, lr=0.25)
-    with EventWriter(tmp_path) as write:
-        for row in sorted(one + other, key=lambda row: row["step"]):
-            write(row)
-        assert runs_in(tmp_path) == {"gf16-seed0": points(one), "gf16-seed1": points(other)}
+    write = EventWriter(tmp_path)
+    for row in sorted(one + other, key=lambda row: row["step"]):
+        write(row)
+    assert runs_in(tmp_path) == {"gf16-seed0": points(one), "gf16-seed1": points(other)}
 
 
 def test_a_repeat_changes_nothing_and_a_resume_appends(tmp_path):
@@ -87,18 +88,18 @@ def test_no_stale_row_stays_even_in_a_reader_that_is_running(tmp_path):
 
 def test_a_command_that_is_interrupted_drops_nothing(tmp_path):
     deliver(tmp_path, rows_of(4))
-    with pytest.raises(KeyboardInterrupt), EventWriter(tmp_path) as write:
-        write(rows_of(1)[0])
-        raise KeyboardInterrupt
+    EventWriter(tmp_path)(rows_of(1)[0])
     assert runs_in(tmp_path) == {"gf16-seed0": points(rows_of(4))}
 
 
 def test_two_commands_that_give_one_run_at_once_double_nothing(tmp_path):
     deliver(tmp_path, rows_of(3, lr=2.0))
-    with EventWriter(tmp_path) as first, EventWriter(tmp_path) as second:
-        for row in rows_of(4):
-            for write in (first, second) if row["step"] % 2 else (second, first):
-                write(row)
+    first, second = EventWriter(tmp_path), EventWriter(tmp_path)
+    for row in rows_of(4):
+        for write in (first, second) if row["step"] % 2 else (second, first):
+            write(row)
+    for write in (first, second):
+        write.finish([("gf16", 0)])
     assert runs_in(tmp_path) == {"gf16-seed0": points(rows_of(4))}
 
 
@@ -117,9 +118,9 @@ def test_only_our_files_of_runs_that_the_config_lost_are_removed(tmp_path):
     theirs = [tmp_path / f"{arm}-seed0/events.out.tfevents.1.host" for arm in ("old", "gf16")]
     for path in (*theirs, tmp_path / "notes"):
         path.write_text("theirs")
-    with EventWriter(tmp_path) as write:
-        write.keep_only([("gf16", 0), ("shard", 0)])
-        write(rows_of(1, lr=2.0)[0])
+    write = EventWriter(tmp_path)
+    write(rows_of(1, lr=2.0)[0])
+    write.finish([("gf16", 0), ("shard", 0)])
     ours = {path.parent.name for path in files_in(tmp_path) if path not in theirs}
     assert ours == {"gf16-seed0", "shard-seed0"} and not (tmp_path / "gone-seed0").exists()
     assert {path.read_text() for path in (*theirs, tmp_path / "notes")} == {"theirs"}

@@ -16,6 +16,7 @@ from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment, load_config
 from gfjax.runner.model.learned import learned_at
 from gfjax.runner.progress import Progress
+from gfjax.runner.reports.display import shown
 from gfjax.runner.reports.tables import csv_text
 from gfjax.runner.reports.training import metric_rows, summarise
 from gfjax.runner.store.folder import (
@@ -26,7 +27,7 @@ from gfjax.runner.store.folder import (
 )
 from gfjax.runner.store.metrics import columns_of
 from gfjax.runner.store.provenance import is_unchanged
-from gfjax.runner.store.results import Probe, RunRecord, RunResults, as_dict, final_numbers
+from gfjax.runner.store.results import Probe, RunRecord, RunResults, final_numbers
 from gfjax.runner.store.runs import Manifest, RunStore, probe_id
 from gfjax.runner.training.learning import formats_from
 from gfjax.runner.training.probes import Evaluator
@@ -64,7 +65,7 @@ def report(
         experiment, _ = stored_experiment(store)
         if margin is not None:
             experiment = dataclasses.replace(experiment, margin=positive("margin", margin))
-        return as_dict(conclude(store, experiment, baseline, sizes, kinds, display))
+        return shown(conclude(store, experiment, baseline, sizes, kinds, display))
 
 
 def load_model(folder: PathLike, arm: str | None = None, *, seed: int | None = None) -> nnx.Module:

@@ -1,24 +1,25 @@
 """`run`: from a config to a folder of runs."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from gfjax.errors import GfjaxError
-from gfjax.files import PathLike
+from gfjax.files import PathLike, as_path
 from gfjax.runner.commands.report import RESOLVE, conclude
 from gfjax.runner.config.schema import export_kinds, positive, read_share
 from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.devices import heed_sigterm, is_first, on_first
 from gfjax.runner.model.experiment import ConfigLike, load_config
 from gfjax.runner.progress import Progress
+from gfjax.runner.reports.display import shown
 from gfjax.runner.store.provenance import traced
-from gfjax.runner.store.results import RunResults, as_dict
+from gfjax.runner.store.results import RunResults
 from gfjax.runner.store.reuse import choose_runs, reuse_notes
 from gfjax.runner.store.runs import Manifest, RunStore
-from gfjax.runner.training.log import Log, Sink
+from gfjax.runner.store.tensorboard import EventWriter
+from gfjax.runner.training.log import Log
 from gfjax.runner.training.worker import Worker, jobs_of, prepare
 
 
@@ -74,6 +75,9 @@ def run(
     if margin is not None:
         experiment = dataclasses.replace(experiment, margin=positive("margin", margin))
     store = on_first(RunStore, Path("runs", experiment.name) if out is None else out)
+    events = None
+    if tensorboard is not None:
+        events = EventWriter(as_path(tensorboard) / store.path.resolve().name)
     for name, arm in experiment.arms.items():
         display.warn(name, arm.plan)
     dataset, placement = prepare(experiment)
@@ -103,12 +107,25 @@ def run(
             stored = load_config(manifest["config"], facts=dataset.facts, loaded=experiment)
             return conclude(store, stored, None, RESOLVE, kinds, display)
 
-    sinks: dict[str, Sink] = {"on_log": on_log} if on_log is not None and is_first() else {}
-    with contextlib.ExitStack() as stack:
-        on_first(begin)
-        log, jobs = Log(experiment, ids, sinks, display.say), jobs_of(experiment, ids)[index::count]
-        Worker(experiment, dataset, placement, store, display, log).finish(jobs)
+    on_first(begin)
+    given = {"on_log": on_log, "tensorboard": events} if is_first() else {}
+    log = Log(
+        experiment, ids, {k: sink for k, sink in given.items() if sink is not None}, display.say
+    )
+    jobs = jobs_of(experiment, ids)[index::count]
+    Worker(experiment, dataset, placement, store, display, log).finish(jobs)
     results = on_first(end)
+    if events and log.is_feeding("tensorboard"):
+        events.finish(_runs_with_rows(results))
     if log.failure:
         raise log.failure
-    return as_dict(results)
+    return shown(results)
+
+
+def _runs_with_rows(results: RunResults) -> list[tuple[str, int]]:
+    return [
+        (name, seed)
+        for name, arm in results.arms.items()
+        for seed, step in zip(results.seeds, arm.diverged_at, strict=True)
+        if step != 1
+    ]

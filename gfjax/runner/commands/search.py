@@ -258,6 +258,7 @@ def _scan_results(
     )
     return ScanResults(
         name=target.name,
+        task=target.task,
         seen=target.seen,
         unseen=target.unseen,
         finding=sensitivity_finding(sensitivity),

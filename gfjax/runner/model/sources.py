@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
+from gfjax.display import full_repr
 from gfjax.errors import GfjaxError, located
 from gfjax.files import as_path
 from gfjax.models import Transformer
@@ -132,7 +133,7 @@ def _factory(model: Model, factory: UserFunction, on_text: bool) -> Source:
             )
         return built
 
-    identity = repr((factory.sources, name, sorted(given.items())))
+    identity = full_repr((factory.sources, name, sorted(given.items())))
     return Source(identity, build, f"the model from {name}()", factory=factory)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from gfjax.display import full_repr
 from gfjax.transform.jaxprs import JaxprLike, equations, opened
 
 _LABELS = ("name", "debug_info", "name_and_src_info")  # of a function that an equation calls
@@ -83,7 +84,7 @@ class _Walk:
             return [self._value(getattr(x, f.name)) for f in dataclasses.fields(x) if f.compare]
         if callable(x) or hasattr(x, "call_wrapped"):  # a derivative rule shows in the gradient
             return "a function"
-        return re.sub(r"0x[0-9a-f]+", "", repr(x))
+        return re.sub(r"0x[0-9a-f]+", "", full_repr(x))
 
 
 def _array(x: np.ndarray) -> object:

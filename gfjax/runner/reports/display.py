@@ -15,18 +15,18 @@ AnyResults = RunResults | EvalResults | ScanResults
 class Results(DisplayedDict):
     """Once it is changed, the table would no longer be true, so it prints as a dict."""
 
-    _source: AnyResults | None = None
+    typed: AnyResults | None = None
 
     def _view(self) -> View:
         try:
-            return view_of(self._source) if self._source and self == as_dict(self._source) else []
+            return view_of(self.typed) if self.typed and self == as_dict(self.typed) else []
         except (TypeError, ValueError):  # an array has taken the place of a list
             return []
 
 
 def shown(results: AnyResults) -> dict[str, Any]:
     content = Results(as_dict(results))
-    content._source = results
+    content.typed = results
     return content
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from gfjax.analysis import fisher
 from gfjax.analysis.probes import mean_kl
+from gfjax.display import full_repr
 from gfjax.errors import GfjaxError
 from gfjax.optim.storage import Storage
 from gfjax.policy import Plan, Policy, Rounders
@@ -128,7 +129,7 @@ def _measure(program: Program, wanted: str | None) -> str:
 def _code(program: Program) -> str:
     """Equal for calls that differ only in their inputs' values."""
     jaxpr = program.call.jaxpr
-    return _digest([np.array(re.sub(r"0x[0-9a-f]+", "", str(jaxpr)).encode()), *jaxpr.consts])
+    return _digest([np.array(re.sub(r"0x[0-9a-f]+", "", full_repr(jaxpr)).encode()), *jaxpr.consts])
 
 
 def _digest(arrays: Sequence[jax.Array | np.ndarray]) -> str:

@@ -12,7 +12,7 @@ import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, as_path, fingerprint
@@ -25,7 +25,7 @@ _BEFORE, _AFTER = 12, 4  # the bytes of a record around its event: a length, and
 
 
 class EventWriter:
-    """Call it with each row. Leaving its block with no error drops the rows beyond those given.
+    """Call it with each row. Then `finish` it.
 
     It keeps no file open, and several commands may write to one folder at once.
     """
@@ -46,15 +46,6 @@ class EventWriter:
         with self._writing():
             pass
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None:
-            with self._writing():
-                for run in self._runs.values():
-                    run.drop_rest()
-
     def __call__(self, row: Mapping[str, Any]) -> None:
         event = self._event(step=row["step"])
         for tag, value in row.items():
@@ -66,10 +57,15 @@ class EventWriter:
             with self._writing():
                 self._runs[key].add(event)
 
-    def keep_only(self, runs: Iterable[tuple[str, int]]) -> None:
-        """Removes our files of every other arm and seed. `runs` has those of all shards."""
+    def finish(self, runs: Iterable[tuple[str, int]]) -> None:
+        """Drops the rows beyond those given, and our files of any arm and seed but `runs`.
+
+        Those are the runs of all shards.
+        """
         names = {_run_name(arm, seed) for arm, seed in runs}
         with self._writing():
+            for run in self._runs.values():
+                run.drop_rest()
             for folder in list(self._folder.iterdir()):
                 if folder.name not in names and (files := _our_files(folder)):
                     for path in files:

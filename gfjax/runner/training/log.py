@@ -29,6 +29,9 @@ class Log:
             for seed, run in zip(experiment.seeds, runs, strict=True):
                 self._given.setdefault(run, {})[arm, seed] = 0
 
+    def is_feeding(self, sink: str) -> bool:
+        return sink in self._sinks
+
     def wants(self, run: str) -> bool:
         return bool(self._sinks) and run in self._given
 
