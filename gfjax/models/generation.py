@@ -177,7 +177,7 @@ def _advance(
 ) -> tuple[jax.Array, Stored]:
     """One block, for the tokens from `start` on. Gives their rows, and the new cache."""
     block, (batch, _, slots, _) = part.at(start), stored[0].shape
-    time, (window, rope) = len(x) // batch, block.locality
+    time, window, rope = len(x) // batch, block.locality.window, block.locality.rope
     age = start + lax.iota(jnp.int32, time)[:, None] - lax.iota(jnp.int32, slots)[None]
     mask, turns = (age >= 0) & (age < (window or slots)), None
     if pairs := block.attn.rotary_size // 2:
