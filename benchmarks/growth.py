@@ -1,5 +1,6 @@
-"""How time and memory grow with steps, arms, seeds and the corpus."""
+"""How time and memory grow with steps, arms, seeds and the data."""
 
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,30 @@ GROWN = {
 }
 
 
+def _lines(name: str, pattern: bytes, folder: Path) -> list[str]:
+    lines = b"".join(pattern % (i, i % 97, i * (i % 97)) for i in range(40_000))
+    with (folder / name).open("wb") as file:
+        while file.tell() < 1e9:
+            file.write(lines)
+    return [f"data.path={folder / name}"]
+
+
+def _images(folder: Path) -> list[str]:
+    """Broadcast, since a command's peak memory begins at that of the process that starts it."""
+    image, count = np.random.default_rng(0).random((32, 32, 3), np.float32), 82_000
+    x = np.broadcast_to(image, (count, *image.shape))
+    np.savez(folder / "images.npz", x=x, y=np.arange(count) % 10)
+    return ["task=classify", "data=null", f"data.path={folder}/images.npz", "model.context=null"]
+
+
+# Each writes its file, and gives the overrides that train on it.
+LARGE = {
+    "text": functools.partial(_lines, "long.txt", b"%d times %d is %d\n"),
+    "JSON Lines": functools.partial(_lines, "long.jsonl", b'{"text": "%d times %d is %d"}\n'),
+    "images": _images,
+}
+
+
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -32,11 +57,8 @@ def rows() -> Iterator[Row]:
                 yield Row(
                     f"10× the {count}, {what}", "1×", ratio, must, None, f"{many} against {few}"
                 )
-        lines = b"".join(b"%d times %d is %d\n" % (i, i % 97, i * (i % 97)) for i in range(40_000))
-        with (folder / "long.txt").open("wb") as file:
-            while file.tell() < 1e9:
-                file.write(lines)
-        cost = cost_of_run(folder, folder / "long", ONE_ARM, ONE_SEED, f"data.path={file.name}")
-        yield Row(
-            "memory, 1 GB of text", "2 GB", np.array([cost.gigabytes / 2]), 1, None, str(cost)
-        )
+        for kind, write in LARGE.items():
+            with tempfile.TemporaryDirectory() as data:
+                cost = cost_of_run(Path(data), folder / kind, ONE_ARM, ONE_SEED, *write(Path(data)))
+            share = np.array([cost.gigabytes / 2])
+            yield Row(f"memory, 1 GB of {kind}", "2 GB", share, 1, None, str(cost))

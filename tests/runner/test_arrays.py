@@ -177,6 +177,7 @@ def head(size):
         ({"model": {"factory": head(2)}}, r"set\.npz: row 2 of y holds 2, but the model gives 2"),
         ({"model": {"factory": head(2)}, "task": "regress"}, r"targets' shape, \(2,\).*\(2, 2\)"),
         ({"model": {"factory": nnx.Sequential(abs)}}, "a function that builds"),
+        ({"model": {"factory": lambda rngs: nnx.GRUCell(1, 1, rngs=rngs)}}, "missing a required"),
         ({"model": {"factory": lambda vocab: None}}, "may take shape, outputs and rngs"),
         ({"model": {"factory": "<factory __main__:gone>"}}, "gone was handed over from Python"),
         ({"task": lambda outputs, y: outputs.mean()}, "each example's loss"),

@@ -257,12 +257,19 @@ class Convolutional(nnx.Module):
         return self.head(self.drop(nnx.relu(self.norm(self.conv(x[..., None]))).mean((1, 2))))
 
 
-def test_batch_norm_and_dropout_train_resume_and_are_evaluated_as_in_flax(tmp_path):
+class ToldByItsCaller(Convolutional):
+    def __call__(self, x, train=False, *, rngs=None):
+        x = self.norm(self.conv(x[..., None]), use_running_average=not train)
+        return self.head(self.drop(nnx.relu(x).mean((1, 2)), deterministic=not train, rngs=rngs))
+
+
+@pytest.mark.parametrize("kind", [Convolutional, ToldByItsCaller])
+def test_batch_norm_and_dropout_train_resume_and_are_evaluated_as_in_flax(tmp_path, kind):
     np.savez(tmp_path / "set.npz", x=3 + normal(0, 50, 3, 3), y=np.arange(50) % 2)
     config = {
         "task": "classify",
         "data": {"path": tmp_path / "set.npz"},
-        "model": {"factory": Convolutional},
+        "model": {"factory": kind},
         "train": {"steps": 6, "lr": 1e-9, "checkpoint_every": 2, "telemetry_every": 0},
         "seeds": 1,
         "arms": {"fp32": "fp32"},
@@ -273,16 +280,20 @@ def test_batch_norm_and_dropout_train_resume_and_are_evaluated_as_in_flax(tmp_pa
     results, arrays = run(config, tmp_path / "out"), load_config(config).arrays
 
     @nnx.jit
-    def loss(model, batch):
-        logits = model(batch[0])
+    def loss(model, batch, rngs=None):
+        is_told = kind is ToldByItsCaller and rngs is not None
+        logits = model(batch[0], True, rngs=rngs) if is_told else model(batch[0])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
     # The weights hardly move at this rate, so only the statistics and the random streams do.
-    model, batches = Convolutional(2, nnx.Rngs(0)), (arrays.batch(0, i, 12) for i in range(6))
-    expected = [float(loss(model, (batch["x"], batch["y"]))) for batch in batches]
+    model = kind(2, rngs := nnx.Rngs(0))
+    streams, batches = rngs.fork(), (arrays.batch(0, i, 12) for i in range(6))
+    expected = [float(loss(model, (batch["x"], batch["y"]), streams)) for batch in batches]
     assert losses_of(tmp_path / "out", results, "fp32", 0) == pytest.approx(expected, rel=1e-5)
     model.eval()
     held_out = float(loss(model, (arrays.held_out["x"], arrays.held_out["y"])))
     assert results["arms"]["fp32"]["val_loss"] == pytest.approx([held_out], rel=1e-5)
-    mean = gf.runner.load_model(tmp_path / "out").norm.mean[...]
+    loaded = gf.runner.load_model(tmp_path / "out")
+    assert nnx.state(loaded).keys() == nnx.state(model).keys()
+    mean = loaded.norm.mean[...]
     assert np.abs(mean).max() > 0.5 and np.allclose(mean, model.norm.mean[...], rtol=1e-5)

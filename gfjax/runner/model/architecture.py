@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -27,6 +26,7 @@ from gfjax.policy.cost import Workload
 from gfjax.policy.evidence import TRAINING, Evidence
 from gfjax.policy.paths import dotted
 from gfjax.runner.data.dataset import Example, batched
+from gfjax.runner.model.calling import call, remove_arguments
 from gfjax.runner.model.sources import Source
 from gfjax.runner.model.stacking import Stacking
 from gfjax.runner.model.task import LANGUAGE, Task
@@ -115,15 +115,15 @@ class Architecture:
         """Of the model and a batch of inputs, with no values."""
         found = []
 
-        def call(weights: Weights, inputs: jax.Array) -> None:
+        def trace(weights: Weights, inputs: jax.Array) -> None:
             found.append(function(self.model(weights, training=True), inputs))
 
         with self._importing():
-            jax.eval_shape(call, self.shapes, batched(self.example.inputs, batch))
+            jax.eval_shape(trace, self.shapes, batched(self.example.inputs, batch))
         return found[0]
 
     def _trace(self, batch: int) -> LayerProgram | Program:
-        return self._abstractly(lambda *args: program_of(operator.call, args, {}), batch)
+        return self._abstractly(lambda *args: program_of(call, args, {}), batch)
 
     def identity(self, batch: int) -> str:
         """For a run's id. A factory's comes from what it computes, and how it is initialised."""
@@ -147,7 +147,7 @@ class Architecture:
     def _outputs(self, batch: int) -> Any:
         if self._is_ours:
             return jax.ShapeDtypeStruct((batch, self.example.outputs), jnp.float32)
-        outputs = self._abstractly(operator.call, batch)
+        outputs = self._abstractly(call, batch)
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype), outputs
         )
@@ -157,7 +157,7 @@ class Architecture:
 
         def forward(weights: Weights, inputs: jax.Array, training: bool) -> tuple[Any, Params]:
             model = self.model(weights, training=training)
-            return model(inputs), self.weights_of(model).rest
+            return call(model, inputs), self.weights_of(model).rest
 
         def passes(weights: Weights, inputs: jax.Array) -> object:
             def train(params: Params) -> tuple[Any, Params]:
@@ -172,7 +172,7 @@ class Architecture:
             """Only a rounding shows which results pass through a `gf.nn` layer."""
             model = self.model(weights, training=True)
             plan = Plan.of(Policy(Precision(outputs="bf16")), list(layers_of(model)))
-            return LayerProgram(operator.call, model, inputs).run(plan.rounders(0.0))
+            return LayerProgram(call, model, inputs).run(plan.rounders(0.0))
 
         with self._importing():
             jaxpr = jax.make_jaxpr(passes)(self.shapes, batched(self.example.inputs, batch))
@@ -273,7 +273,9 @@ class Architecture:
 
     def users_model(self, weights: Weights) -> nnx.Module:
         """The model as it was built, from weights that are not stacked."""
-        return self._restored(self._split, weights, training=False)
+        model = self._restored(self._split, weights, training=False)
+        remove_arguments(model)
+        return model
 
     def _restored(self, split: Split, weights: Weights, training: bool) -> nnx.Module:
         (graph, state), values = split, weights.params | weights.rest
@@ -294,11 +296,11 @@ class Architecture:
         """Each example's loss, and the outputs. Without rounders, the program has no rounding."""
         inputs, targets = self.task.examples(batch)
         if rounders is None:
-            outputs = model(inputs)
+            outputs = call(model, inputs)
         elif self._on_layers:
-            outputs = LayerProgram(operator.call, model, inputs).run(rounders)
+            outputs = LayerProgram(call, model, inputs).run(rounders)
         else:
-            outputs = Program(model, (inputs,), {}).run(rounders)
+            outputs = Program(call, (model, inputs), {}).run(rounders)
         return self.task.losses(outputs, targets), outputs
 
     def weights_of(self, model: nnx.Module) -> Weights:

@@ -17,6 +17,7 @@ from gfjax.models.pretrained import Checkpoint
 from gfjax.models.vision import VisionConfig, VisionTransformer
 from gfjax.runner.config.schema import TEXT_KEYS, Model
 from gfjax.runner.data.dataset import Example
+from gfjax.runner.model.calling import add_arguments
 from gfjax.runner.model.functions import UserFunction, anchored_function, load_function
 
 
@@ -125,12 +126,15 @@ def _factory(model: Model, factory: UserFunction, on_text: bool) -> Source:
         ) from None
 
     def build(example: Example, seed: int | jax.Array) -> nnx.Module:
+        rngs = nnx.Rngs(seed)
         with factory.importing():
-            built = factory.call(**arguments(example, nnx.Rngs(seed)))
+            built = factory.call(**arguments(example, rngs))
         if not isinstance(built, nnx.Module):
             raise GfjaxError(
                 f"model.factory: {name} must return an NNX module, not {type(built).__name__}"
             )
+        if not on_text:  # where stored runs were called with their tokens alone
+            add_arguments(built, rngs)
         return built
 
     identity = full_repr((factory.sources, name, sorted(given.items())))

@@ -1,0 +1,52 @@
+"""How a model is called: with its inputs, and its mode and random streams if it asks for them."""
+
+import inspect
+from typing import Any
+
+import jax
+from flax import nnx
+
+from gfjax.errors import GfjaxError
+
+_ATTRIBUTE = "gfjax_call"
+# The usual names of a mode, with the value that means evaluation.
+_MODES = {"train": False, "training": False, "is_training": False}
+_MODES |= {"deterministic": True, "use_running_average": True}
+
+
+class _Arguments(nnx.Module):
+    """It rides on the model, so that `eval()` sets its mode and checkpoints hold its streams."""
+
+    def __init__(self, modes: tuple[str, ...], rngs: nnx.Rngs | None) -> None:
+        self.modes, self.rngs, self.deterministic = modes, rngs, False
+
+    def __call__(self) -> dict[str, object]:
+        modes = {name: _MODES[name] == self.deterministic for name in self.modes}
+        return modes | ({} if self.rngs is None else {"rngs": self.rngs})
+
+
+def add_arguments(model: Any, rngs: nnx.Rngs) -> None:
+    """For those that its `__call__` names."""
+    if not callable(model):
+        raise GfjaxError(f"model.factory: {type(model).__name__} has no __call__; give it one")
+    signature = inspect.signature(model.__call__)
+    named = [name for name in (*_MODES, "rngs") if name in signature.parameters]
+    try:
+        signature.bind(None, **dict.fromkeys(named))
+    except TypeError as error:
+        raise GfjaxError(
+            f"model.factory: {type(model).__name__}.__call__: {error}. It gets a batch of inputs, "
+            f"and whichever it names of rngs, {', '.join(_MODES)}"
+        ) from None
+    if named:
+        modes = tuple(name for name in named if name in _MODES)
+        setattr(model, _ATTRIBUTE, _Arguments(modes, rngs.fork() if "rngs" in named else None))
+
+
+def remove_arguments(model: nnx.Module) -> None:
+    if hasattr(model, _ATTRIBUTE):
+        delattr(model, _ATTRIBUTE)
+
+
+def call(model: Any, inputs: jax.Array) -> Any:
+    return model(inputs, **getattr(model, _ATTRIBUTE, dict)())
