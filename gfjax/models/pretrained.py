@@ -171,6 +171,7 @@ class Checkpoint:
                 self.family = family_of(config)
                 self.text_config = self.family.text_config(config)
                 self._bos = self.text_config.get("bos_token_id")
+                self._eos = self.text_config.get("eos_token_id", config.get("eos_token_id"))
                 self.decoder_config = self.family.read_config(self.text_config)
                 self.abstract = nnx.eval_shape(lambda: Decoder(self.decoder_config, nnx.Rngs(0)))
 
@@ -181,6 +182,15 @@ class Checkpoint:
             if self._bos is None:
                 raise GfjaxError("config.json names no bos_token_id; leave --bos out")
             return check_count("bos_token_id", self._bos, 0, self.decoder_config.vocab - 1)
+
+    @property
+    def eos(self) -> int | None:
+        """The token that ends a text. Chat models list it first, before those that end a turn."""
+        first = next(iter(self._eos), None) if isinstance(self._eos, list) else self._eos
+        if first is None:
+            return None
+        with located(f"{self.name}: config.json"):
+            return check_count("eos_token_id", first, 0, self.decoder_config.vocab - 1)
 
     @property
     def parameters(self) -> int:
