@@ -3,13 +3,14 @@
 import codecs
 import hashlib
 import io
+import itertools
 import json
 import math
 import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -66,33 +67,40 @@ def read_text(path: Path) -> str:
 
 def text_pieces(path: Path, size: int = 2**22) -> Iterator[str]:
     """`read_text`, from this many bytes at a time."""
+    return decoded(blocks_of(path, max(size, 4)), str(path))
+
+
+def blocks_of(path: Path, size: int) -> Iterator[bytes]:
     with reading(path), path.open("rb") as file:
-        raw = file.read(max(size, 4))
-        encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
-        lines, begun = 0, False
-        while True:
-            try:
-                text = decoder.decode(raw, final=not raw)
-            except UnicodeDecodeError as error:
-                line = lines + error.object.count(b"\n", 0, error.start) + 1
-                raise GfjaxError(
-                    f"{path}: line {line} is not valid {encoding.upper()} text; "
-                    "save the file as UTF-8"
-                ) from None
-            except UnicodeError:
-                raise GfjaxError(f"{path}: it is not valid text; save it as UTF-8") from None
-            if "\0" in text:
-                raise GfjaxError(
-                    f"{path}: it holds NUL bytes, so it is binary, or UTF-16 without a byte-order "
-                    "mark; save it as UTF-8 text"
-                )
-            if text := text if begun else text.lstrip("\ufeff"):
-                lines, begun = lines + text.count("\n"), True
-                yield text
-            if not raw:
-                return
-            raw = file.read(size)
+        while block := file.read(size):
+            yield block
+
+
+def decoded(blocks: Iterable[bytes], name: str) -> Iterator[str]:
+    """The text of each block, as `read_text` has it, and last what the decoder held back."""
+    blocks = iter(blocks)
+    first = next(blocks, b"")
+    encoding = next((known for mark, known in _MARKS if first.startswith(mark)), "utf-8")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+    lines, begun = 0, False
+    for raw in itertools.chain([first], blocks, [b""]):
+        try:
+            text = decoder.decode(raw, final=not raw)
+        except UnicodeDecodeError as error:
+            line = lines + error.object.count(b"\n", 0, error.start) + 1
+            raise GfjaxError(
+                f"{name}: line {line} is not valid {encoding.upper()} text; save the file as UTF-8"
+            ) from None
+        except UnicodeError:
+            raise GfjaxError(f"{name}: it is not valid text; save it as UTF-8") from None
+        if "\0" in text:
+            raise GfjaxError(
+                f"{name}: it holds NUL bytes, so it is binary, or UTF-16 without a byte-order "
+                "mark; save it as UTF-8 text"
+            )
+        text = text if begun else text.lstrip("\ufeff")
+        lines, begun = lines + text.count("\n"), begun or bool(text)
+        yield text
 
 
 def cache_folder() -> Path:

@@ -7,8 +7,11 @@ import http.server
 import io
 import json
 import lzma
+import pickle
+import tarfile
 import threading
 import time
+import zipfile
 
 import numpy as np
 import pytest
@@ -84,30 +87,42 @@ def npz():
     return file.getvalue()
 
 
+def zipped(name):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(name, TEXT)
+    return file.getvalue()
+
+
 RECORDS = [{"id": i, "text": "汉字, and more"} for i in range(50)]
 LINES = "\n".join(map(json.dumps, RECORDS))
 TABLE = "id,text\n" + '1,"a, b\nc"\n' * 50
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 OTHER_KINDS = {
-    "a.jsonl": (LINES.encode(), "JSON Lines"),
     "lines.txt": (LINES.encode("utf-16"), "JSON Lines"),
+    "lines.gz": (gzip.compress(LINES.encode()), r"JSON Lines.*end its name in \.jsonl"),
     "array": (json.dumps(RECORDS, indent=2).encode("utf-8-sig"), "JSON,"),
-    "a.json": (json.dumps(TEXT).encode(), "JSON,"),
+    "a.json": (json.dumps(RECORDS).encode(), "JSON,.*one record to a line"),
     "A.CSV": (TEXT.encode(), "a CSV table"),
+    "a.csv.gz": (gzip.compress(TEXT.encode()), "a CSV table"),
     "table.txt": (TABLE.encode(), "a CSV table"),
-    "pointer.txt": (POINTER.encode(), "a Git LFS pointer"),
-    "a.txt.gz": (gzip.compress(TEXT.encode()), "compressed with gzip"),
-    "a.xz": (lzma.compress(TEXT.encode()), "compressed with xz"),
+    "a.txt": (gzip.compress(TEXT.encode()), "compressed with gzip"),
+    "a.gz": (lzma.compress(TEXT.encode()), r"compressed with xz.*end its name in \.xz"),
     "a.bz2": (bz2.compress(TEXT.encode()), "compressed with bzip2"),
-    "a.zst": (b"\x28\xb5\x2f\xfd\x00", "compressed with zstd"),
+    "a.jsonl": (b"\x28\xb5\x2f\xfd\x00", "compressed with zstd"),
+    "a.tar.gz": (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "a tar archive"),
+    "a.bin.gz": (gzip.compress(bytes(999)), "compressed with gzip.*unpack it"),
     "shard": (b"PAR1\x15\x04\x15\x00", "a Parquet table"),
-    "archive": (npz(), "a NumPy .npz archive"),
-    "train.bin": (np.arange(500, dtype="u2").tobytes(), "a binary .bin file"),
+    "archive": (npz(), "a NumPy .npz archive.*`task: classify` or `task: regress`"),
+    "pytorch_model.bin": (zipped("archive/data.pkl"), "a PyTorch file"),
+    "meta.bin": (pickle.dumps({"vocab_size": 65}, 4), "a pickle"),
+} | {
+    f"pointer{suffix}": (POINTER.encode(), "a Git LFS pointer")
+    for suffix in (".txt", ".jsonl", ".json.gz", ".parquet", ".bin", ".npy", ".csv")
 }
 
 
 @pytest.mark.parametrize("name", OTHER_KINDS)
-def test_a_file_that_is_not_plain_text_is_refused_as_what_it_is(tmp_path, name):
+def test_a_file_that_is_not_what_its_name_says_is_refused_as_what_it_is(tmp_path, name):
     content, kind = OTHER_KINDS[name]
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name} is {kind}"):
@@ -164,6 +179,9 @@ def test_a_download_is_checked_and_cached(tmp_path, monkeypatch):
         assert fetch("t.txt", right) == expected
         (tmp_path / "cache" / right).write_text("damaged")
         assert fetch("t.txt", right) == expected
+        packed = gzip.compress(json.dumps({"text": TEXT}).encode())
+        (tmp_path / "t.jsonl.gz").write_bytes(packed)
+        assert fetch("t.jsonl.gz?download=true", hashlib.sha256(packed).hexdigest()) == expected
         server.shutdown()
     assert fetch("t.txt", right) == expected
 

@@ -10,13 +10,16 @@ import numpy as np
 from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
 
 from gfjax.errors import GfjaxError, check_count
-from gfjax.files import PathLike, as_path, read_array, reading
+from gfjax.files import PathLike, as_path
 from gfjax.models.memory import available
 from gfjax.models.pretrained import Checkpoint
 from gfjax.runner.config.schema import Data
+from gfjax.runner.data.documents import check_field
 from gfjax.runner.data.download import check_sha256, fetch
-from gfjax.runner.data.kinds import plain_text
-from gfjax.runner.data.tokens import release, tokens_of_file, tokens_of_text
+from gfjax.runner.data.kinds import File
+from gfjax.runner.data.listing import files_at
+from gfjax.runner.data.pretokenized import stored_tokens
+from gfjax.runner.data.tokens import first_tokens, release, tokens_of_files, tokens_of_text
 
 MAX_VOCAB = 2**20
 _BLOCK = 2**22  # tokens handled at a time, so that a memory-mapped corpus stays on disk
@@ -58,24 +61,22 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
     split: int | None = None
     alphabet: str | None
     if data.path is None and data.url is None:
+        check_field([], data.field, name)
         training, held_out = builtin_text(data.val_fraction)
         tokens, alphabet = tokens_of_text(training + held_out, checkpoint)
         # One more, since a token may span the cut.
         split = len(checkpoint.tokenize(training)) + 1 if checkpoint else len(training)
     else:
-        tokens, alphabet = _read(data, checkpoint)
+        tokens, alphabet = _read(_files(data), data.field, name, checkpoint)
     if not len(tokens):
         raise GfjaxError(f"{name} is empty; give a text file, or leave `data` out for the built-in")
     if split is None:
         split = int(len(tokens) * (1 - data.val_fraction))
     _check_length(name, len(tokens), split, context, data.val_fraction)
     sha256, vocab = _scan(tokens, name)
-    if checkpoint and vocab > checkpoint.decoder_config.vocab:
-        raise GfjaxError(
-            f"{name} holds the token {vocab - 1}, and the model has only "
-            f"{checkpoint.decoder_config.vocab}"
-        )
-    vocab = checkpoint.decoder_config.vocab if checkpoint else vocab
+    if checkpoint:
+        _check_vocab(name, vocab, checkpoint)
+        vocab = checkpoint.decoder_config.vocab
     whole = (len(tokens) - split - 1) // context
     count = min(whole, max(data.eval_tokens // context, 1))
     starts = split + np.arange(count) * whole // count * context
@@ -110,25 +111,33 @@ def builtin_text(val_fraction: float) -> tuple[str, str]:
     return "".join(kept[:cut]), "".join(kept[cut:])
 
 
-def _read(data: Data, checkpoint: Checkpoint | None) -> tuple[np.ndarray, str | None]:
+def _files(data: Data) -> list[File]:
     if data.url is not None and data.sha256 is not None:
-        path = fetch(data.url, data.sha256)
-    else:
-        path = Path(str(data.path))
-        if data.sha256 is not None:
-            check_sha256(path, data.sha256, path)
-    with reading(path), path.open("rb") as file:
-        start = file.read(6)
-    if start != b"\x93NUMPY" and not (start and path.suffix.lower() == ".npy"):
-        next(plain_text(path, data.url or str(path)))
-        return tokens_of_file(path, checkpoint)
-    tokens = read_array(path)
-    if tokens.size and (tokens.ndim != 1 or tokens.dtype.kind not in "iu"):
+        return [File(fetch(data.url, data.sha256), data.url)]
+    files = files_at(Path(str(data.path)))
+    if data.sha256 is not None:
+        if len(files) > 1:
+            raise GfjaxError(
+                f"sha256 checks one file, and {data.path} names {len(files)}; leave it out"
+            )
+        check_sha256(files[0].path, data.sha256, files[0].name)
+    return files
+
+
+def _read(
+    files: list[File], field: str | None, name: str, checkpoint: Checkpoint | None
+) -> tuple[np.ndarray, str | None]:
+    check_field(files, field, name)
+    stored = stored_tokens(files)
+    return tokens_of_files(files, field, checkpoint) if stored is None else (stored, None)
+
+
+def _check_vocab(name: str, vocab: int, checkpoint: Checkpoint) -> None:
+    if vocab > checkpoint.decoder_config.vocab:
         raise GfjaxError(
-            f"{path} holds {tokens.dtype} of shape {tokens.shape}; "
-            "save the tokens as one row of integers"
+            f"{name} holds the token {vocab - 1}, and the model has only "
+            f"{checkpoint.decoder_config.vocab}; give the text, or the tokens of this model"
         )
-    return tokens.reshape(-1), None
 
 
 def _scan(tokens: np.ndarray, name: str) -> tuple[str, int]:
@@ -168,10 +177,12 @@ def windows_of(
     *,
     spread: bool = False,
     bos: bool = False,
+    field: str | None = None,
 ) -> np.ndarray:
     """The text's first windows, or windows evenly `spread` over it or over its long beginning.
 
     With `bos`, each is the model's BOS token and then one token less of the text.
+    `path` and `field` are as in a config's `data`.
     """
     first = [checkpoint.bos] if bos else []
     longest = checkpoint.decoder_config.context
@@ -184,7 +195,7 @@ def windows_of(
             f"{tokens} tokens do not fill a window of {context}; raise --tokens or lower --context"
         )
     check_forward_memory(checkpoint, context)
-    found = _beginning(checkpoint, as_path(path), max(tokens, spread * _SPREAD_OVER))
+    found = _beginning(checkpoint, as_path(path), field, max(tokens, spread * _SPREAD_OVER))
     if len(found) < (length := context - len(first)):
         raise GfjaxError(
             f"{path} is shorter than one window: it has {len(found)} tokens, and a window "
@@ -196,16 +207,14 @@ def windows_of(
     return np.insert(chosen, [0] * len(first), first, axis=1)
 
 
-def _beginning(checkpoint: Checkpoint, path: Path, tokens: int) -> np.ndarray:
-    """Only the start is tokenized, with a margin, since a cut can change the last few tokens."""
-    pieces, text, size = plain_text(path, str(path)), "", 8 * tokens + 4096
-    while True:
-        while len(text) <= size and (piece := next(pieces, None)) is not None:
-            text += piece
-        found = checkpoint.tokenize(text[:size])
-        if len(found) >= tokens + 256 or len(text) <= size:
-            return found[:tokens]
-        size *= 4
+def _beginning(checkpoint: Checkpoint, path: Path, field: str | None, tokens: int) -> np.ndarray:
+    files = files_at(path)
+    check_field(files, field, str(path))
+    if (stored := stored_tokens(files)) is None:
+        return first_tokens(files, field, checkpoint, tokens)
+    _, vocab = _scan(stored[:tokens], str(path))
+    _check_vocab(str(path), vocab, checkpoint)
+    return np.array(stored[:tokens], np.int32)
 
 
 def check_forward_memory(checkpoint: Checkpoint, context: int) -> None:

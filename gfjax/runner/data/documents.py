@@ -1,0 +1,162 @@
+"""The documents of a corpus, as a stream: a text file is one, and so is each record."""
+
+import codecs
+import itertools
+import json
+import reprlib
+from collections.abc import Iterable, Iterator
+
+from gfjax.errors import GfjaxError, nearest
+from gfjax.files import blocks_of, decoded
+from gfjax.runner.data.compression import unpacked
+from gfjax.runner.data.kinds import JSON_LINES, PARQUET, TEXT, File
+
+PIECE = 2**20  # bytes. A long text is tokenized piece by piece, so run ids depend on it.
+Document = Iterable[str]  # its text, in the pieces that a file of it is read in
+_ROWS = 256  # of a Parquet table, at a time
+
+
+def check_field(files: list[File], field: str | None, name: str) -> None:
+    if field is not None and not any(file.kind in (JSON_LINES, PARQUET) for file in files):
+        raise GfjaxError(
+            f"`field` picks a column of JSON Lines or Parquet, and {name} is neither; leave it out"
+        )
+
+
+def documents_of(files: list[File], field: str | None) -> Iterator[Document]:
+    """Without those that are blank."""
+    field = "text" if field is None else field
+    for file in files:
+        if file.kind == TEXT:
+            pieces, start = _pieces(file), []
+            for piece in pieces:
+                start.append(piece)
+                if piece.strip():
+                    yield itertools.chain(start, pieces)
+                    break
+            continue
+        unit, read = ("row", _parquet) if file.kind == PARQUET else ("line", _json_lines)
+        for number, value in read(file, field):
+            if fault := _fault(value):
+                raise GfjaxError(f"{file.name}: {unit} {number}: the field {field!r} {fault}")
+            # As a text file of it would be read.
+            text = str(value).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+            if text.strip():
+                yield (text,) if len(text) < PIECE else joined([(text,)])
+
+
+def joined(documents: Iterable[Document]) -> Document:
+    """One document, with a blank line between each two of these."""
+
+    def encoded() -> Iterator[bytes]:
+        for index, document in enumerate(documents):
+            yield b"\n\n" if index else b""
+            yield from map(str.encode, document)
+
+    blocks = itertools.chain(_evenly(encoded()), [b""])  # which ends the text, as in `decoded`
+    return map(codecs.getincrementaldecoder("utf-8")().decode, blocks)
+
+
+def _evenly(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, `PIECE` at a time."""
+    held = bytearray()
+    for block in blocks:
+        held += block
+        while len(held) >= PIECE:
+            yield bytes(held[:PIECE])
+            del held[:PIECE]
+    if held:
+        yield bytes(held)
+
+
+def _pieces(file: File) -> Iterator[str]:
+    blocks = _evenly(unpacked(file)) if file.compression else blocks_of(file.path, PIECE)
+    block = next(blocks, b"")
+    file.check_signature(block, file.kind)
+    pieces = decoded(itertools.chain([block], blocks), file.name)
+    file.check_structure(first := next(pieces))
+    return itertools.chain([first], pieces)
+
+
+def _lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Unlike `splitlines`, it leaves U+2028 and its like alone: a JSON string may hold them."""
+    begun: list[str] = []
+    for piece in pieces:
+        first, *others = piece.split("\n")
+        begun.append(first)
+        if others:
+            yield "".join(begun)
+            begun = [others.pop()]
+            yield from others
+    yield "".join(begun)
+
+
+def _json_lines(file: File, field: str) -> Iterator[tuple[int, object]]:
+    for number, line in enumerate(_lines(_pieces(file)), 1):
+        # Files that were joined with `cat` keep their byte-order marks.
+        if not (line := line.lstrip("\ufeff")) or line.isspace():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg}: column {error.colno}"
+            raise GfjaxError(
+                f"{file.name}: line {number} is not JSON ({cause}); mend or remove it, so that "
+                "each line is one whole record"
+            ) from None
+        if not isinstance(record, dict):
+            raise GfjaxError(
+                f"{file.name}: line {number} is {reprlib.repr(record)}, not a record; write each "
+                f'line as {{"{field}": "..."}}'
+            )
+        if field not in record:
+            raise _missing(f"{file.name}: line {number}", field, list(record))
+        yield number, record[field]
+
+
+def _parquet(file: File, field: str) -> Iterator[tuple[int, object]]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise GfjaxError(
+            f"{file.name} is Parquet, which needs pyarrow; install gfjax with its `parquet` extra: "
+            "pip install '.[parquet]'"
+        ) from None
+    number = 0
+    try:
+        # With a buffer, a row group is read bit by bit, however large it is.
+        with pyarrow.parquet.ParquetFile(
+            file.path, buffer_size=PIECE, pre_buffer=False, page_checksum_verification=True
+        ) as table:
+            if field not in table.schema_arrow.names:
+                raise _missing(file.name, field, table.schema_arrow.names)
+            for batch in table.iter_batches(_ROWS, columns=[field], use_threads=False):
+                for value in batch.column(0).to_pylist():
+                    yield (number := number + 1), value
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        where = f" at row {number + 1} or later" if number else ""
+        raise GfjaxError(
+            f"{file.name} is cut off or damaged{where}, or not Parquet ({str(error).strip()}); "
+            "fetch it again, or correct its suffix"
+        ) from None
+
+
+def _missing(where: str, field: str, names: list[str]) -> GfjaxError:
+    fix = "add it"
+    if names:
+        fix += f", or set data.field to the one with the text, of {nearest(field, names, 12)}"
+    return GfjaxError(f"{where} has no field {field!r}; {fix}")
+
+
+def _fault(value: object) -> str | None:
+    """What keeps a record's value from being a document, and the fix."""
+    if not isinstance(value, str):
+        shown = "null" if value is None else reprlib.repr(value)
+        return f"is {shown}, not a string; mend or remove the record, or set data.field to another"
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        return f"holds {value[error.start]!r}, half of a surrogate pair; complete or remove that"
+    return None
