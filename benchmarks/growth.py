@@ -39,7 +39,9 @@ def _images(folder: Path) -> list[str]:
 # Each writes its file, and gives the overrides that train on it.
 LARGE = {
     "text": functools.partial(_lines, "long.txt", b"%d times %d is %d\n"),
-    "JSON Lines": functools.partial(_lines, "long.jsonl", b'{"text": "%d times %d is %d"}\n'),
+    "JSON Lines": functools.partial(
+        _lines, "long.jsonl", b'{"id": %d, "text": "%d times some number is %d, and so on."}\n'
+    ),
     "images": _images,
 }
 

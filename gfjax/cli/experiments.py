@@ -31,7 +31,10 @@ Formats = Annotated[
     list[str] | None,
     typer.Option(help="Candidates, as in mxfp8,gf16,fp32. Default: a ladder from 4 to 32 bits."),
 ]
-Text = Annotated[Path | None, typer.Option(help="For a pretrained model: a text file.")]
+Text = Annotated[Path | None, typer.Option(help="For a pretrained model: a text file or corpus.")]
+Field = Annotated[
+    str | None, typer.Option(help="Its column, in JSON Lines or Parquet. Default: text.")
+]
 Tokens = Annotated[int | None, typer.Option(help="How many of its tokens. Default: 6144.")]
 Context = Annotated[int | None, typer.Option(help="Tokens in a window. Default: 256.")]
 ScanKind = Annotated[
@@ -47,6 +50,7 @@ Calibration = Annotated[
     Path | None, typer.Option(help="Other text, for `rounding: gptq` and `scale: calibrated`.")
 ]
 CalibrationTokens = Annotated[int, typer.Option(help="How many of its tokens.")]
+CalibrationField = Annotated[str | None, typer.Option(help="Its column. Default: text.")]
 Out = Annotated[Path | None, typer.Option(help="Where to write. Default: in runs/.")]
 
 
@@ -172,7 +176,8 @@ def report(
 
 def evaluate(
     model: Annotated[str, typer.Argument(help="A Hugging Face name, or a local folder.")],
-    text: Annotated[Path, typer.Option(help="The text file to score.")],
+    text: Annotated[Path, typer.Option(help="The text file or corpus to score.")],
+    field: Field = None,
     policy: Annotated[
         list[str] | None,
         typer.Option(
@@ -191,6 +196,7 @@ def evaluate(
     revision: Revision = None,
     calibration: Calibration = None,
     calibration_tokens: CalibrationTokens = 4096,
+    calibration_field: CalibrationField = None,
     sample: Annotated[
         str | None, typer.Option(metavar="PROMPT", help="Print how each policy continues this.")
     ] = None,
@@ -212,6 +218,8 @@ def evaluate(
         sample=sample,
         calibration=calibration,
         calibration_tokens=calibration_tokens,
+        field=field,
+        calibration_field=calibration_field,
         **given,
     )
     _print_results(results, as_json)
@@ -227,6 +235,7 @@ def export_weights(
     seed: Annotated[int | None, typer.Option(help="Of that arm. Default: the first.")] = None,
     calibration: Calibration = None,
     calibration_tokens: CalibrationTokens = 4096,
+    calibration_field: CalibrationField = None,
     context: Context = None,
     bos: Bos = False,
     revision: Revision = None,
@@ -235,6 +244,7 @@ def export_weights(
     """Write a Hugging Face folder whose weights are rounded, with the policy beside them."""
     text: dict[str, object] = {"calibration": calibration, "calibration_tokens": calibration_tokens}
     text |= {"context": context, "bos": bos, "revision": revision}
+    text |= {"calibration_field": calibration_field}
     facts = load_runner().export(model, out, policy=policy, arm=arm, seed=seed, **text)
     print(
         to_json(facts) if as_json else "\n".join([f"Wrote the weights to {out}", *facts["notes"]])
@@ -267,6 +277,7 @@ def search(
         float | None, typer.Option(help="For a pretrained model: the KL from float32 to allow.")
     ] = None,
     text: Text = None,
+    field: Field = None,
     formats: Formats = None,
     role: Annotated[str, typer.Option(help="The role or shorthand to set.")] = "matmul",
     tokens: Tokens = None,
@@ -282,7 +293,7 @@ def search(
     """Find the schedule with the fewest bits within a budget. Status 1 means that none is."""
     runner = load_runner()
 
-    options = _given(overrides, formats, export=export, cost=cost)
+    options = _given(overrides, formats, export=export, cost=cost, field=field)
     options |= {"text": text, "tokens": tokens, "context": context, "role": role, "scan": scan}
     results = runner.search(subject, out, max_loss=max_loss, max_kl=max_kl, **options)
     warn(list(results["arms"])[-1], results["warnings"])
@@ -294,6 +305,7 @@ def sensitivity(
     subject: Subject,
     overrides: Overrides = None,
     text: Text = None,
+    field: Field = None,
     formats: Formats = None,
     role: Annotated[
         list[str] | None, typer.Option(help="One or several. Default: weights,activations.")
@@ -308,7 +320,7 @@ def sensitivity(
     """Show the damage that each layer alone does, in each role and format."""
     runner = load_runner()
 
-    options = _given(overrides, formats, roles=role, export=export)
+    options = _given(overrides, formats, roles=role, export=export, field=field)
     options |= {"text": text, "tokens": tokens, "context": context, "scan": scan}
     results = runner.sensitivity(subject, out, **options)
     _print_results(results, as_json)

@@ -160,3 +160,19 @@ def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(hot
     (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_size": 2**14}))
     with pytest.raises(gf.GfjaxError, match=r"needs about 131,\d{3}\.\d GB"):
         gf.runner.evaluate(tmp_path, hot[0] / "text.txt", ["gf16"])
+
+
+def test_a_column_of_json_lines_scores_as_the_text_does(hot, tmp_path, capsys):
+    folder, _, results = hot
+    (tmp_path / "one.jsonl").write_text(json.dumps({"text": "w1", "body": TEXT}))
+    options = ["--text", str(tmp_path / "one.jsonl"), "--tokens", "50", "--context", "16", "--json"]
+    assert main(["eval", str(folder), *options, "--field", "body"]) == 0
+    assert json.loads(capsys.readouterr().out)["sha256"] == results["sha256"]
+    assert (
+        main(["search", str(folder), *options, "--max-kl=1", "--field=a", f"--out={tmp_path}"]) == 2
+    )
+    more = ["--calibration", options[1], "--calibration-field=b", "--out", str(tmp_path / "new")]
+    policy = "--policy={weights: {format: int4, scale: channel, rounding: gptq}}"
+    assert main(["export", str(folder), policy, *more]) == 2
+    errors = capsys.readouterr().err
+    assert "has no field 'a'" in errors and "has no field 'b'" in errors

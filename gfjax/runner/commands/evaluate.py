@@ -62,12 +62,14 @@ def evaluate(
     sample: str | None = None,
     calibration: PathLike | None = None,
     calibration_tokens: int = CALIBRATION_TOKENS,
+    field: str | None = None,
+    calibration_field: str | None = None,
 ) -> dict[str, Any]:
     """Scores a pretrained model under each policy, against float32.
 
     Args:
         model: A Hugging Face name or a local folder: see `gf.models.load_pretrained`.
-        text: A text file. It is tokenized without special tokens.
+        text: A text file, or another corpus. It is tokenized without special tokens.
         policies: Each as it is typed on the command line, where `NAME=POLICY` gives it a
             name, or a mapping from names to policies.
         out: A folder for results.json and report.html.
@@ -79,9 +81,11 @@ def evaluate(
         bos: Whether each window, and the prompt, starts with the model's BOS token.
         revision: The branch, tag or commit of a model on the Hugging Face hub.
         sample: A prompt, which each arm continues greedily for 32 tokens.
-        calibration: Another text file, from which `scale: calibrated` and `rounding: gptq` take
+        calibration: Another text, from which `scale: calibrated` and `rounding: gptq` take
             their statistics.
         calibration_tokens: How many of its tokens, from its start.
+        field, calibration_field: Where those two are JSON Lines or Parquet, the column that holds
+            the text. By default `text`.
 
     Returns:
         What results.json holds.
@@ -109,9 +113,16 @@ def evaluate(
         plans[name] = resolved.plan
         sizes[name] = resolved.weight_bytes(nnx.state(checkpoint.abstract))
         display.warn(name, resolved.plan)
-    pretrained = Pretrained(checkpoint, windows_of(checkpoint, text, tokens, context, bos=bos))
+    windows = windows_of(checkpoint, text, tokens, context, bos=bos, field=field)
+    pretrained = Pretrained(checkpoint, windows)
     seen = calibration_windows(
-        checkpoint, read.values(), calibration, calibration_tokens, pretrained.windows.shape[1], bos
+        checkpoint,
+        read.values(),
+        calibration,
+        calibration_tokens,
+        windows.shape[1],
+        bos,
+        calibration_field,
     )
     _check_apart(seen, pretrained.windows)
     if folder:
@@ -181,6 +192,7 @@ def calibration_windows(
     tokens: int,
     context: int | None,
     bos: bool,
+    field: str | None,
 ) -> np.ndarray:
     """None at all, where no policy needs any."""
     is_needed = any(map(needs_text, policies))
@@ -189,12 +201,14 @@ def calibration_windows(
             "`rounding: gptq` and `scale: calibrated` take their statistics from a text; add "
             "--calibration FILE, with other text than is scored"
         )
+    if text is None and field is not None:
+        raise GfjaxError("--calibration-field picks a column of --calibration; give that too")
     if text is not None and not is_needed:
         warn_of(["--calibration does nothing without `rounding: gptq` or `scale: calibrated`"])
     if text is None or not is_needed:
         return np.zeros((0, 2), np.int32)
     with located("--calibration"):
-        return windows_of(checkpoint, text, tokens, context, bos=bos)
+        return windows_of(checkpoint, text, tokens, context, bos=bos, field=field)
 
 
 def _check_apart(seen: np.ndarray, scored: np.ndarray) -> None:

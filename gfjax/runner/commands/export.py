@@ -54,6 +54,7 @@ def export(
     bos: bool = False,
     revision: str | None = None,
     progress: bool = True,
+    calibration_field: str | None = None,
 ) -> dict[str, Any]:
     """Writes a Hugging Face folder whose float32 weights are the values that a policy gives.
 
@@ -66,7 +67,8 @@ def export(
         policy: For a pretrained model: a `Policy`, or one as `evaluate` takes it.
         arm: For a fine-tune: the arm whose final weights and policy to take.
         seed: That arm's. By default the first.
-        calibration, calibration_tokens, context, bos, revision, progress: As for `evaluate`.
+        calibration, calibration_tokens, calibration_field: As for `evaluate`.
+        context, bos, revision, progress: As for `evaluate`.
 
     Returns:
         `weight_bytes`, which is the model's size once its codes are packed; `not_carried`, the
@@ -81,13 +83,15 @@ def export(
         raise GfjaxError(f"{target} exists, and an export overwrites nothing; choose another --out")
     if (policy is None) == (arm is None):
         raise GfjaxError("give --policy for a pretrained model, or --arm for a run's folder")
-    if (seed is not None and arm is None) or (arm and (calibration or revision)):
+    if (seed is not None and arm is None) or (
+        arm and (calibration or calibration_field or revision)
+    ):
         raise GfjaxError("--seed goes with --arm, and --calibration and --revision with --policy")
     if arm is None:
         checkpoint, whole = Checkpoint(model, revision), read_policy(str(policy), policy)
         display.warn("the policy", resolve(whole, checkpoint).plan)
         windows = calibration_windows(
-            checkpoint, [whole], calibration, calibration_tokens, context, bos
+            checkpoint, [whole], calibration, calibration_tokens, context, bos, calibration_field
         )
         pretrained = Pretrained(checkpoint, windows)
         ready = prepared("the policy", whole, pretrained, display)

@@ -61,6 +61,7 @@ def search(
     export: Sequence[str] = (),
     progress: bool = True,
     cost: str = "bits",
+    field: str | None = None,
 ) -> dict[str, Any]:
     """Finds the per-layer schedule with the fewest bits within a budget, and verifies it.
 
@@ -78,7 +79,7 @@ def search(
             `accumulator` they may be adders, and a chip comes with its operands, as in
             `{matmul: e4m3, accumulator: h100}`.
         role: The role or shorthand to set. All else is float32.
-        text: A text file. Of its windows, the search sees one in four and the rest verify.
+        text: As for `evaluate`. Of its windows, the search sees one in four and the rest verify.
         tokens: How many of its tokens to use. By default 6144.
         context: The tokens in a window. By default 256.
         args: The function's arguments, as a tuple.
@@ -91,6 +92,7 @@ def search(
         progress: As for `run`.
         cost: What to minimise. `bits` is the operands' mean width over the multiply-adds.
             `weight-bytes` is the model's size, and `bits` is then the mean over its parameters.
+        field: As for `evaluate`.
 
     Returns:
         What results.json holds.
@@ -114,7 +116,7 @@ def search(
     out = default_folder(subject, "search") if out is None else out
     folder = Folder(out, "search", _OUTPUTS, either=("policy.yaml", "closest.yaml"))
     given: dict[str, object] = {"text": text, "tokens": tokens, "context": context, "args": args}
-    given |= {"held_out": held_out or None, "overrides": overrides or None}
+    given |= {"held_out": held_out or None, "overrides": overrides or None, "field": field}
     found, display = subject_of(subject, measure, given, folder.path), Progress(progress)
     space = found.space(role, formats_of(found, formats, [role]), searched=True)
     check_choice("cost", cost, ("bits", "weight-bytes"))
@@ -160,6 +162,7 @@ def sensitivity(
     scan: str = "auto",
     export: Sequence[str] = (),
     progress: bool = True,
+    field: str | None = None,
 ) -> dict[str, Any]:
     """The damage that each layer alone does, in each role and format, while all else is float32.
 
@@ -175,7 +178,7 @@ def sensitivity(
     kinds, roles = export_kinds(export), items_of(roles)
     out = default_folder(subject, "sensitivity") if out is None else out
     folder = Folder(out, "sensitivity", _OUTPUTS)
-    given = {"text": text, "tokens": tokens, "context": context, "args": args}
+    given = {"text": text, "tokens": tokens, "context": context, "args": args, "field": field}
     found = subject_of(subject, None, given | {"overrides": overrides or None}, folder.path)
     candidates, display = formats_of(found, formats, roles), Progress(progress)
     spaces = [found.space(role, candidates, searched=False) for role in roles]
@@ -276,7 +279,7 @@ def subject_of(
     kind = "a function" if callable(given) else "a pretrained model" if is_model else "a config"
     own = {
         "a function": ("args", "held_out"),
-        "a pretrained model": ("text", "tokens", "context"),
+        "a pretrained model": ("text", "tokens", "context", "field"),
         "a config": ("overrides",),
     }
     rule = "A config takes --max-loss, and a pretrained model --max-kl and --text"
@@ -290,7 +293,7 @@ def subject_of(
     if options["text"] is None or isinstance(given, Mapping):
         raise GfjaxError(f"a KL is measured on a pretrained model and a text. {rule}")
     tokens = TOKENS if options["tokens"] is None else options["tokens"]
-    return OnText(given, options["text"], tokens, options["context"])
+    return OnText(given, options["text"], tokens, options["context"], options["field"])
 
 
 def items_of(given: Iterable[Any]) -> list[Any]:

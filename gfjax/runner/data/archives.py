@@ -12,6 +12,7 @@ import numpy as np
 
 from gfjax.errors import GfjaxError, located
 from gfjax.files import cache_folder, read_array, reading
+from gfjax.runner.data.kinds import File
 
 IN_MEMORY = 2**26  # bytes. A larger array is unpacked to disk, and memory-mapped.
 _PAIRS = (("x", "y"), ("x_val", "y_val"))
@@ -23,16 +24,20 @@ def read_arrays(path: Path, name: str) -> dict[str, np.ndarray]:
     if path.is_dir():
         with located(name):
             wanted = _wanted([file.stem for file in path.glob("*.npy")])
-        for key in wanted:
-            refuse_pointer(path / f"{key}.npy", str(path / f"{key}.npy"))
-        arrays = {key: read_array(path / f"{key}.npy") for key in wanted}
+        arrays = {key: read_array(_real(path / f"{key}.npy")) for key in wanted}
     else:
-        refuse_pointer(path, name)
+        _real(path, name)
         with reading(path), located(name):
             arrays = _unpacked(path)
     with located(name):
         _check(arrays)
     return arrays
+
+
+def _real(path: Path, name: str | None = None) -> Path:
+    """Once it is known to be no Git LFS pointer."""
+    File(path, name or str(path)).start()
+    return path
 
 
 def _unpacked(path: Path) -> dict[str, np.ndarray]:
@@ -106,7 +111,3 @@ def _check(arrays: dict[str, np.ndarray]) -> None:
                 f"{inputs} has {rows[0]} rows and {targets} has {rows[1]}, so row {min(rows)} has "
                 "no partner; give each example one row in both"
             )
-
-
-def refuse_pointer(path: Path, name: str) -> None:
-    pass  # MERGE

@@ -146,7 +146,7 @@ def _parquet(file: File, field: str) -> Iterator[tuple[int, object]]:
 def _missing(where: str, field: str, names: list[str]) -> GfjaxError:
     fix = "add it"
     if names:
-        fix += f", or set data.field to the one with the text, of {nearest(field, names, 12)}"
+        fix += f", or set data.field or --field to one of {nearest(field, names, 12)}"
     return GfjaxError(f"{where} has no field {field!r}; {fix}")
 
 
@@ -154,7 +154,7 @@ def _fault(value: object) -> str | None:
     """What keeps a record's value from being a document, and the fix."""
     if not isinstance(value, str):
         shown = "null" if value is None else reprlib.repr(value)
-        return f"is {shown}, not a string; mend or remove the record, or set data.field to another"
+        return f"is {shown}, not a string; mend or remove the record, or name another field"
     try:
         value.encode()
     except UnicodeEncodeError as error:

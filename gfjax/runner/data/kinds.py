@@ -77,13 +77,7 @@ class File:
     @functools.cached_property
     def kind(self) -> str:
         """One that has a reader. Any other is refused."""
-        is_pipe = self.path.is_fifo() or self.path.is_char_device()  # which is read only once
-        start = b"" if is_pipe else next(blocks_of(self.path, 512), b"")
-        if _LFS.match(start):
-            raise GfjaxError(
-                f"{self.name} is a Git LFS pointer, not the file itself; fetch that with "
-                "`git lfs pull`"
-            )
+        start = self.start()
         if _signed(start) == NPY:  # whatever its name
             return NPY
         kind = _BY_SUFFIX.get(self.unpacked.suffix.lower(), TEXT)
@@ -93,6 +87,17 @@ class File:
         if self.compression and kind not in (TEXT, JSON_LINES):
             raise GfjaxError(f"{self.name} is {self.compression}, and {kind} cannot be; unpack it")
         return kind
+
+    def start(self) -> bytes:
+        """Its first bytes, unless they show that it only stands for the file."""
+        is_pipe = self.path.is_fifo() or self.path.is_char_device()  # which is read only once
+        start = b"" if is_pipe else next(blocks_of(self.path, 512), b"")
+        if _LFS.match(start):
+            raise GfjaxError(
+                f"{self.name} is a Git LFS pointer, not the file itself; fetch that with "
+                "`git lfs pull`"
+            )
+        return start
 
     def check_signature(self, start: bytes, expected: str) -> None:
         if (found := _signed(start)) and found != expected:

@@ -28,9 +28,16 @@ _EVERY = 4  # of so many windows, the search sees one
 class OnText(SearchTarget):
     measure, probed = "kl", "KL from float32, in nats per token"
 
-    def __init__(self, model: PathLike, text: PathLike, tokens: int, context: int | None) -> None:
+    def __init__(
+        self,
+        model: PathLike,
+        text: PathLike,
+        tokens: int,
+        context: int | None,
+        field: str | None = None,
+    ) -> None:
         checkpoint = Checkpoint(model)
-        windows = windows_of(checkpoint, text, tokens, context, spread=True)
+        windows = windows_of(checkpoint, text, tokens, context, spread=True, field=field)
         if len(windows) < 2:
             raise GfjaxError(
                 f"{text} gives one window of {windows.shape[1]} tokens, and another is needed to "
