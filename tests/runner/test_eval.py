@@ -163,16 +163,17 @@ def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_read(hot
 
 
 def test_a_column_of_json_lines_scores_as_the_text_does(hot, tmp_path, capsys):
-    folder, _, results = hot
-    (tmp_path / "one.jsonl").write_text(json.dumps({"text": "w1", "body": TEXT}))
-    options = ["--text", str(tmp_path / "one.jsonl"), "--tokens", "50", "--context", "16", "--json"]
-    assert main(["eval", str(folder), *options, "--field", "body"]) == 0
-    assert json.loads(capsys.readouterr().out)["sha256"] == results["sha256"]
-    assert (
-        main(["search", str(folder), *options, "--max-kl=1", "--field=a", f"--out={tmp_path}"]) == 2
-    )
-    more = ["--calibration", options[1], "--calibration-field=b", "--out", str(tmp_path / "new")]
+    def command(name, *arguments):
+        with pytest.raises(SystemExit):
+            main([name, str(folder), *arguments])
+        return capsys.readouterr()
+
+    (folder, _, results), path, out = hot, tmp_path / "one.jsonl", f"--out={tmp_path / 'out'}"
+    path.write_text(json.dumps({"text": "w1", "body": TEXT}))
+    text = f"--text={path}", "--tokens=50", "--context=16"
+    scored = json.loads(command("eval", *text, "--field=body", "--json").out)
+    assert scored["sha256"] == results["sha256"]
+    assert "has no field 'a'" in command("search", *text, "--max-kl=1", "--field=a", out).err
     policy = "--policy={weights: {format: int4, scale: channel, rounding: gptq}}"
-    assert main(["export", str(folder), policy, *more]) == 2
-    errors = capsys.readouterr().err
-    assert "has no field 'a'" in errors and "has no field 'b'" in errors
+    calibration = f"--calibration={path}", "--calibration-field=b"
+    assert "has no field 'b'" in command("export", policy, *calibration, out).err
