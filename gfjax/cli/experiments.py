@@ -21,7 +21,9 @@ Export = Annotated[
 ]
 Margin = Annotated[
     float | None,
-    typer.Option(help="The largest loss difference that does not matter. Default: 0.01."),
+    typer.Option(
+        help="A loss difference that does not matter. Default: the config's, or 0.01 nats."
+    ),
 ]
 Subject = Annotated[
     str,

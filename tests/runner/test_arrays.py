@@ -1,11 +1,13 @@
 """Arrays as people save them: what is read, what is refused, and how they are split."""
 
+import functools
 import zipfile
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import gfjax as gf
 from gfjax.runner.config.schema import Data
@@ -86,12 +88,13 @@ def test_every_row_is_either_trained_on_or_held_out_in_any_order_of_classes(tmp_
     assert (len(trained), len(held), len(trained | held)) == (360, 40, 400)
     assert np.array_equal(batch["y"], labels[batch["x"].ravel().astype(int)])
     assert len(set(arrays.held_out["y"])) >= 9
+    assert len(set(arrays.held_out["y"][:12])) >= 6  # which is all that a gradient's probe reads
 
 
 def test_a_split_of_ones_own_is_kept_and_may_be_sampled(tmp_path):
     path = saved(tmp_path, x_val=-1 - X[:9], y_val=Y[:9])
     arrays = read(path)
-    assert np.array_equal(arrays.held_out["x"], -1 - X[:9])
+    assert np.array_equal(*(np.unique(x, axis=0) for x in (arrays.held_out["x"], -1 - X[:9])))
     assert (
         len(np.unique(arrays.batch(0, 0, 2000)["x"], axis=0))
         == arrays.facts["train_examples"]
@@ -110,7 +113,6 @@ def test_a_split_of_ones_own_is_kept_and_may_be_sampled(tmp_path):
     [
         ({"x": changed(X, 17, np.nan)}, "row 17 of x holds nan"),
         ({"x": changed(X, 17, 1e300)}, r"row 17 of x holds 1e\+300.*finite float32"),
-        ({"x": changed(Y, 17, 2**40)[:, None]}, "row 17 of x .* no int32"),
         ({"y": changed(Y, 17, np.nan)}, "row 17 of y holds nan"),
         ({"y": changed(Y, 17, -1)}, "row 17 of y holds -1, and labels go from 0"),
         ({"y": changed(Y, 17, 10**9)}, "row 17 of y holds 1000000000"),
@@ -153,11 +155,57 @@ def test_other_files_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("y", "outputs", "dtype"),
-    [(Y, 3, "int32"), (Y * 100, 1, "int32"), (Y - 1, 1, "int32"), (X[:, 0], 4, "float32")],
+    [(Y, 3, "int32"), (Y - 1.0, 1, "float32"), (X[:, 0], 4, "float32")],
 )
 def test_a_loss_of_ones_own_gets_an_output_for_each_class_or_target(tmp_path, y, outputs, dtype):
     facts = read(saved(tmp_path, y=y), "loss.py:loss").facts
     assert (facts["outputs"], facts["target_dtype"]) == (outputs, dtype)
+
+
+@pytest.mark.parametrize(("value", "outputs"), [(255, None), (-1, None), (3, 3)])
+def test_a_loss_of_ones_own_gets_no_stray_label(tmp_path, value, outputs):
+    path = saved(tmp_path, y=changed(Y, 17, value))
+    with pytest.raises(gf.GfjaxError, match=r"row 17 of y .*model\.outputs to 1"):
+        read(path, "loss.py:loss", outputs)
+    assert read(path, "loss.py:loss", 1).facts["outputs"] == 1
+
+
+def test_integers_become_floats_unless_the_model_looks_them_up(tmp_path):
+    def dtype(first, x=None):
+        x = X[:, 0].astype(np.uint8) if x is None else x
+        model = {"factory": lambda rngs: first(rngs=rngs)}
+        config = {"task": "regress", "data": {"path": saved(tmp_path, x=x)}, "model": model}
+        return load_config(config | {"arms": {"a": "fp32"}}).arrays.batch(0, 0, 2)["x"].dtype
+
+    embedding = functools.partial(nnx.Embed, 256, 2)
+    assert dtype(functools.partial(gf.nn.Linear, 4, 1)) == np.float32
+    assert dtype(embedding) == np.int32
+    with pytest.raises(gf.GfjaxError, match=r"row 17 of x .* no int32"):
+        dtype(embedding, changed(Y, 17, 2**40))
+
+
+def test_a_mode_that_only_an_inner_module_takes_is_warned_of(tmp_path):
+    class Inner(nnx.Module):
+        def __call__(self, x, train=False):
+            return x
+
+    model = {"factory": lambda rngs: nnx.Sequential(Inner(), head(3)(rngs))}
+    config = {"task": "classify", "data": {"path": saved(tmp_path)}, "model": model}
+    with pytest.warns(UserWarning, match=r"layers\.0 takes `train`"):
+        load_config(config | {"arms": {"a": "fp32"}})
+
+
+def bridged(module, *inputs):
+    wrapper = functools.partial(nnx.bridge.ToNNX, module)
+    return lambda rngs: wrapper(rngs).lazy_init(*inputs) if inputs else wrapper(rngs)
+
+
+def test_a_linen_model_needs_only_the_bridge(tmp_path):
+    factory = bridged(linen.Sequential([linen.Dense(3)]), X[:1, 0])
+    config = {"data": {"path": saved(tmp_path, x=X[:, 0])}, "model": {"factory": factory}}
+    with jax.numpy_rank_promotion("allow"):
+        prepare(experiment := load_config(config | {"task": "classify", "arms": {"a": "gf16"}}))
+    assert list(experiment.arms["a"].plan.layers) == ["layers_0"]
 
 
 def head(size):
@@ -178,14 +226,19 @@ def head(size):
         ({"model": {"factory": head(2)}, "task": "regress"}, r"targets' shape, \(2,\).*\(2, 2\)"),
         ({"model": {"factory": nnx.Sequential(abs)}}, "a function that builds"),
         ({"model": {"factory": lambda rngs: nnx.GRUCell(1, 1, rngs=rngs)}}, "missing a required"),
+        ({"model": {"factory": lambda rngs: nnx.Linear(5, 3, rngs=rngs)}}, r"float32\[2, 4, 4\]"),
+        ({"model": {"factory": bridged(linen.Dropout(0.0))}}, "takes `deterministic`"),
         ({"model": {"factory": lambda vocab: None}}, "may take shape, outputs and rngs"),
         ({"model": {"factory": "<factory __main__:gone>"}}, "gone was handed over from Python"),
+        ({"task": lambda o, y: o * y[:, None].astype(o.dtype)}, "each label with every output"),
+        ({"task": lambda o, y: o[:, 0], "model": {"factory": head(2)}}, "row 2 of y holds 2"),
+        ({"model": {"factory": functools.partial(head(3), size=1)}}, "correct its arguments"),
         ({"task": lambda outputs, y: outputs.mean()}, "each example's loss"),
         ({"task": lambda outputs, y: outputs.mean(0)}, "each example's loss"),
         ({"task": lambda outputs, y: np.asarray(outputs)}, "Write it in jax.numpy"),
         (
             {
-                "task": lambda o, y: jnp.abs(o - y[None].astype(o.dtype)).mean(1),
+                "task": jax.jit(lambda o, y: jnp.abs(o - y[None].astype(o.dtype)).mean(1)),
                 "model": {"outputs": 1},
             },
             r"to \[batch, batch\]",

@@ -16,8 +16,9 @@ from sklearn.datasets import load_digits
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gfjax as gf
+from gfjax.runner.commands.report import stored_experiment
 from gfjax.runner.model.experiment import load_config
-from gfjax.runner.store.runs import run_ids
+from gfjax.runner.store.runs import RunStore, run_ids
 from tests.support import normal, stopped_at
 
 run = functools.partial(gf.runner.run, progress=False)
@@ -155,6 +156,10 @@ def test_a_regression_recovers_a_planted_map_as_a_plain_loop_would(regression, t
         rounded = np.asarray(gf.quantize(x, "e4m3")) @ np.asarray(gf.quantize(kernel, "e4m3"))
         errors.append(np.square(rounded - x @ kernel).mean())
     assert e4m3["kl"] is None and e4m3["output_mse"] == pytest.approx(np.mean(errors), rel=1e-4)
+    assert results["margin"] == pytest.approx(
+        np.mean(results["arms"]["fp32"]["val_loss"]) / 100, 0.05
+    )
+    assert not e4m3["equivalent"] and max(e4m3["val_loss"]) < 0.05
     page = (out / "report.html").read_text()
     assert "mean squared error" in page and "nats" not in page and "accuracy" not in e4m3
     assert "output_mse" in (out / "export/results.csv").read_text()
@@ -232,6 +237,31 @@ def test_a_loss_of_ones_own_is_trained_and_counts_by_what_it_computes(regression
     assert ids(huber) != ids(f"{file}:own")
     with pytest.raises(gf.GfjaxError, match=r"or the loss huber\(\), has changed"):
         gf.runner.report(tmp_path / "out")
+
+
+def test_each_folder_reopens_with_the_function_that_trained_it(regression, tmp_path):
+    def scaled(factor, shape, outputs, rngs):
+        return nnx.Sequential(linear(shape, outputs, rngs), lambda x: x * factor)
+
+    def loss(factor, outputs, targets):
+        return jax.lax.stop_gradient(called_back(factor, targets)) * outputs
+
+    def called_back(factor, x):
+        return jax.pure_callback(lambda x: x * factor, x, x)
+
+    config, x = regression | {"seeds": 1, "arms": {"fp32": "fp32"}}, np.ones((1, 6), np.float32)
+    for factor in (1, 2):
+        model = {"factory": functools.partial(scaled, factor)}
+        with stopped_at(0):
+            run(config | {"model": model}, tmp_path / str(factor))
+    for factor in (1, 2):
+        experiment, _ = stored_experiment(RunStore(tmp_path / str(factor)))
+        assert experiment.origin.build(experiment.example, 0).layers[1](x)[0, 0] == factor
+    assert experiment.origin.description == "the model from scaled()"
+    with jax.default_matmul_precision("highest"), pytest.warns(UserWarning, match="make sure"):
+        stored_experiment(RunStore(tmp_path / "1"))
+    losses = (load_config(config | {"task": functools.partial(loss, k)}) for k in (1, 2))
+    assert len({experiment.architecture(2).identity(12) for experiment in losses}) == 2
 
 
 def test_our_model_counts_a_loss_of_ones_own_too(regression):

@@ -14,6 +14,7 @@ from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment, load_config
+from gfjax.runner.model.functions import recall_functions
 from gfjax.runner.model.learned import learned_at
 from gfjax.runner.progress import Progress
 from gfjax.runner.reports.display import shown
@@ -110,6 +111,7 @@ def finished_run(
 def stored_experiment(store: RunStore) -> tuple[Experiment, Manifest]:
     """The folder's last experiment, and its manifest."""
     manifest = store.experiment()
+    recall_functions(store.path)
     experiment = load_config(manifest["config"], facts=manifest["data"])
     architecture = experiment.architecture(outputs_of(manifest["data"]))
     if not is_unchanged(architecture, manifest["model"], manifest.get("traced")):

@@ -12,6 +12,7 @@ from gfjax.runner.config.schema import export_kinds, positive, read_share
 from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.devices import heed_sigterm, is_first, on_first
 from gfjax.runner.model.experiment import ConfigLike, load_config
+from gfjax.runner.model.functions import remember_functions
 from gfjax.runner.progress import Progress
 from gfjax.runner.reports.display import shown
 from gfjax.runner.store.provenance import traced
@@ -49,7 +50,7 @@ def run(
         export: Any of `csv` and `tex` for the tables, and `svg` and `pdf` for the figures.
         progress: Whether to show progress on standard error.
         margin: The largest difference in the loss that does not matter. It takes the place of
-            the config's `margin`, which is 0.01 by default.
+            the config's `margin`. By default 0.01 nats, or 1% of a loss in other units.
         on_log: It gets each row of metrics.csv as a dict, as training reaches it; those of stored
             runs come at once. If it raises, the error waits until the results are written.
         tensorboard: A folder in which to write the same rows as event files.
@@ -108,6 +109,7 @@ def run(
             return conclude(store, stored, None, RESOLVE, kinds, display)
 
     on_first(begin)
+    remember_functions(store.path)
     given = {"on_log": on_log, "tensorboard": events} if is_first() else {}
     log = Log(
         experiment, ids, {k: sink for k, sink in given.items() if sink is not None}, display.say

@@ -54,13 +54,21 @@ class _Column:
 
 
 class Arrays:
-    """A `Dataset`. `outputs` is the config's, if it says how many the model has."""
+    """A `Dataset`. `outputs` is the config's, if it says how many the model has.
 
-    def __init__(self, data: Data, task: str, outputs: int | None) -> None:
+    Inputs become float32, or int32 if they are `tokens`.
+    """
+
+    def __init__(self, data: Data, task: str, outputs: int | None, tokens: bool = False) -> None:
         name = data.url or str(data.path)
         found = read_arrays(_local(data), name)
         with located(name):
-            self._x, *x_val = _inputs({key: x for key, x in found.items() if key[0] == "x"})
+            inputs = {
+                key: x[:, None] if x.ndim == 1 else x for key, x in found.items() if key[0] == "x"
+            }
+            self.has_integers = all(x.dtype.kind in "iu" for x in inputs.values())
+            dtype = np.int32 if tokens else np.float32
+            self._x, *x_val = (_Column(key, x, dtype) for key, x in inputs.items())
             targets = {key: y for key, y in found.items() if key[0] == "y"}
             self._targets, outputs = _targets(targets, task, outputs)
             self._y, *y_val = self._targets
@@ -75,6 +83,8 @@ class Arrays:
         self._skips = held[:0] if y_val else held - np.arange(len(held))
         wanted = data.eval_examples or max(min(_SCORED, _SCORED_BYTES // self._record.itemsize), 1)
         scored = held[_one_of_each_stretch(len(held), min(wanted, len(held)))]
+        # Shuffled, since a probe reads only the first few, and the file may be sorted by class.
+        scored = scored[np.random.PCG64(1).random_raw(len(scored)).argsort(kind="stable")]
         x, y = x_val + y_val or (self._x, self._y)
         self.held_out = self._records(x, y, scored)
         self.facts: ArrayFacts = {
@@ -106,10 +116,12 @@ class Arrays:
         return records
 
     def check_labels(self, classes: int) -> None:
-        """Against the number of logits that a model turns out to give."""
+        """If the targets are labels: against the outputs that a model turns out to give."""
+        if self._y.dtype.kind == "f" or math.prod(self._y.shape) > 1:
+            return
         with located(self.facts["source"]):
             for labels in self._targets:
-                _check_below(labels, classes, f"the model gives {classes} logits")
+                _check_below(labels, classes, f"the model gives {classes} outputs")
 
 
 def _local(data: Data) -> Path:
@@ -122,13 +134,6 @@ def _local(data: Data) -> Path:
     if data.sha256 is not None:
         check_sha256(Path(data.path), data.sha256, data.path)
     return Path(data.path)
-
-
-def _inputs(found: dict[str, np.ndarray]) -> list[_Column]:
-    """Floats, but for rows of integers, which may be tokens."""
-    is_tokens = all(x.ndim == 2 and x.dtype.kind in "iu" for x in found.values())
-    dtype = np.int32 if is_tokens else np.float32
-    return [_Column(name, x[:, None] if x.ndim == 1 else x, dtype) for name, x in found.items()]
 
 
 def _scan(columns: list[_Column]) -> tuple[str, float, float]:
@@ -161,10 +166,13 @@ def _targets(
     columns = [_Column(name, y, np.int32 if is_whole else np.float32) for name, y in found.items()]
     if task == "regress" and outputs not in (None, size):
         raise GfjaxError(f"an example has {size} target(s), not {outputs}; leave model.outputs out")
-    if outputs is None and is_whole and size == 1:
-        values = np.unique(np.concatenate(list(found.values())))
-        if values[0] >= 0 and int(values[-1]) < 2 * len(values):  # they number classes
-            return columns, int(values[-1]) + 1
+    if is_whole and size == 1 and outputs != 1:
+        try:
+            outputs = _classes([_labels(name, y) for name, y in found.items()], outputs)
+        except GfjaxError as error:
+            raise GfjaxError(
+                f"{error}. If these are no labels, set model.outputs to 1, or save y as floats"
+            ) from None
     return columns, outputs or size
 
 
@@ -206,13 +214,13 @@ def _classes(columns: list[_Column], given: int | None) -> int:
     for labels in columns:
         _check_below(labels, classes, f"there are {classes} classes (model.outputs)")
     if classes < 2:
-        raise GfjaxError("every label in y is 0, and `classify` needs two classes or more")
+        raise GfjaxError("every label in y is 0, and there must be two classes or more")
     return classes
 
 
 def _check_below(labels: _Column, classes: int, reason: str) -> None:
     fix = f"number the labels from 0 to {classes - 1}, or give the model more outputs"
-    labels.refuse(labels.values >= classes, 0, f", but {reason}; {fix}")
+    labels.refuse((labels.values < 0) | (labels.values >= classes), 0, f", but {reason}; {fix}")
 
 
 def _split(total: int, data: Data) -> np.ndarray:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -118,8 +119,19 @@ class Architecture:
         def trace(weights: Weights, inputs: jax.Array) -> None:
             found.append(function(self.model(weights, training=True), inputs))
 
-        with self._importing():
-            jax.eval_shape(trace, self.shapes, batched(self.example.inputs, batch))
+        inputs = batched(self.example.inputs, batch)
+        try:
+            with self._importing():
+                jax.eval_shape(trace, self.shapes, inputs)
+        except (TypeError, ValueError) as error:
+            if self.task is LANGUAGE or isinstance(error, GfjaxError):
+                raise
+            cause = str(error).partition("\n")[0]
+            raise GfjaxError(
+                f"model.factory: the model fails on a batch {inputs.dtype}{list(inputs.shape)} "
+                f"({type(error).__name__}: {cause}). Examples keep the shape that they have in x; "
+                "reshape that, or call the model on such a batch to see where"
+            ) from error
         return found[0]
 
     def _trace(self, batch: int) -> LayerProgram | Program:
@@ -216,7 +228,7 @@ class Architecture:
             return self.example.outputs
         outputs = self._outputs(2)
         self.task.check_outputs(outputs, self.example)
-        return jax.tree.leaves(outputs)[0].shape[-1]
+        return math.prod(jax.tree.leaves(outputs)[0].shape[1:][-1:])
 
     def plan(self, policy: Policy) -> Plan:
         if not self._is_ours:

@@ -1,12 +1,14 @@
 """How a model is called: with its inputs, and its mode and random streams if it asks for them."""
 
 import inspect
+import warnings
 from typing import Any
 
 import jax
 from flax import nnx
 
 from gfjax.errors import GfjaxError
+from gfjax.policy.paths import dotted
 
 _ATTRIBUTE = "gfjax_call"
 # The usual names of a mode, with the value that means evaluation.
@@ -29,6 +31,13 @@ def add_arguments(model: Any, rngs: nnx.Rngs) -> None:
     """For those that its `__call__` names."""
     if not callable(model):
         raise GfjaxError(f"model.factory: {type(model).__name__} has no __call__; give it one")
+    if isinstance(model, nnx.bridge.ToNNX):  # it has streams of its own, and takes no attribute
+        if modes := inspect.signature(model.to_nnx__module.__call__).parameters.keys() & _MODES:
+            raise GfjaxError(
+                f"model.factory: the Linen model takes `{min(modes)}`; put ToNNX inside an NNX "
+                "module whose __call__ names that and passes it on"
+            )
+        return
     signature = inspect.signature(model.__call__)
     named = [name for name in (*_MODES, "rngs") if name in signature.parameters]
     try:
@@ -38,9 +47,23 @@ def add_arguments(model: Any, rngs: nnx.Rngs) -> None:
             f"model.factory: {type(model).__name__}.__call__: {error}. It gets a batch of inputs, "
             f"and whichever it names of rngs, {', '.join(_MODES)}"
         ) from None
+    if not (wanted := tuple(name for name in named if name in _MODES)):
+        _warn_of_fixed_modes(model)
     if named:
-        modes = tuple(name for name in named if name in _MODES)
-        setattr(model, _ATTRIBUTE, _Arguments(modes, rngs.fork() if "rngs" in named else None))
+        setattr(model, _ATTRIBUTE, _Arguments(wanted, rngs.fork() if "rngs" in named else None))
+
+
+def _warn_of_fixed_modes(model: nnx.Module) -> None:
+    for path, module in nnx.iter_modules(model):
+        inner = getattr(module, "to_nnx__module", module)
+        parameters = inspect.signature(inner.__call__).parameters if callable(inner) else {}
+        if fixed := [n for n in _MODES if n in parameters and type(parameters[n].default) is bool]:
+            warnings.warn(
+                f"{dotted(path)} takes `{fixed[0]}`, and the model's __call__ takes no mode, so it "
+                "may train and be validated alike. Name that argument there, and pass it on",
+                stacklevel=1,
+            )
+            return
 
 
 def remove_arguments(model: nnx.Module) -> None:

@@ -61,7 +61,7 @@ class Experiment:
     train: Train  # before any arm changes it
     arms: dict[str, Arm]
     sweeps: Sweeps
-    margin: float
+    margin: float | None  # by default it follows the loss, unless that is in nats
 
     def architecture(self, outputs: int, *other_batches: int) -> Architecture:
         batches = {arm.train.batch for arm in self.arms.values()}.union(other_batches)
@@ -79,7 +79,7 @@ class Experiment:
             "model": self.model.model_dump(exclude_none=True, exclude=foreign["model"]),
             **({"mesh": self.mesh.model_dump()} if self.mesh.data > 1 else {}),
             "seeds": list(self.seeds),
-            **({"margin": self.margin} if self.margin != MARGIN else {}),
+            **({"margin": self.margin} if self.margin != _default_margin(self.task) else {}),
             "arms": {
                 name: {
                     "policy": policy_as_data(arm.plan.policy),
@@ -119,13 +119,12 @@ def load_config(
             whole = (folder / as_path(data.path)).absolute()
             data = data.model_copy(update={"path": str(whole)})
         model = anchored(read_section(Model, raw.get("model"), "model"), folder)
-        task_name = _task_name(raw.get("task", LANGUAGE.name), folder)
+        task_name = _task_name(raw.get("task") or LANGUAGE.name, folder)
         _check_kind(task_name, data=data, model=model)
         train = read_section(Train, raw.get("train"), "train")
         mesh = raw.get("mesh")
         mesh = read_section(Mesh, {"data": mesh} if type(mesh) is int else mesh, "mesh")
         seeds = _seeds(raw.get("seeds", 3))
-        margin = positive("margin", raw.get("margin", MARGIN))
         syntax = Syntax(folder=folder).with_formats(raw.get("formats"))
         if not needs_arms:
             raw.setdefault("arms", {"fp32": "fp32"})
@@ -137,9 +136,9 @@ def load_config(
             )
         # The loss is loaded first, since a factory keeps track of what is imported after it.
         task = loaded.task if loaded else task_of(task_name)
+        margin = positive("margin", raw["margin"]) if "margin" in raw else _default_margin(task)
         origin = loaded.origin if loaded else source_of(model, on_text=task is LANGUAGE)
-        with located("data"):
-            arrays = None if task is LANGUAGE or facts else Arrays(data, task.name, model.outputs)
+        arrays = None if task is LANGUAGE or facts else _arrays(data, model, task, origin)
         if task is LANGUAGE:
             # No layer's name depends on the vocabulary, so any size serves until the data is read.
             vocab = origin.checkpoint.decoder_config.vocab if origin.checkpoint else 64
@@ -153,6 +152,22 @@ def load_config(
             *(name, source, task, data, arrays, example, model, origin),
             *(mesh, syntax, seeds, train, arms, sweeps, margin),
         )
+
+
+def _arrays(data: Data, model: Model, task: Task, origin: Source) -> Arrays:
+    """Integers stay such only for a model that cannot take floats, since no policy rounds them."""
+    with located("data"):
+        arrays = Arrays(data, task.name, model.outputs)
+        if arrays.has_integers and origin.is_factory:
+            try:
+                Architecture.of(origin, task, Example.of_arrays(arrays.facts))
+            except GfjaxError:
+                return Arrays(data, task.name, model.outputs, tokens=True)
+    return arrays
+
+
+def _default_margin(task: Task) -> float | None:
+    return MARGIN if task.has_logits else None
 
 
 def _with_names(config: Mapping[str, Any]) -> dict[str, object]:

@@ -15,11 +15,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from gfjax.display import full_repr
 from gfjax.errors import GfjaxError, nearest
 from gfjax.files import as_path, fingerprint, sha256_of
 from gfjax.runner.model.imports import Project
 
 _handed_over: dict[str, Callable[..., Any]] = {}  # the latest of each name
+_by_folder: dict[Path, dict[str, Callable[..., Any]]] = {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +44,15 @@ def name_for(role: str, function: Callable[..., Any]) -> str:
     name = f"<{role} {getattr(plain, '__module__', '')}:{own}{'(...)' * (plain is not function)}>"
     _handed_over[name] = function
     return name
+
+
+def remember_functions(folder: Path) -> None:
+    """As those that trained it. Each lambda of a loop has the same name."""
+    _by_folder[folder.resolve()] = dict(_handed_over)
+
+
+def recall_functions(folder: Path) -> None:
+    _handed_over.update(_by_folder.get(folder.resolve(), {}))
 
 
 def anchored_function(name: str, folder: Path) -> str:
@@ -87,10 +98,29 @@ def _from_python(given: str) -> UserFunction:
             "gf.runner.run with it again, which reuses the runs; or move it to a file, and name "
             "it as file.py:function. gf.runner.table needs no model"
         )
-    sources = []
+    sources = [fingerprint(_bound_values(function))]
     with contextlib.suppress(OSError, TypeError):  # Python does not have every function's text
         sources.append(fingerprint(inspect.getsource(_unwrapped(function))))
-    return UserFunction(function, name.rpartition(".")[2].removesuffix("(...)") or name, sources)
+    return UserFunction(function, name.removesuffix("(...)").rpartition(".")[2], sources)
+
+
+def _bound_values(function: Callable[..., Any]) -> list[str]:
+    """A partial's arguments or a closure's variables, as far as their names and reprs show them."""
+    values: list[object] = []
+    if isinstance(function, functools.partial):
+        values = [
+            *_bound_values(function.func),
+            *function.args,
+            *function.keywords,
+            *function.keywords.values(),
+        ]
+    elif inspect.isfunction(function):
+        with contextlib.suppress(ValueError):  # a variable that has no value yet
+            values = [
+                *(cell.cell_contents for cell in function.__closure__ or ()),
+                function.__defaults__,
+            ]
+    return [re.sub("0x[0-9a-f]+", "", full_repr(getattr(x, "__name__", x))) for x in values]
 
 
 def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:

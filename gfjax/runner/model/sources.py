@@ -102,12 +102,18 @@ def _pretrained(model: Model, checkpoint: Checkpoint) -> Source:
 def _factory(model: Model, factory: UserFunction, on_text: bool) -> Source:
     without = {"factory", "options", "outputs", *(() if on_text else TEXT_KEYS["model"])}
     given = model.model_dump(exclude_none=True, exclude=without) | (model.options or {})
-    name, signature = factory.name, inspect.signature(_constructor(factory.call))
+    name, bound = factory.name, {} if on_text else getattr(factory.call, "keywords", {})
+    try:
+        signature = inspect.signature(_constructor(factory.call))
+    except ValueError as error:
+        raise GfjaxError(f"{name}: {error}; correct its arguments") from None
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     offers = ("vocab", "context", "rngs") if on_text else ("shape", "outputs", "rngs")
-    if not on_text and (taken := sorted((model.options or {}).keys() & {"shape", "outputs"})):
+    if not on_text and (
+        taken := sorted(((model.options or {}) | bound).keys() & {"shape", "outputs"})
+    ):
         raise GfjaxError(
-            f"`{taken[0]}` comes from the data, so leave it out of model.options. "
+            f"`{taken[0]}` comes from the data, so do not pass it to the factory. "
             "model.outputs sets the number of outputs"
         )
 

@@ -14,6 +14,7 @@ from gfjax.analysis.probes import kl_divergence
 from gfjax.errors import GfjaxError, located
 from gfjax.runner.data.dataset import Example, batched
 from gfjax.runner.model.functions import UserFunction, load_function
+from gfjax.transform.jaxprs import equations
 
 _UNLIKELY = 211  # a batch size that no other axis is likely to share
 
@@ -118,11 +119,18 @@ def _check_loss(own: UserFunction, outputs: jax.ShapeDtypeStruct, example: Examp
             f"it gave {jax.tree.map(_described, result)}"
         )
     is_column = {outputs.shape, example.targets.shape} == {(), (1,)}
-    shapes = (getattr(x.aval, "shape", ()) for eqn in jaxpr.eqns for x in eqn.outvars)
+    every = (inner for eqn in jaxpr.eqns for inner in equations(eqn))
+    shapes = (getattr(x.aval, "shape", ()) for eqn in every for x in eqn.outvars)
     if is_column and (_UNLIKELY, _UNLIKELY) in shapes:
         raise GfjaxError(
             f"{own.name} broadcasts {shown} to [batch, batch], and so compares each example with "
             "all the others; give the two one shape, as with .ravel()"
+        )
+    is_label = example.targets.size == 1 and example.targets.dtype.kind == "i"
+    if is_label and outputs.size > 1 and result.shape == given[0].shape:
+        raise GfjaxError(
+            f"{own.name} compares each label with every output, for {shown}. For one output, set "
+            "model.outputs to 1, or save y as floats; else return one loss for each example"
         )
 
 

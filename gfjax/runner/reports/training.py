@@ -6,6 +6,7 @@ from typing import Any
 
 from gfjax.analysis import Paired, paired
 from gfjax.analysis.statistics import seeds_needed
+from gfjax.runner.config.schema import MARGIN
 from gfjax.runner.config.sweeps import Point, label
 from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.model.arm import Arm
@@ -50,6 +51,7 @@ def summarise(
     sizes: Sequence[float],
 ) -> RunResults:
     architecture = experiment.architecture(outputs_of(manifest["data"]))
+    margin = experiment.margin or _relative_margin(records[baseline])
     arms, by_seed = {}, TrainedArm.model_fields.keys() & Outcome.model_fields.keys() - {"status"}
     for name, runs in records.items():
         own = experiment.arms[name]
@@ -63,7 +65,7 @@ def summarise(
             status="diverged" if "diverged" in statuses else "ok" if all(runs) else "incomplete",
             delta=delta,
             verdict=difference.verdict,
-            equivalent=delta.is_within(experiment.margin),
+            equivalent=delta.is_within(margin),
             seeds_needed={f"{size:g}": seeds_needed(gaps, size) for size in wanted},
             kl=_mean([probe.kl for probe in probes[name]]),
             output_mse=_mean([probe.output_mse for probe in probes[name]]),
@@ -84,8 +86,8 @@ def summarise(
         task=experiment.task.name,
         baseline=baseline,
         seeds=list(experiment.seeds),
-        margin=experiment.margin,
-        finding=finding(baseline, arms, experiment.margin, experiment.task.name),
+        margin=margin,
+        finding=finding(baseline, arms, margin, experiment.task.name),
         remarks=remarks(arms),
         arms=arms,
         sweeps=manifest["sweeps"],
@@ -93,6 +95,12 @@ def summarise(
         config=manifest["config"],
         environments=list({repr(each): each for each in environments}.values()),
     )
+
+
+def _relative_margin(baseline: Runs) -> float:
+    """1% of the loss, as 0.01 nats are 1% of a perplexity."""
+    losses = [run.val_loss for run in baseline if run and run.val_loss is not None]
+    return float(f"{MARGIN * abs(statistics.fmean(losses or [0])):.2g}") or MARGIN
 
 
 def _delta(difference: Paired) -> Delta:

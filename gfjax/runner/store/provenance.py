@@ -1,5 +1,6 @@
 """What a folder records of a factory's model or the user's loss, and whether it is unchanged."""
 
+import warnings
 from typing import TypedDict
 
 import jax
@@ -45,4 +46,14 @@ def is_unchanged(architecture: Architecture, source_identity: str, then: Traced 
     same_modules = all(then["modules"].get(name, x) == x for name, x in now["modules"].items())
     # With the same code, only the initial values or the libraries can have changed.
     is_explained = now["computation"] == then["computation"] or now["tracer"] != then["tracer"]
-    return same_source and same_modules and is_explained
+    if not (same_source and same_modules and is_explained):
+        return False
+    functions = filter(None, (architecture.source.factory, architecture.task.own))
+    unsure = [f"{function.name}()" for function in functions if function.project is None]
+    if unsure and now["computation"] != then["computation"]:
+        warnings.warn(
+            f"the trace of {' and '.join(unsure)} is not the one that was trained. Other versions "
+            "or settings of JAX may explain that; make sure that what it calls is unchanged",
+            stacklevel=1,
+        )
+    return True

@@ -39,7 +39,8 @@ def prepare(experiment: Experiment) -> tuple[Dataset, Placement]:
                 experiment.data, context, checkpoint
             )
         outputs = experiment.architecture(outputs_of(dataset.facts)).checked_outputs()
-        if experiment.arrays and experiment.task is CLASSIFY:
+        may_classify = outputs > 1 and experiment.model.outputs != 1
+        if experiment.arrays and (may_classify or experiment.task is CLASSIFY):
             experiment.arrays.check_labels(outputs)
         check_memory(experiment, outputs_of(dataset.facts))
     return dataset, placement
