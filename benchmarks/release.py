@@ -57,25 +57,31 @@ def quick_start(tree: Path) -> None:
         cost_of_run(Path(name), Path(name, "out"), tree=tree)
 
 
-def rows() -> Iterator[Finding]:
+def beside_first(compare: Callable[[Path], Iterator[Finding]]) -> Iterator[Finding]:
+    """What `compare` finds, given a checkout of the first release."""
     archive = subprocess.run(["git", "archive", FIRST], cwd=ROOT, capture_output=True)
     if archive.returncode:
         yield Absent(FIRST, "it is not in this clone; try `git fetch --unshallow`")
         return
     with tempfile.TemporaryDirectory() as name:
         subprocess.run(["tar", "-x", "-C", name], input=archive.stdout, check=True)
-        first = Path(name)
-        with stepper(ROOT, 12, _TRACER) as ours, stepper(first, 12, _TRACER) as theirs:
-            t = race({"ours": ours, "first": theirs}, 15)
-        yield versus(
-            "tracing simulate's gradient, 12 layers", t["ours"], FIRST, t["first"], 1.05, 1
-        )
-        for layers, rounds in ((4, 61), (24, 31)):
-            with stepper(ROOT, layers) as ours, stepper(first, layers) as theirs:
-                t = race({"ours": ours, "first": theirs}, rounds)
-            t = {key: times / STEPS_A_CALL for key, times in t.items()}
-            work = f"training step, gf16, {layers} layers"
-            yield versus(work, t["ours"], FIRST, t["first"], 1.05, 0.9)
-        trees = {"ours": ROOT, "first": first}
-        t = race({k: functools.partial(quick_start, x) for k, x in trees.items()}, 3, warm_up=0)
-        yield versus("quickstart, cache empty", t["ours"], f"{FIRST}'s", t["first"], 1.25, 0.7)
+        yield from compare(Path(name))
+
+
+def compare(first: Path) -> Iterator[Finding]:
+    with stepper(ROOT, 12, _TRACER) as ours, stepper(first, 12, _TRACER) as theirs:
+        t = race({"ours": ours, "first": theirs}, 15)
+    yield versus("tracing simulate's gradient, 12 layers", t["ours"], FIRST, t["first"], 1.05, 1)
+    for layers, rounds in ((4, 61), (24, 31)):
+        with stepper(ROOT, layers) as ours, stepper(first, layers) as theirs:
+            t = race({"ours": ours, "first": theirs}, rounds)
+        t = {key: times / STEPS_A_CALL for key, times in t.items()}
+        work = f"training step, gf16, {layers} layers"
+        yield versus(work, t["ours"], FIRST, t["first"], 1.05, 0.9)
+    trees = {"ours": ROOT, "first": first}
+    t = race({k: functools.partial(quick_start, x) for k, x in trees.items()}, 3, warm_up=0)
+    yield versus("quickstart, cache empty", t["ours"], f"{FIRST}'s", t["first"], 1.25, 0.7)
+
+
+def rows() -> Iterator[Finding]:
+    return beside_first(compare)

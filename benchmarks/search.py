@@ -1,7 +1,6 @@
 """The README's search, beside that of the first release, each with an empty cache."""
 
 import json
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +9,8 @@ import numpy as np
 
 import gfjax as gf
 from benchmarks.commands import ROOT, cost_of
-from benchmarks.peers import Absent, Finding
-from benchmarks.release import FIRST
+from benchmarks.peers import Finding
+from benchmarks.release import FIRST, beside_first
 from benchmarks.timing import Row, versus
 from experiments.common import MODELS, shakespeare
 
@@ -27,15 +26,13 @@ def searched(tree: Path) -> tuple[np.ndarray, float]:
         return np.array([cost.seconds]), json.loads((out / "results.json").read_bytes())["bits"]
 
 
-def rows() -> Iterator[Finding]:
-    archive = subprocess.run(["git", "archive", FIRST], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        yield Absent(FIRST, "it is not in this clone; try `git fetch --unshallow`")
-        return
+def compare(first: Path) -> Iterator[Finding]:
     gf.models.load_pretrained(MODEL)  # so that neither waits for the download
-    with tempfile.TemporaryDirectory() as name:
-        subprocess.run(["tar", "-x", "-C", name], input=archive.stdout, check=True)
-        (ours, bits), (theirs, first_bits) = searched(ROOT), searched(Path(name))
+    (ours, bits), (theirs, first_bits) = searched(ROOT), searched(first)
     yield versus("search of pythia-70m", ours, f"{FIRST}'s", theirs, 0.5)
     detail = f"{bits:.4g} bits, and {first_bits:.4g} in {FIRST}"
     yield Row("its winner", "11.6 bits", np.array([bits / 11.6]), 1, None, detail)
+
+
+def rows() -> Iterator[Finding]:
+    return beside_first(compare)
