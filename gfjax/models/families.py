@@ -8,6 +8,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +79,7 @@ class Family(NamedTuple):
     text_config: Callable[[Config], Config] = dict
     wrapper: str = ""
     unused: str = ""
+    saved_as: Config = MappingProxyType({})  # the keys that name its decoder, written alone
 
     def tensor_name(self, key: str) -> str | None:
         """As `names` has it. None for one that is no part of the decoder."""
@@ -526,6 +528,7 @@ FAMILIES = {
         text_config=_gemma3_text,
         wrapper=r"(model\.)?language_model\.",
         unused=r"(model\.)?(vision_tower|multi_modal_projector)\.",
+        saved_as={"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]},
     ),
     "phi3": _relative(
         Relative(

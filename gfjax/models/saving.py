@@ -27,8 +27,7 @@ def save_checkpoint(source: Checkpoint, tensors: Tensors, folder: Path, *, untie
     }
     config |= dict.fromkeys(("dtype", "torch_dtype"), "float32")
     config |= {"tie_word_embeddings": source.decoder_config.tied and not untie}
-    if source.family.wrapper:  # only the decoder is written
-        config |= {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    config |= source.family.saved_as
     (folder / "config.json").write_text(to_json(config) + "\n", "utf-8")
     for name, path in source.files.those_of(_BESIDE).items():
         (folder / name).write_bytes(path.read_bytes())
