@@ -195,6 +195,17 @@ def write_checkpoint(folder, family, tensors=None, **changes):
     return folder
 
 
+def write_mistral_with_biases(folder):
+    tensors = tensors_of("llama")
+    tensors |= {
+        name.replace("weight", "bias"): x[:, 0].copy()
+        for name, x in tensors.items()
+        if "_proj" in name
+    }
+    changes = {"sliding_window": None, "attention_bias": True, "mlp_bias": True}
+    write_checkpoint(folder, "llama", tensors, model_type="mistral", **changes)
+
+
 def write_gemma3(folder, **changes):
     """The relative with the most options, in bfloat16. Gives the folder and its tensors."""
     d, h, size = WIDTH, HIDDEN, _GEMMA["head_dim"]

@@ -9,6 +9,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from matplotlib.figure import Figure
 
@@ -108,6 +109,14 @@ def on_grid(x, fmt):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def through_layer(x, w, precision):
+    """`gf.matmul`, by way of a `gf.nn` layer."""
+    layer = gf.nn.Linear(*w.shape, use_bias=False, rngs=nnx.Rngs(0))
+    layer.kernel[...] = w
+    gf.nn.set_policy(layer, precision)
+    return layer(x)
 
 
 def equations(jaxpr):

@@ -12,7 +12,14 @@ import gfjax as gf
 from gfjax.models.families import family_of
 from gfjax.models.pretrained import Checkpoint
 from gfjax.nn.set_policy import layers_of
-from tests.checkpoints import CONFIGS, RIVAL_KEYS, reference_logits, tensors_of, write_checkpoint
+from tests.checkpoints import (
+    CONFIGS,
+    RIVAL_KEYS,
+    reference_logits,
+    tensors_of,
+    write_checkpoint,
+    write_mistral_with_biases,
+)
 
 TOKENS = np.random.default_rng(0).integers(0, 40, (2, 9))
 
@@ -152,14 +159,7 @@ def test_of_rival_keys_the_one_that_transformers_reads_counts(family, changes, e
 
 
 def test_mistral_has_no_biases_whatever_its_config_says(tmp_path):
-    tensors = tensors_of("llama")
-    tensors |= {
-        name.replace("weight", "bias"): x[:, 0].copy()
-        for name, x in tensors.items()
-        if "_proj" in name
-    }
-    changes = {"sliding_window": None, "attention_bias": True, "mlp_bias": True}
-    write_checkpoint(tmp_path, "llama", tensors, model_type="mistral", **changes)
+    write_mistral_with_biases(tmp_path)
     with pytest.warns(UserWarning, match="left out, as in transformers"):
         block = gf.models.load_pretrained(tmp_path).blocks[0]
     assert (block.attn.qkv.bias, block.attn.out.bias, block.mlp.up.bias) == (None,) * 3

@@ -10,18 +10,11 @@ import gfjax as gf
 from gfjax.policy.export import policy_as_data
 from gfjax.policy.policy import Syntax
 from gfjax.runner.model.experiment import load_config
-from tests.support import assert_same_bits, normal, on_grid
+from tests.support import assert_same_bits, normal, on_grid, through_layer
 
 X, W, G = normal(0, 8, 8), normal(1, 8, 8), normal(2, 8, 8)
 BLOCKS = gf.Quantizer("e2m1", scale=gf.Scale(4, "e8m0"))
 q = gf.quantize
-
-
-def through_layer(x, w, precision):
-    layer = gf.nn.Linear(8, 8, use_bias=False, rngs=nnx.Rngs(0))
-    layer.kernel[...] = w
-    gf.nn.set_policy(layer, precision)
-    return layer(x)
 
 
 def switched(x, w, precision):

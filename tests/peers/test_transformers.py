@@ -17,6 +17,7 @@ from tests.checkpoints import (
     relative_config,
     tensors_of,
     write_checkpoint,
+    write_mistral_with_biases,
 )
 from tests.models.test_families import stacked_losses
 from tests.support import outside_data
@@ -170,14 +171,7 @@ def test_logits_match_where_a_config_has_rival_keys(family, changes, tmp_path):
 
 
 def test_logits_match_for_mistral_with_biases(tmp_path):
-    tensors = tensors_of("llama")
-    tensors |= {
-        name.replace("weight", "bias"): x[:, 0].copy()
-        for name, x in tensors.items()
-        if "_proj" in name
-    }
-    changes = {"sliding_window": None, "attention_bias": True, "mlp_bias": True}
-    write_checkpoint(tmp_path, "llama", tensors, model_type="mistral", **changes)
+    write_mistral_with_biases(tmp_path)
     with pytest.warns(UserWarning, match="left out"):
         assert_both_read_the_same_model(tmp_path)
 

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import gfjax as gf
-from tests.support import assert_same_bits, compilations, exact, normal
+from tests.support import assert_same_bits, compilations, exact, normal, through_layer
 
 # Many are subnormal in the formats below, and many are clipped.
 X = normal(0, 16, 16) * np.exp(2 * normal(1, 16, 16))
@@ -83,13 +82,6 @@ def test_so_is_a_width_that_is_nan_and_a_scale_that_does_not_broadcast():
         gf.Precision(matmul=gf.Quantizer("int4", scale=np.ones(16)))
     with pytest.raises(gf.GfjaxError, match="`learned` is for a config"):
         gf.quantize(X, "int4", scale="learned")
-
-
-def through_layer(x, w, precision):
-    layer = gf.nn.Linear(16, 16, use_bias=False, rngs=nnx.Rngs(0))
-    layer.kernel[...] = w
-    gf.nn.set_policy(layer, precision)
-    return layer(x)
 
 
 def scanned(x, w, precision):
