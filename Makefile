@@ -4,24 +4,32 @@ VENV ?= .venv
 PINS ?= -c constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
+# uv leaves bytecode to the first import. If it is not kept, each process compiles JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test suite lint site newest exhaustive installs peers bench
+.PHONY: run test suite bits rest lint site newest exhaustive installs peers bench
 
 run: $(VENV)/has-base
 	$(BIN)/gfjax run quickstart
 
 test: $(VENV)/has-dev
-	$(MAKE) -j suite lint site
+	$(MAKE) -j bits rest lint site
 
 # The kernels' tests need the compiler as users have it. The others spend their time compiling, so
 # they run with its quickest settings. Plain `pytest` runs them all with the usual ones.
+# The two parts run at once, so that no core waits for a part to start or to end.
 BITS := $(patsubst %,tests/rounding/test_%.py,exact cases codec division scaling stochastic)
 BITS += $(patsubst %,tests/linalg/test_%.py,accumulator aligned) tests/testing/test_selftest.py
 USUAL := --xla_cpu_parallel_codegen_split_count=1
 QUICK := $(USUAL) --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 
 suite: $(VENV)/has-dev
-	XLA_FLAGS="$(USUAL)" $(BIN)/pytest -q -n 2 --dist worksteal $(BITS)
+	$(MAKE) -j bits rest
+
+bits: $(VENV)/has-dev
+	XLA_FLAGS="$(USUAL)" $(BIN)/pytest -q $(BITS)
+
+rest: $(VENV)/has-dev
 	XLA_FLAGS="$(QUICK)" $(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(BITS))
 
 lint: $(VENV)/has-dev
@@ -54,6 +62,12 @@ $(VENV)/has-base: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e .
 	@touch $@
 
-$(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e '.[$*]'
+# uv installs in a tenth of pip's time, but does not read pip's settings, such as a mirror.
+$(VENV)/has-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) -e '.[dev]' || $(INSTALL) -e '.[dev]'
+	@touch $@
+
+$(VENV)/has-peers: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[peers]'
 	@touch $@
