@@ -35,6 +35,13 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 1000)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_unconfigure(config):
+    """A worker has sent its results by now, and would spend seconds freeing what JAX compiled."""
+    if hasattr(config, "workerinput"):
+        os._exit(0)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _figures_only_where_they_are_the_subject():
     with blank_figures():
