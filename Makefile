@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PI
 # uv leaves bytecode to the first import. If it is not kept, each process compiles JAX's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test suite bits rest lint site newest exhaustive installs peers bench
+.PHONY: run test suite bits rest lint site newest slow exhaustive installs peers bench
 
 run: $(VENV)/has-base
 	$(BIN)/gfjax run quickstart
@@ -44,6 +44,9 @@ site: $(VENV)/has-dev
 # The pins hold the oldest JAX that gfjax accepts. This takes the newest of everything instead.
 newest:
 	$(MAKE) suite VENV=build/newest PINS=--upgrade USUAL= QUICK=--xla_backend_optimization_level=0
+
+slow:
+	PYTEST_ADDOPTS="-m slow" $(MAKE) suite
 
 exhaustive installs: $(VENV)/has-dev
 	$(BIN)/pytest -q -m $@

@@ -53,6 +53,15 @@ def outside_data(name):
     return path
 
 
+def sweep(cases, quick):
+    """Parameters, of which `make test` runs the slice `quick`, and `make slow` the others."""
+    kept = range(len(cases))[quick]
+    return [
+        pytest.param(*(x if type(x) is tuple else [x]), marks=() if i in kept else pytest.mark.slow)
+        for i, x in enumerate(cases)
+    ]
+
+
 def float32(*bits):
     return np.array(bits, np.uint32).view(np.float32)
 

@@ -20,6 +20,7 @@ jobs:
       matrix:
         include:
           - {target: test, python: "3.11"}
+          - {target: slow, python: "3.11"}
           - {target: newest, python: "3.x"}
           - {target: installs, python: "3.11"}
           - {target: exhaustive, python: "3.11"}

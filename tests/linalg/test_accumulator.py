@@ -13,7 +13,7 @@ from gfjax.rounding.bits import multiply_add, to_bits
 from gfjax.rounding.rounder import Rounder
 from gfjax.testing import checks, dot_exact, random_on_grid
 from gfjax.testing.reference import multiply_add_exact
-from tests.support import DETERMINISTIC, assert_same_bits, exact, normal
+from tests.support import DETERMINISTIC, assert_same_bits, exact, normal, sweep
 
 A = gf.Accumulator
 
@@ -68,7 +68,7 @@ ACCUMULATORS = [
 ]
 
 
-@pytest.mark.parametrize("accumulator", ACCUMULATORS, ids=str)
+@pytest.mark.parametrize("accumulator", sweep(ACCUMULATORS, quick=np.s_[::2]), ids=str)
 def test_matmuls_match_exact_arithmetic_on_both_kinds_of_arithmetic(accumulator):
     x, w = normal(0, 6, 23), normal(1, 23, 5)
     x[0], x[1] = x[0] * 1e-10, x[1] * 1e5
@@ -167,6 +167,7 @@ def test_vmap_over_keys_is_a_loop():
     assert_same_bits(jax.vmap(noisy)(keys), [noisy(key) for key in keys])
 
 
+@pytest.mark.slow
 def test_explicit_sharding_changes_no_bit_even_where_it_cuts_a_block_or_a_sum():
     x, w = normal(0, 6, 8), normal(1, 8, 3)
     precision = gf.Precision(matmul="mxfp4", accumulator="gf16")
@@ -182,6 +183,7 @@ def test_explicit_sharding_changes_no_bit_even_where_it_cuts_a_block_or_a_sum():
             assert_same_bits(actual, wanted)
 
 
+@pytest.mark.slow
 def test_under_shard_map_sums_and_scales_are_per_shard():
     x, w = normal(0, 4, 8), normal(1, 8, 3)
     precision = gf.Precision(

@@ -112,7 +112,7 @@ def test_random_adders_match_the_reference(seed):
     check_against_the_reference(seed, left, right, accumulator, int(rng.integers(2, 4 * chunk + 2)))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("row", CHIPS, ids=lambda row: f"{row.chip}-{row.operands[0]}")
 def test_every_chip_matches_the_reference_on_hard_operands(row):
     for seed in range(4):
@@ -120,7 +120,7 @@ def test_every_chip_matches_the_reference_on_hard_operands(row):
         check_against_the_reference(seed, left, right, A(row.chip), 2 * row.chunk + 3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(("chunk", "align"), [(7, 17), (1, 19), (40, 0), (3, 5)])
 def test_float_additions_truncate_as_integers_do_at_the_limits_of_their_use(chunk, align):
     """GF16's products are the longest that they take. Float32 operands take the integers."""
@@ -190,7 +190,7 @@ def test_each_matmul_takes_the_adder_of_its_own_operands():
     assert_same_bits(dw, written_out(G.T, X, "ada", "tf32", "tf32").T)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_reused_operands_keep_their_formats():
     """They are small enough to be subnormal, which only their format can tell."""
     x, w = X / 64, W / 64
@@ -228,7 +228,7 @@ def test_block_scales_multiply_the_total_as_it_is_promoted():
     assert_same_bits(gf.matmul(X, W, precision), expected)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_reused_tensor_scale_is_still_applied_after_the_sum():
     precision = P(matmul=Q("e4m3", scale="tensor"), accumulator=COARSE, backward="reuse")
     [(g, left)], [(w, right)] = (scaled(v.reshape(1, -1), v.size) for v in (G, W))
@@ -290,7 +290,7 @@ def test_initial_broadcasts_maps_and_gets_the_cotangent():
         gf.matmul(X, W, precision, initial=c[:, 0])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_stochastic_total_is_unbiased_where_the_terms_are_kept():
     adder = A(Q("e5m2", rounding="stochastic"), chunk=2, align=12)
     x = jnp.full((4096, 16), 0.3125)

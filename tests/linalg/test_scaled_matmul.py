@@ -5,7 +5,7 @@ import pytest
 
 import gfjax as gf
 from gfjax.rounding.blocks import hadamard_matrix
-from tests.support import normal
+from tests.support import normal, sweep
 
 X, W, G = normal(0, 2, 20, 48), normal(1, 48, 40), normal(2, 2, 20, 40)
 ROWS, BACK = X.reshape(40, 48), G.reshape(40, 40)
@@ -23,13 +23,16 @@ def by_hand(a, b, fmt):
 
 @pytest.mark.parametrize(
     "fmt",
-    [
-        "mxfp4",
-        "nvfp4",
-        gf.Quantizer("int4", scale="channel"),
-        gf.Quantizer("e2m1", scale="tensor"),
-        gf.Quantizer("e2m1", scale=gf.Scale(block=(3, 16))),
-    ],
+    sweep(
+        [
+            "mxfp4",
+            "nvfp4",
+            gf.Quantizer("int4", scale="channel"),
+            gf.Quantizer("e2m1", scale="tensor"),
+            gf.Quantizer("e2m1", scale=gf.Scale(block=(3, 16))),
+        ],
+        quick=np.s_[1:3],
+    ),
     ids=str,
 )
 def test_each_matmul_quantizes_afresh_along_its_own_summed_axis(fmt):

@@ -114,6 +114,7 @@ def test_the_notebook_ends_in_a_table_with_intervals():
     assert arms.low["gf16"] < arms.high["gf16"] < arms.low["e2m1"]
 
 
+@pytest.mark.slow
 def test_the_learning_guide_finds_e2m5_and_better_scales(capsys):
     run_python(DOCS / "learning.md", {})
     _, widths, scales = capsys.readouterr().out.splitlines()
@@ -121,6 +122,7 @@ def test_the_learning_guide_finds_e2m5_and_better_scales(capsys):
     assert widths == "2 5" and learned < 0.8 * by_amax
 
 
+@pytest.mark.slow
 def test_the_qat_guide_recovers_over_half_of_what_ptq_loses():
     losses = run_python(DOCS / "qat.md", {})["losses"]
     assert 0 < losses["QAT"] - losses["float32"] < (losses["PTQ"] - losses["float32"]) / 2

@@ -29,6 +29,7 @@ def assert_each_token_is_the_likeliest_after_its_prefix(model, tokens):
     np.testing.assert_array_equal(tokens[:, 5:], np.argmax(logits, -1)[:, 4:-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("period", [5, pytest.param(3, marks=pytest.mark.peers)])
 def test_a_cache_changes_no_token_beyond_the_window_and_its_role_rounds_it(period, tmp_path):
     """With a period of 3 there are two kinds of block, which take twice as long to compile."""

@@ -156,7 +156,7 @@ def test_a_traced_time_switches_between_chips_formats_and_scales():
     assert_same_bits(at(0.75), matmul_exact(x, w, second.accumulator, "e4m3") / 16)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_search_chooses_among_adders_and_its_policy_gives_what_it_measured(tmp_path):
     def model(params, x):
         return jnp.tanh(x @ params["a"]["kernel"] * 100) @ params["b"]["kernel"]
@@ -187,7 +187,7 @@ def test_a_search_chooses_among_adders_and_its_policy_gives_what_it_measured(tmp
         gf.runner.search(model, tmp_path / "bare", max_kl=1, formats=["h100"], **options)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_an_h100_arm_trains_and_reports_with_and_without_promotion(tmp_path):
     fp8 = {"matmul": {"format": "e4m3", "scale": "delayed"}}
     config = {

@@ -64,6 +64,7 @@ def test_the_weights_load_and_give_the_stored_loss(name):
     assert float(loss) == pytest.approx(stored["arms"]["fp32"]["val_loss"][-1], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_repeated_run_says_why_it_trains_again_and_deletes_nothing(capsys):
     stored, runs = results_in("run"), contents("run/runs")
     results = gf.runner.run("config.yaml", "run")
@@ -112,7 +113,7 @@ def test_an_old_folder_is_refused_once_its_factory_has_changed():
         gf.runner.load_model("factory")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_repeated_evaluation_gives_the_stored_figures():
     stored, policies = results_in("eval"), ["gf16", "{matmul: mxfp8}"]
     results = gf.runner.evaluate(
@@ -132,6 +133,7 @@ def test_a_models_search_replays_its_measurements(monkeypatch):
     assert gf.Policy.load("model-search/policy.yaml") == policy
 
 
+@pytest.mark.slow
 def test_a_configs_search_says_why_it_trains_again_and_keeps_its_answer(capsys):
     before = contents("config-search")
     found = gf.runner.search("config.yaml", "config-search", max_loss=0.01, formats="e5m2,gf16")

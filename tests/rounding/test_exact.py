@@ -19,6 +19,7 @@ from tests.support import (
     exact,
     hard_inputs,
     outside_data,
+    sweep,
 )
 
 ML_DTYPES = [
@@ -80,7 +81,7 @@ def test_float64_on_the_device_is_rounded_once(fmt):
     np.testing.assert_array_equal(codes, gf.encode(x, fmt))
 
 
-@pytest.mark.parametrize("fmt", FORMATS, ids=str)
+@pytest.mark.parametrize("fmt", sweep(FORMATS, quick=np.s_[::4]), ids=str)
 def test_a_format_compiled_in_gives_the_bits_of_one_passed_as_data(fmt):
     x = hard_inputs(fmt)
 

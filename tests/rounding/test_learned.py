@@ -192,6 +192,7 @@ def test_a_learned_format_has_its_quantizers_bits_for_every_pair_of_widths(round
     assert last.quantizer().format.bits == 31
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", ["standard_normal", "standard_t"])
 def test_descent_comes_within_a_twentieth_of_the_best_error_on_a_grid(draw):
     options = {"df": 3} if draw == "standard_t" else {}

@@ -26,6 +26,7 @@ from tests.support import (
     exact,
     hard_inputs,
     normal,
+    sweep,
     wide_blocks,
 )
 
@@ -65,7 +66,7 @@ def test_mx_matches_gfloat(name):
     assert_same_bits(both_ways(x, name), expected, x)
 
 
-@pytest.mark.parametrize("rule", ["floor", "ceil", "even", "rceil"])
+@pytest.mark.parametrize("rule", sweep(["floor", "ceil", "even", "rceil"], quick=np.s_[:1]))
 def test_the_shortcut_for_large_arrays_changes_no_bit(rule):
     blocks = wide_blocks(1024)
     blocks[::7], blocks[::2, 5], blocks[1, 1], blocks[3, 3] = 0, 1e-40, np.inf, np.nan
@@ -274,7 +275,9 @@ def test_a_dynamic_scale_is_amax_over_largest(name, scale, axis):
     assert_same_bits(both_ways(x, gf.Quantizer(name, scale=scale), axis=axis or 0), expected)
 
 
-@pytest.mark.parametrize("fmt", SCALED, ids=lambda fmt: str(gf.Quantizer(fmt)))
+@pytest.mark.parametrize(
+    "fmt", sweep(SCALED, quick=np.s_[::3]), ids=lambda fmt: str(gf.Quantizer(fmt))
+)
 def test_codes_and_scales_decode_to_what_quantize_gives(fmt):
     x = normal(0, 3, 35, 6)
     x[1] = 0

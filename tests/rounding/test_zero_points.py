@@ -60,11 +60,11 @@ def test_the_zero_point_counts_in_bits_and_bytes():
     [
         ("int4", gf.Scale(32)),
         ("uint3", gf.Scale(32, "e8m0")),
-        pytest.param("int3", gf.Scale("tensor"), marks=pytest.mark.exhaustive),
-        pytest.param("uint4", gf.Scale("channel", "fp16"), marks=pytest.mark.exhaustive),
+        pytest.param("int3", gf.Scale("tensor"), marks=pytest.mark.slow),
+        pytest.param("uint4", gf.Scale("channel", "fp16"), marks=pytest.mark.slow),
         ("e2m1", gf.Scale(32, "e8m0")),
         ("e2m1", gf.Scale(16, "e4m3")),
-        pytest.param("nf4", gf.Scale((4, 64), "bf16"), marks=pytest.mark.exhaustive),
+        pytest.param("nf4", gf.Scale((4, 64), "bf16"), marks=pytest.mark.slow),
     ],
     ids=str,
 )

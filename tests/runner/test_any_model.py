@@ -121,6 +121,7 @@ def test_mistakes_are_refused_before_any_training(config, overrides, message, tm
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_is_fine_tuned_from_its_own_weights_and_tokens(tmp_path):
     folder = write_checkpoint(tmp_path / "tiny", "llama")
     config = {

@@ -12,6 +12,7 @@ import gfjax as gf
 from gfjax.cli import main
 from gfjax.rounding.gptq import round_by_gptq
 from tests.checkpoints import TEXT, reference_logits, tensors_of, write_checkpoint
+from tests.support import sweep
 
 WINDOW = np.array([int(word[1:]) for word in TEXT.split()[:16]])
 OTHER = np.random.default_rng(0).integers(40, size=64)
@@ -46,7 +47,7 @@ def exported_loss(out, family):
 
 @pytest.mark.parametrize(
     "folder",
-    ["llama", *(pytest.param(f, marks=pytest.mark.exhaustive) for f in ("gpt_neox", "gpt2"))],
+    sweep(["llama", "gpt_neox", "gpt2"], quick=np.s_[:1]),
     indirect=True,
 )
 def test_an_exported_folder_gives_the_loss_that_eval_reported(folder, tmp_path):
@@ -60,6 +61,7 @@ def test_an_exported_folder_gives_the_loss_that_eval_reported(folder, tmp_path):
     assert gf.Policy.load(out / "policy.yaml").precision("head").weights.format.name == "uint4"
 
 
+@pytest.mark.slow
 def test_gptq_takes_each_layers_inputs_and_is_kept_for_a_repeated_command(folder, tmp_path):
     text = {"calibration": folder / "other.txt", "calibration_tokens": 64}
     arm = scored(folder, GPTQ, **text, sample="w3 w4")
@@ -86,6 +88,7 @@ def test_gptq_takes_each_layers_inputs_and_is_kept_for_a_repeated_command(folder
     assert scored(folder, GPTQ, **text)["loss"] == arm["loss"]
 
 
+@pytest.mark.slow
 def test_calibrated_scales_are_those_of_the_whole_model_on_the_other_text(folder, tmp_path):
     policy = gf.Precision(activations=gf.Quantizer("int8", scale="calibrated"))
     given = {"policy": gf.Policy(policy), "calibration": folder / "other.txt", **QUIET}
@@ -100,7 +103,7 @@ def test_calibrated_scales_are_those_of_the_whole_model_on_the_other_text(folder
     assert 0 < scored(folder, gf.Policy(policy), calibration=folder / "other.txt")["kl"] < 0.01
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_fine_tuned_arm_is_exported_under_its_policy(folder, tmp_path):
     config = {
         "data": {"path": str(folder / "text.txt")},

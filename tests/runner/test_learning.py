@@ -45,6 +45,7 @@ def on_layers(model, policy, tokens):
     return nnx.jit(type(model).__call__)(model, tokens)
 
 
+@pytest.mark.slow
 def test_its_weights_under_its_policy_file_give_its_final_loss(trained):
     folder, arm = trained
     assert loss_under_its_policy(folder, arm, on_layers) == pytest.approx(
@@ -54,6 +55,7 @@ def test_its_weights_under_its_policy_file_give_its_final_loss(trained):
     assert abs(plain - arm["val_loss"][0]) > 1e-4 and arm["kl"] > 0
 
 
+@pytest.mark.slow
 def test_formats_start_from_the_data_when_their_rule_does_and_then_move(trained):
     folder, arm = trained
     (learned,) = arm["learned"]
@@ -72,6 +74,7 @@ def test_formats_start_from_the_data_when_their_rule_does_and_then_move(trained)
     assert "The formats that were learned" in (folder / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [7, 14])
 def test_a_run_that_is_stopped_and_resumed_ends_with_the_same_bits(trained, tmp_path, step):
     with stopped_at(step):

@@ -153,7 +153,7 @@ def test_a_run_warns_before_it_trains_and_its_report_keeps_the_warning(tmp_path)
     assert results["arms"]["idle"]["weight_bytes"] == sum(x.nbytes for x in jax.tree.leaves(model))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_new_settings_train_and_change_a_runs_id_only_where_they_change_the_run(tmp_path):
     blocks = {"weights": "mxfp4"}
     arms = {

@@ -17,6 +17,7 @@ from gfjax.runner.data.corpus import load_corpus
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.reports.html.heat_maps import loss_cell
 from gfjax.runner.store.results import TrainedArm
+from gfjax.runner.training.step import evaluate_batch, train_step
 from tests.support import FIXED_TEXT, compilations, real_figures, steps_taken, stopped_at
 
 ODD_NAME = '_<script>"$x$", ../[red]'
@@ -44,7 +45,8 @@ def run(folder, arms, **changes):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    jax.clear_caches()  # another test may have compiled this model
+    for program in (train_step, evaluate_batch):
+        program.clear_cache()  # another test may have compiled this model
     with compilations() as compiled, real_figures():
         results = run(folder, ARMS)
     return folder, results, compiled
@@ -143,6 +145,7 @@ def test_the_files_hold_the_results_and_what_produced_them(finished):
     assert last == results["arms"]["gf16"]["val_loss"]
 
 
+@pytest.mark.slow
 @real_figures()
 def test_telemetry_is_sampled_during_training_and_changes_no_bit(results, tmp_path):
     arms = {name: ARMS[name] for name in ("fp32", "e2m1", "breaks")}

@@ -43,6 +43,7 @@ def alone(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_mesh_shards_the_batch_and_the_state_and_resumes(alone, tmp_path, monkeypatch):
     mesh, shards, step = "mesh={data: 2, shard_params: true}", set(), loop.train_step
 
@@ -64,7 +65,7 @@ def test_a_mesh_shards_the_batch_and_the_state_and_resumes(alone, tmp_path, monk
     assert run(tmp_path / "b", BASE, mesh) == results
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_processes_with_four_devices_match_one_device(alone, tmp_path):
     (tmp_path / "c.yaml").write_text(json.dumps(BASE | {"mesh": {"data": 4, "shard_params": True}}))
     with socket.socket() as free:
@@ -92,6 +93,7 @@ def test_two_processes_with_four_devices_match_one_device(alone, tmp_path):
     assert losses(tmp_path / "out0") == pytest.approx(losses(alone), abs=2e-4)
 
 
+@pytest.mark.slow
 def test_batched_seeds_match_single_ones_and_do_not_depend_on_each_other(alone, tmp_path):
     batched = run(tmp_path / "a", BASE, "seeds=3", "train.vmap_seeds=2")["arms"]["a"]
     for seed in range(3):

@@ -60,6 +60,7 @@ def enumerated():
     ]
 
 
+@pytest.mark.slow
 def test_it_lands_within_5_percent_of_the_enumerated_optimum(enumerated, tmp_path):
     for budget in (1e-5, 2e-4, 3e-3):
         found = search(mlp, tmp_path, max_kl=budget)
@@ -146,6 +147,7 @@ def test_a_checkpoints_policy_loads_in_eval_and_a_miss_leaves_none(checkpoint, t
     assert (tmp_path / "policy.yaml").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_configs_winner_is_verified_by_runs_with_other_seeds(tmp_path):
     config = {
         "data": {"path": FIXED_TEXT, "eval_tokens": 400},

@@ -23,7 +23,7 @@ from gfjax.runner.training.probes import (
     sample_step,
 )
 from gfjax.runner.training.step import evaluate_batch, initial_state, step_arguments, train_step
-from tests.support import assert_same_bits, equations, matmul_types, normal, on_grid
+from tests.support import assert_same_bits, equations, matmul_types, normal, on_grid, sweep
 
 VOCAB, SIZES = 20, {"width": 8, "heads": 2, "context": 4}
 BATCH = np.random.default_rng(0).integers(0, VOCAB, (3, 5), np.int32)
@@ -69,11 +69,14 @@ def written_out(layers=4):
 
 @pytest.mark.parametrize(
     ("per_block", "spans"),
-    [
-        (["e5m2", "gf16", "e4m3", "bf16"], 1),
-        ([TRUNCATED, "e5m2", "gf16", TRUNCATED], 3),
-        (["e5m2", TRUNCATED, "gf16", TRUNCATED], 1),
-    ],
+    sweep(
+        [
+            (["e5m2", "gf16", "e4m3", "bf16"], 1),
+            ([TRUNCATED, "e5m2", "gf16", TRUNCATED], 3),
+            (["e5m2", TRUNCATED, "gf16", TRUNCATED], 1),
+        ],
+        quick=np.s_[2:],
+    ),
     ids=["one kind", "runs of a kind", "alternating kinds"],
 )
 def test_each_block_gets_its_own_precision_forward_and_backward(per_block, spans):
@@ -126,7 +129,7 @@ def test_blocks_with_the_same_weights_draw_their_own_noise():
     assert np.unique(first).tolist() == [1, 1.25] and 0.35 < np.mean(first != second) < 0.65
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_telemetry_names_each_block_and_counts_what_the_library_does():
     policy = [{"layers": "blocks.0", "compute": "e4m3"}, {"layers": "blocks.1", "compute": "e3m2"}]
     architecture, arm = prepared(policy, layers=2)
@@ -142,6 +145,7 @@ def test_telemetry_names_each_block_and_counts_what_the_library_does():
 NARROW = {"exp_bits": 2, "man_bits": 5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "role", "bias", "programs"),
     [("blocks.1.mlp.up", "weights", 9, 1), ("blocks.0.attn.out", "gradients", 40, 2)],
@@ -158,6 +162,7 @@ def test_a_divergence_is_found_without_telemetry_where_telemetry_finds_it(
     assert (found, check.call_count) == ({"layer": layer, "role": role}, programs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "policy",
     [

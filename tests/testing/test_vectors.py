@@ -14,7 +14,7 @@ from gfjax.rounding.bits import multiply_add, to_bits
 from gfjax.rounding.rounder import Rounder
 from gfjax.testing import dot_exact
 from gfjax.testing.vectors import write_vectors
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, sweep
 
 QUANTIZERS = [
     gf.Quantizer("gf16"),
@@ -47,7 +47,7 @@ def test_rounding_vectors_are_right_and_hold_real_ties(quantizer, tmp_path):
     assert len(x[group(tmp_path, "random")]) == 50
 
 
-@pytest.mark.parametrize("quantizer", QUANTIZERS, ids=str)
+@pytest.mark.parametrize("quantizer", sweep(QUANTIZERS, quick=np.s_[::3]), ids=str)
 def test_mac_vectors_are_right_and_each_group_holds_what_it_names(quantizer, tmp_path):
     write_vectors(tmp_path, "mac", quantizer, count=50)
     a, b, c, expected = (read(tmp_path, name, quantizer) for name in ("a", "b", "c", "expected"))
@@ -95,8 +95,8 @@ def test_the_seed_fixes_the_files_and_others_files_are_left_alone(tmp_path):
     ("fmt", "accumulator", "total"),
     [
         ("gf16", "{format: e6m13, chunk: 4, align: 12}", "e6m13"),
-        pytest.param("e4m3", "h100", "fp32", marks=pytest.mark.exhaustive),
-        pytest.param("bf16", "{format: a100, promote: 16}", "fp32", marks=pytest.mark.exhaustive),
+        pytest.param("e4m3", "h100", "fp32", marks=pytest.mark.slow),
+        pytest.param("bf16", "{format: a100, promote: 16}", "fp32", marks=pytest.mark.slow),
     ],
 )
 def test_aligned_vectors_are_right_and_each_group_needs_its_rule(fmt, accumulator, total, tmp_path):

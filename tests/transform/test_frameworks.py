@@ -59,6 +59,7 @@ class ScannedTransformer(linen.Module):
         return embed.attend(stack(name="layers")(embed(tokens), None)[0])
 
 
+@pytest.mark.slow
 def test_a_scanned_linen_transformer_trains_under_the_golden_schedule():
     model = ScannedTransformer()
     params = jax.jit(lambda: model.init(KEY, TOKENS, train=True))()

@@ -12,7 +12,7 @@ from jax.experimental import pallas
 import gfjax as gf
 from gfjax.policy import Rounders
 from gfjax.transform.simulation import Program
-from tests.support import assert_same_bits, equations, exact, normal
+from tests.support import assert_same_bits, equations, exact, normal, sweep
 
 PARAMS = {"a": {"w": normal(0, 8, 8) / 3}, "b": {"w": normal(1, 8, 8) / 3}}
 X, KEY = normal(2, 4, 8), jax.random.key(0)
@@ -89,7 +89,9 @@ def test_matmuls_are_reached_forward_and_backward_inside(construct):
     assert_trees_close(value_and_gradients(gf.simulate(model, "fp32"), PARAMS, X), own, **tolerance)
 
 
-@pytest.mark.parametrize("construct", [scan, sharded, custom_jvp, custom_vjp])
+@pytest.mark.parametrize(
+    "construct", sweep([scan, sharded, custom_jvp, custom_vjp], quick=np.s_[::3])
+)
 @pytest.mark.filterwarnings("ignore:`arithmetic` rounds nothing")  # some have only matmuls
 def test_time_and_key_may_be_traced_with_every_role_on_inside(construct):
     noisy = gf.Quantizer("e5m7", rounding="stochastic")

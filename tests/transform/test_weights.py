@@ -13,7 +13,7 @@ from flax import linen, nnx
 from jax import lax
 
 import gfjax as gf
-from tests.support import assert_same_bits, exact, normal
+from tests.support import assert_same_bits, exact, normal, sweep
 
 W = gf.Precision(weights="e2m1")
 X, MASK, ORDER = normal(0, 4, 4), normal(1, 4, 4) > 0, np.array([2, 0, 3, 1])
@@ -73,7 +73,7 @@ def test_a_weight_keeps_its_role_and_its_name(touch):
     assert_same_bits(gf.simulate(model, W)(PARAMS, GIVEN, X), expected)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", sweep(range(24), quick=np.s_[:8]))
 def test_random_models_under_random_policies_give_the_bits_of_rounding_by_hand(seed):
     draw = random.Random(seed)
     # The first layer has no weight, and the last shares the second's.
