@@ -39,7 +39,10 @@ def test_it_installs_and_runs_the_quick_start(kind, built, tmp_path):
     call = installed(tmp_path, source)
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/gfjax/py.typed"))) == 1
     results = json.loads(call("venv/bin/gfjax", "run", "quickstart", "--json"))
-    assert [arm["status"] for arm in results["arms"].values()] == ["ok"] * 6
+    assert {name: arm["status"] for name, arm in results["arms"].items()} == {
+        **dict.fromkeys(["fp32", "gf16", "bf16", "e5m2"], "ok"),
+        **dict.fromkeys(["fp16", "golden"], "diverged"),  # as the README shows
+    }
     assert b"<svg" in (tmp_path / "runs/quickstart/report.html").read_bytes()
 
 
