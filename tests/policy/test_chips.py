@@ -202,6 +202,6 @@ def test_an_h100_arm_trains_and_reports_with_and_without_promotion(tmp_path):
         },
     }
     arms = gf.runner.run(config, tmp_path, progress=False)["arms"].values()
-    losses = [arm["val_loss"]["mean"] for arm in arms]
+    losses = [arm["val_loss"][0] for arm in arms]
     assert all(arm["status"] == "ok" for arm in arms) and len(set(losses)) == 3
     assert np.ptp(losses) < 0.1 and (tmp_path / "report.html").exists()
