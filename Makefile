@@ -66,11 +66,7 @@ $(VENV)/has-base: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 # uv installs in a tenth of pip's time, but does not read pip's settings, such as a mirror.
-$(VENV)/has-dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/has-dev $(VENV)/has-peers: $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) -e '.[dev]' || $(INSTALL) -e '.[dev]'
-	@touch $@
-
-$(VENV)/has-peers: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e '.[peers]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) -e '.[$*]' || $(INSTALL) -e '.[$*]'
 	@touch $@

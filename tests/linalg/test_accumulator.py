@@ -140,16 +140,17 @@ def test_a_stochastic_adder_is_unbiased_and_does_not_stall():
     assert 70 < sums.std() < 100
 
 
-def test_both_backward_matmuls_accumulate_in_row_major_order():
+@pytest.mark.parametrize("mapped", sweep([False, True], quick=np.s_[:1]))
+def test_both_backward_matmuls_accumulate_in_row_major_order(mapped):
     x, w, g, adder = normal(0, 3, 5, 7), normal(1, 7, 6), normal(2, 3, 5, 6), A("e5m4", chunk=2)
     precision = gf.Precision(matmul="e5m3", accumulator=adder)
     rows, weights, back = (exact(a, "e5m3").reshape(-1, a.shape[-1]) for a in (x, w, g))
-    for function in (gf.matmul, jax.vmap(gf.matmul, (0, None, None))):
-        y, pullback = jax.vjp(lambda x, w, f=function: f(x, w, precision), x, w)
-        dx, dw = pullback(jnp.array(g))
-        assert_same_bits(y.reshape(15, 6), reference(rows, weights, adder))
-        assert_same_bits(dx.reshape(15, 7), reference(back, weights.T, adder))
-        assert_same_bits(dw, reference(rows.T, back, adder))
+    function = jax.vmap(gf.matmul, (0, None, None)) if mapped else gf.matmul
+    y, pullback = jax.vjp(lambda x, w: function(x, w, precision), x, w)
+    dx, dw = pullback(jnp.array(g))
+    assert_same_bits(y.reshape(15, 6), reference(rows, weights, adder))
+    assert_same_bits(dx.reshape(15, 7), reference(back, weights.T, adder))
+    assert_same_bits(dw, reference(rows.T, back, adder))
 
 
 def test_forward_mode_leaves_tangents_unrounded():

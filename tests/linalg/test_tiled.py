@@ -61,6 +61,7 @@ def test_ragged_tiles_give_the_scans_bits_in_both_kinds_of_arithmetic(agree, tar
     agree(target, einsum("ibk,bkj->jbi", accumulator), narrow, (x, w))
 
 
+@pytest.mark.slow
 def test_stochastic_rounding_draws_the_scans_noise_with_a_key_for_each_example(agree):
     product = einsum("ik,kj->ji", A(NOISY, product=NOISY))
     case = normal(0, 6, 11), normal(1, 11, 5), jax.random.split(jax.random.key(0), 2)

@@ -33,8 +33,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.M)
 
 
-def for_pages(pages):
-    return pytest.mark.parametrize("page", pages, ids=[str(p.relative_to(ROOT)) for p in pages])
+def for_pages(pages, slow=()):
+    marked = [pytest.param(p, marks=[pytest.mark.slow] * (p.stem in slow)) for p in pages]
+    return pytest.mark.parametrize("page", marked, ids=[str(p.relative_to(ROOT)) for p in pages])
 
 
 def pages_with(language):
@@ -91,7 +92,10 @@ def given():
     }
 
 
-@for_pages([page for page in pages_with("python") if page not in GUIDES])
+@for_pages(
+    [page for page in pages_with("python") if page not in GUIDES],
+    slow=("layers", "pretrained", "search", "tracking"),
+)
 def test_the_python_runs(page, monkeypatch):
     for tracker in ("wandb", "mlflow"):
         monkeypatch.setitem(sys.modules, tracker, mock.MagicMock())

@@ -104,6 +104,7 @@ def test_every_layers_result_and_the_residual_stream_lie_on_the_grid(monkeypatch
     assert [path for path, y in seen.items() if not on_grid(y, "e8m3")] == []
 
 
+@pytest.mark.slow
 def test_every_rounding_site_draws_its_own_noise(monkeypatch):
     seeds, noise = [], rounder.noise
 

@@ -122,6 +122,7 @@ def test_a_jitted_step_is_traced_once_for_all_formats_and_models():
     assert len(outputs) >= 6
 
 
+@pytest.mark.slow
 def test_time_and_key_may_be_traced_and_rules_may_differ_in_more_than_format():
     clipped = gf.Quantizer("e2m1", rounding="up", gradient="clipped")
     policy = gf.Policy(

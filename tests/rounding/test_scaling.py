@@ -95,7 +95,7 @@ def test_the_shortcut_for_float_scales_changes_no_bit_in_any_format():
             assert_same_bits(large[:, -5:], gf.quantize(columns, quantizer, axis=0), columns)
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", sweep([0, 1], quick=np.s_[:1]))
 def test_large_arrays_get_numpys_scales_along_either_axis(axis):
     x = normal(0, 1024, 1024) * f32(10) ** normal(1, 1024, 1024)
     x = x.astype(ml_dtypes.bfloat16).astype(f32)  # so that many land on a tie
@@ -276,7 +276,7 @@ def test_a_dynamic_scale_is_amax_over_largest(name, scale, axis):
 
 
 @pytest.mark.parametrize(
-    "fmt", sweep(SCALED, quick=np.s_[::3]), ids=lambda fmt: str(gf.Quantizer(fmt))
+    "fmt", sweep(SCALED, quick=np.s_[::6]), ids=lambda fmt: str(gf.Quantizer(fmt))
 )
 def test_codes_and_scales_decode_to_what_quantize_gives(fmt):
     x = normal(0, 3, 35, 6)

@@ -68,6 +68,7 @@ def config(tmp_path):
     return tmp_path / "config.yaml"
 
 
+@pytest.mark.slow
 def test_a_stock_model_with_state_is_paired_resumed_and_reported(config, tmp_path):
     results = gf.runner.run(config, tmp_path / "a", progress=False)
     arms = results["arms"]

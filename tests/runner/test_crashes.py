@@ -168,6 +168,7 @@ def test_a_compiled_entry_whose_write_was_interrupted_is_dropped(tmp_path):
     assert {path.name for path in tmp_path.glob("*-*")} == {"good-cache", "good-atime"}
 
 
+@pytest.mark.slow
 def test_sigterm_stops_a_process_that_has_joined_others():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

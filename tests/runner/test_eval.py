@@ -96,6 +96,7 @@ def test_the_command_prints_each_policy_as_it_was_typed(hot, capsys):
     assert f"{printed['arms']['GF16']['loss']:.5f}" in command(capsys, hot[0], *sizes)[1]
 
 
+@pytest.mark.slow
 def test_named_arms_score_windows_that_start_with_bos_and_continue_a_prompt(tmp_path, capsys):
     folder = write_checkpoint(tmp_path, "gpt2", bos_token_id=39)
     given = "--tokens", "32", "--context", "16", "--bos", "--sample", "w3 w4"

@@ -136,6 +136,7 @@ def test_the_recipes_leave_the_embedding_and_the_head_alone(folder):
         assert role in policy.precision(layers[2 if role == "keys" else 3]).changes
 
 
+@pytest.mark.slow
 def test_a_search_can_minimise_the_models_size(folder, tmp_path):
     options = {"text": folder / "text.txt", "tokens": 64, "role": "weights", **QUIET}
     options |= {"formats": ["e2m1", "e4m3", "fp32"], "cost": "weight-bytes", "max_kl": 0.01}

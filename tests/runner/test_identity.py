@@ -142,6 +142,7 @@ def test_a_sum_that_a_layer_now_rounds_changes_the_id(project):
     assert identity(project) != before
 
 
+@pytest.mark.slow
 def test_comments_names_and_the_process_do_not_change_the_id(project, original):
     edit(project / "nets.py", "Net", "Renamed")
     edit(project / "blocks.py", "GAIN =", "# a comment\nGAIN =")

@@ -90,6 +90,7 @@ def factory(vocab, rngs):
     return nnx.Sequential(nnx.Embed(vocab, 8, rngs=rngs), nnx.Linear(8, vocab, rngs=rngs))
 
 
+@pytest.mark.slow
 def test_a_factorys_model_learns_under_simulate_and_a_loss_scale(tmp_path):
     config = CONFIG | {"model": {"factory": f"{__file__}:factory", "context": 8}}
     config["arms"] = {"a": {"policy": {"weights": {"learned": 4}}, "train": {"loss_scale": 1024}}}

@@ -105,6 +105,7 @@ def test_batched_seeds_match_single_ones_and_do_not_depend_on_each_other(alone, 
     assert losses(tmp_path / "b") == losses(tmp_path / "a", seed=1)
 
 
+@pytest.mark.slow
 def test_shards_mark_what_is_missing_and_together_give_one_commands_results(alone, tmp_path):
     half = run(tmp_path, BASE, "seeds=3", shard="1/2")["arms"]["a"]
     assert (half["status"], [loss is None for loss in half["val_loss"]]) == (
@@ -116,6 +117,7 @@ def test_shards_mark_what_is_missing_and_together_give_one_commands_results(alon
     assert (tmp_path / "results.json").read_text() == (alone / "results.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_that_another_command_holds_is_left_for_last(alone, tmp_path):
     first = json.loads((alone / "results.json").read_text())["arms"]["a"]["runs"][0]
     other = locked(tmp_path / "runs" / first, None)
@@ -153,6 +155,7 @@ def test_what_cannot_run_here_is_refused_before_anything_is_written(
 
 
 @pytest.mark.parametrize("cores", [1, 3])
+@pytest.mark.slow
 def test_runs_side_by_side_have_the_bits_of_runs_in_turn(alone, tmp_path, monkeypatch, cores):
     threads, step, all_begun = set(), loop.train_step, threading.Barrier(cores, timeout=60)
 

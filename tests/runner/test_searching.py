@@ -208,6 +208,7 @@ def test_a_checkpoints_gradient_scan_agrees_with_the_model_rounded_by_policy(tmp
 
 @mock.patch("gfjax.runner.reports.html.search_page.search_page", mock.Mock())
 @mock.patch("gfjax.runner.commands.search.QUICK", 0)
+@pytest.mark.slow
 def test_auto_takes_gradients_for_a_large_model_unless_its_folder_began_without(
     enumerated, tmp_path, monkeypatch
 ):

@@ -95,6 +95,7 @@ def test_each_block_gets_its_own_precision_forward_and_backward(per_block, spans
         assert gf.compare(expected[path], found[path]).sqnr_db > 90, path
 
 
+@pytest.mark.slow
 def test_stored_formats_and_histories_stay_with_their_blocks():
     policy = [
         {"layers": "blocks.1.mlp", "storage": "e5m2"},

@@ -37,6 +37,7 @@ def test_sparse_gradients_and_grid_values_are_what_they_say():
     assert on_grid(x, "gf8") and 2.5 < abs(x).max() <= 3
 
 
+@pytest.mark.slow
 def test_the_data_is_the_same_on_another_number_of_devices():
     calls = "exact_norm_data(2, 8, F).x", "sparse_gradients(9)", "random_on_grid(9, F)"
     data = ", ".join(f"t.{call}.tolist()" for call in calls).replace("F", "'gf16'")

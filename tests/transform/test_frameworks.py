@@ -149,6 +149,7 @@ def test_an_nnx_modules_state_moves_as_it_would_without_a_policy(call):
     assert_same_bits(ours.norm.var[...], theirs.norm.var[...])
 
 
+@pytest.mark.slow
 def test_on_our_transformer_it_agrees_with_set_policy():
     def build():
         return gf.models.Transformer(

@@ -93,6 +93,7 @@ def test_matmuls_are_reached_forward_and_backward_inside(construct):
     "construct", sweep([scan, sharded, custom_jvp, custom_vjp], quick=np.s_[::3])
 )
 @pytest.mark.filterwarnings("ignore:`arithmetic` rounds nothing")  # some have only matmuls
+@pytest.mark.slow
 def test_time_and_key_may_be_traced_with_every_role_on_inside(construct):
     noisy = gf.Quantizer("e5m7", rounding="stochastic")
     late = gf.Precision(noisy, arithmetic=noisy, accumulator="gf16")
