@@ -91,6 +91,10 @@ def _argument(value: object) -> str:
     return _shortened(str(value) if hasattr(value, "dtype") else repr(value), LONGEST_SENTENCE)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def changed(values: Mapping[str, Any], **defaults: object) -> dict[str, Any]:
     """Of the values that have these names, those that are not at their defaults."""
     return {key: values[key] for key, default in defaults.items() if values[key] != default}

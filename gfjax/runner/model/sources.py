@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from gfjax.display import full_repr
+from gfjax.display import counted, full_repr
 from gfjax.errors import GfjaxError, located
 from gfjax.files import as_path
 from gfjax.models import Transformer
@@ -55,7 +55,7 @@ def _transformer(model: Model) -> Source:
     return Source(
         repr(sizes),
         lambda example, seed: Transformer(vocab=example.outputs, **sizes, rngs=nnx.Rngs(seed)),
-        f"a transformer of {model.layers} blocks, width {model.width}, {model.heads} heads",
+        f"a transformer of {_shape(model)}",
     )
 
 
@@ -70,8 +70,11 @@ def _vision_transformer(model: Model) -> Source:
             )
         return VisionTransformer(config, nnx.Rngs(seed))
 
-    shape = f"{model.layers} blocks, width {model.width}, {model.heads} heads"
-    return Source(f"vision {sizes!r}", build, f"a vision transformer of {shape}")
+    return Source(f"vision {sizes!r}", build, f"a vision transformer of {_shape(model)}")
+
+
+def _shape(model: Model) -> str:
+    return f"{counted(model.layers, 'block')}, width {model.width}, {counted(model.heads, 'head')}"
 
 
 def anchored(model: Model, folder: Path) -> Model:

@@ -134,9 +134,5 @@ def inconclusive(names: list[str], baseline: str, margin: float, samples: str) -
     )
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def where(first: Location | None) -> str:
     return f", beginning in the {first['role']} of {first['layer']}" if first else ""

@@ -11,7 +11,7 @@ import numpy as np
 
 from gfjax.analysis import fisher
 from gfjax.analysis.probes import mean_kl
-from gfjax.display import full_repr
+from gfjax.display import counted, full_repr
 from gfjax.errors import GfjaxError
 from gfjax.optim.storage import Storage
 from gfjax.policy import Plan, Policy, Rounders
@@ -19,7 +19,6 @@ from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.rounder import needs_key, with_key
 from gfjax.runner.model.arm import Resolved
 from gfjax.runner.model.compiler import DETERMINISTIC
-from gfjax.runner.reports.tables import counted
 from gfjax.runner.searching.target import SearchTarget
 from gfjax.transform.products import Observer
 from gfjax.transform.simulation import Program

@@ -10,6 +10,7 @@ from flax import nnx
 
 from gfjax.analysis.fisher import candidates_of, draws_for
 from gfjax.analysis.probes import mean_kl
+from gfjax.display import counted
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike
 from gfjax.models.pretrained import Checkpoint
@@ -18,7 +19,6 @@ from gfjax.rounding.quantizer import Quantizer
 from gfjax.runner.data.corpus import windows_of
 from gfjax.runner.model.arm import Precisions, Resolved
 from gfjax.runner.model.pretrained import Baseline, Pretrained, for_window, resolve
-from gfjax.runner.reports.tables import counted
 from gfjax.runner.searching.target import QUICK, SearchTarget
 
 _KEPT_LOGITS = 2**28  # of float32's; any beyond these are computed again

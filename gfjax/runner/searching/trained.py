@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from gfjax.analysis.search import Effort
+from gfjax.display import counted
 from gfjax.errors import GfjaxError
 from gfjax.files import fingerprint
 from gfjax.policy import Policy
@@ -20,7 +21,6 @@ from gfjax.runner.devices import complete
 from gfjax.runner.model.architecture import Weights
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
-from gfjax.runner.reports.tables import counted
 from gfjax.runner.searching.target import SearchTarget
 from gfjax.runner.store.checkpoints import Checkpoints
 from gfjax.runner.store.folder import read_remade, write_json

@@ -159,7 +159,12 @@ def _scale_losses(axes: Axes, results: RunResults) -> None:
         axes.set_yscale("log")
     # An arm that blows up would flatten all the others.
     if len(own) and lowest > 0 and max(max(curve, default=0) for curve in curves) > 3 * own[0]:
-        axes.set_ylim(0.9 * lowest, 2 * own[0])
+        top = axes.set_ylim(0.9 * lowest, 2 * own[0])[1]
+        pairs = zip(results.arms, curves, strict=True)
+        if hidden := [short(name) for name, curve in pairs if len(curve) and curve[-1] > top]:
+            label = hidden[0] if len(hidden) == 1 else f"{len(hidden)} arms"
+            style: dict[str, Any] = {"ha": "right", "va": "top", "style": "italic"}
+            axes.annotate(f"↑ ending above: {label}", (0.98, 0.98), xycoords=axes, **style)
 
 
 def _probes(figure: Figure, results: RunResults) -> None:
