@@ -74,6 +74,7 @@ def _vision_transformer(model: Model) -> Source:
 
 
 def _shape(model: Model) -> str:
+    assert model.layers and model.heads  # our own models have defaults
     return f"{counted(model.layers, 'block')}, width {model.width}, {counted(model.heads, 'head')}"
 
 
