@@ -39,6 +39,10 @@ def operation(
         scope.resolver.on_role(scope, role)
         rounder = scope.own_noise(getattr(scope.resolver.for_operation(scope), role))
         return [Value(round_value(operands[0].array, rounder), origin)]
+    if not scope.resolver.needs_values and len(eqn.outvars) == 1:
+        for atom, value in zip(eqn.invars, operands, strict=True):
+            if atom.aval == eqn.outvars[0].aval and isinstance(value.array, jax.core.Tracer):
+                return [Value(value.array, origin)]  # it has the result's type, and costs no bind
     if not scope.resolver.elementwise or origin.kind <= Kind.POSITION:
         return [Value(result, origin) for result in _bind(eqn, operands, params)]
     rounders = scope.resolver.for_operation(scope)

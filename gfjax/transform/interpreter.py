@@ -76,8 +76,6 @@ def run(scope: Scope, jaxpr: JaxprLike, operands: Sequence[Value]) -> list[Value
     }
     last_use |= {atom: -1 for atom in inner.outvars if not isinstance(atom, Literal)}
     for number, eqn in enumerate(inner.eqns):
-        if _has_halves(eqn):
-            scope.resolver.on_note("float16 and bfloat16 values and casts run as float32")
         with eqn.ctx.manager:
             results = _equation(scope.at(number), eqn, list(map(read, eqn.invars)))
         known.update(zip(eqn.outvars, results, strict=True))
@@ -89,6 +87,8 @@ def run(scope: Scope, jaxpr: JaxprLike, operands: Sequence[Value]) -> list[Value
 
 def _equation(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     name = eqn.primitive.name
+    if has_halves := _has_halves(eqn):
+        scope.resolver.on_note("float16 and bfloat16 values and casts run as float32")
     scope.resolver.on_equation(eqn)
     if name in PRODUCTS and _is_product(eqn, operands):
         return [product(scope, eqn, operands)]
@@ -106,7 +106,7 @@ def _equation(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]
     if of_integers and any(value.kind > Kind.CONSTANT for value in operands):
         scope.resolver.on_hidden_product(scope, _describe(eqn), math.prod(sizes_of(eqn)))
     if name in _PLAIN or of_positions:
-        params = {k: _widened(v) for k, v in eqn.params.items()} if _has_halves(eqn) else eqn.params
+        params = {k: _widened(v) for k, v in eqn.params.items()} if has_halves else eqn.params
         return operation(scope, eqn, operands, params)
     if _gives_floats(eqn):
         scope.resolver.on_unreached(_describe(eqn))

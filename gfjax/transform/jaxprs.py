@@ -14,7 +14,7 @@ from gfjax.rounding.quantize import as_floats
 
 JaxprLike = Jaxpr | ClosedJaxpr
 T = TypeVar("T")
-_HALVES = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
+_HALVES = frozenset({np.dtype(jnp.float16), np.dtype(jnp.bfloat16)})
 
 
 def shape_of(atom: Var | Literal) -> tuple[int, ...]:

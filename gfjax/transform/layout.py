@@ -51,6 +51,8 @@ def _address(scope: Scope, weight: Origin | None) -> Address:
 class DryRun(Resolver):
     """Interprets a call abstractly, noting its matmuls, its weights' uses and what is unreached."""
 
+    needs_values = False
+
     def __init__(self, call: Call) -> None:
         super().__init__({}, Rounders())
         self.matmuls: dict[Address, Occurrence] = {}

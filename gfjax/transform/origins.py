@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from gfjax.transform.jaxprs import dtype_of, is_learnable_rounding, is_real, opened, shape_of
 from gfjax.transform.primitives import COMPUTE, PASS, RESHAPE
 from gfjax.transform.scope import Scope
-from gfjax.transform.values import Kind, Origin, origin_of_constant
+from gfjax.transform.values import Address, Kind, Origin, origin_of_constant
 
 _LOOKUPS = ("gather", "dynamic_slice")
 _FILLS = ("select_n", "concatenate", "dynamic_update_slice", "scatter")
@@ -86,10 +86,10 @@ def _join(scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin]) -> Origin:
     selectors = _selectors(name, len(origins))
     values = [i for i in range(len(origins)) if i not in selectors]
     weights = [i for i, origin in enumerate(origins) if origin.kind.from_weights]
-    main = max(
-        [i for i in weights if i in values] or weights or values, key=lambda i: _size(eqn.invars[i])
-    )
     if weights:
+        main = max(
+            [i for i in weights if i in values] or weights, key=lambda i: _size(eqn.invars[i])
+        )
         others = (i for i in range(len(origins)) if i != main)
         kind = max([origins[main].kind, *(_effect(eqn, origins, main, i) for i in others)])
     elif kind == Kind.POSITION and name == "gather" and is_real(eqn.invars[0].aval):
@@ -97,8 +97,9 @@ def _join(scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin]) -> Origin:
     is_spread = all(origins[i].is_spread or not shape_of(eqn.invars[i]) for i in weights or values)
     if name in ("broadcast_in_dim", "tile"):
         is_spread |= _size(eqn.outvars[0]) > _size(eqn.invars[0])
-    loops = tuple(sorted({loop for origin in origins for loop in origin.loops}))
-    lookups = frozenset().union(*(origin.lookups for origin in origins))
+    loops: tuple[Address, ...] = ()
+    if kind == Kind.CONSTANT or kind.from_weights:
+        loops = tuple(sorted({loop for origin in origins for loop in origin.loops}))
     if kind.from_weights:
         # Data that picks, masks or scales a weight does not become a part of it.
         parts = [i for i in weights if i == main or not _steers(eqn, origins, main, i)]
@@ -111,7 +112,7 @@ def _join(scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin]) -> Origin:
     is_raw = inputs and all(origins[i].leaf != -1 for i in inputs if origins[i].kind > Kind.WEIGHT)
     leaf = origins[max(inputs, key=lambda i: _size(eqn.invars[i]))].leaf if is_raw else -1
     is_mask = name in _MOVES and (origins[0].is_mask or dtype_of(eqn.invars[0].aval) == np.bool_)
-    loops = loops if kind == Kind.CONSTANT else ()
+    lookups = frozenset().union(*(origin.lookups for origin in origins))
     return Origin(kind, leaf, loops=loops, is_spread=is_spread, is_mask=is_mask, lookups=lookups)
 
 

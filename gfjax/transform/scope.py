@@ -36,7 +36,9 @@ class Scope:
     custom_call: Address | None = None  # the enclosing function with a custom derivative rule
 
     def at(self, number: int) -> "Scope":
-        return dataclasses.replace(self, address=(*self.address, number))
+        return Scope(
+            self.resolver, (*self.address, number), self.loops, self.salt, self.custom_call
+        )
 
     @property
     def innermost_loop(self) -> Address:
@@ -79,6 +81,8 @@ class Resolver:
 
     This one has a precision for some weights' matmuls, and one for everything else.
     """
+
+    needs_values = True  # or only their types
 
     def __init__(self, by_weight: Mapping[int, Rounders], rest: Rounders) -> None:
         self._by_weight, self._rest = dict(by_weight), rest
