@@ -49,8 +49,8 @@ LARGE = {
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        cost_of_run(folder, folder / "warm-up", ONE_ARM, ONE_SEED)  # fills the cache
         for count, sizes in GROWN.items():
+            cost_of_run(folder, folder / f"{count}-warm-up", *sizes[0])  # fills the cache
             few, many = (
                 cost_of_run(folder, folder / f"{count}{i}", *s) for i, s in enumerate(sizes)
             )
