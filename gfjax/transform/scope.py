@@ -36,6 +36,7 @@ class Scope:
     custom_call: Address | None = None  # the enclosing function with a custom derivative rule
 
     def at(self, number: int) -> "Scope":
+        """Lists every field, since `dataclasses.replace` is slow and each equation calls this."""
         return Scope(
             self.resolver, (*self.address, number), self.loops, self.salt, self.custom_call
         )
