@@ -11,7 +11,8 @@ from gfjax.runner.data.download import fetch
 from gfjax.runner.model.compiler import keep_compiled_code
 from gfjax.runner.reports.html.page import Drawing
 from gfjax.runner.store.folder import environment
-from gfjax.runner.store.results import EvalResults, RunResults, ScoredArm, TrainedArm
+from gfjax.runner.store.results import RunResults, TrainedArm
+from gfjax.runner.store.scores import EvalResults, ScoredArm
 
 MODELS = {
     "pythia-70m": "EleutherAI/pythia-70m",

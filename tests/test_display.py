@@ -33,7 +33,8 @@ from gfjax.runner.model.sources import source_of
 from gfjax.runner.reports.display import shown
 from gfjax.runner.reports.training import results_table
 from gfjax.runner.searching.function import _code
-from gfjax.runner.store.results import EvalResults, RunResults, ScanResults, SearchResults, as_dict
+from gfjax.runner.store.results import RunResults
+from gfjax.runner.store.scores import EvalResults, ScanResults, SearchResults, as_dict
 from tests.support import ROOT
 
 Q = gf.Quantizer

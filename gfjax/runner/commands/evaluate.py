@@ -30,13 +30,8 @@ from gfjax.runner.progress import Progress
 from gfjax.runner.reports.display import shown
 from gfjax.runner.reports.evaluation import BASELINE, eval_finding
 from gfjax.runner.store.folder import Folder, environment
-from gfjax.runner.store.results import (
-    CalibrationText,
-    Delta,
-    EvalResults,
-    Interval,
-    ScoredArm,
-)
+from gfjax.runner.store.results import Delta, Interval
+from gfjax.runner.store.scores import CalibrationText, EvalResults, ScoredArm
 from gfjax.runner.training.probes import Sample, as_sample
 
 Scores = dict[str, list[float]]  # the loss, KL and top-1 agreement in each window

@@ -29,7 +29,7 @@ from gfjax.runner.searching.pretrained import OnText
 from gfjax.runner.searching.target import QUICK, Journal, SearchTarget
 from gfjax.runner.searching.trained import Trained
 from gfjax.runner.store.folder import Folder, environment
-from gfjax.runner.store.results import Measure, RoleScan, ScanResults, Sensitivity
+from gfjax.runner.store.scores import Measure, RoleScan, ScanResults, Sensitivity
 
 _OUTPUTS = ("results.json", "report.html")
 _SCANS = ("auto", "direct", "gradient", "estimate")

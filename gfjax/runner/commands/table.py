@@ -11,7 +11,8 @@ from gfjax.runner.config.sweeps import label
 from gfjax.runner.reports.searches import search_table
 from gfjax.runner.reports.tables import shown_verdict
 from gfjax.runner.store.folder import read_json
-from gfjax.runner.store.results import Delta, SearchResults, TrainedArm
+from gfjax.runner.store.results import Delta, TrainedArm
+from gfjax.runner.store.scores import SearchResults
 
 Row = dict[str, Any]
 _ALWAYS = (

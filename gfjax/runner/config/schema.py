@@ -37,6 +37,8 @@ class Data(Section):
     url: str | None = None
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
     field: str | None = None  # the column that holds the text of a record; `text` by default
+    dtype: str | None = None  # of the tokens in a .bin file that has no header
+    bos: bool | None = None  # whether windows start with a BOS token; by default the tokenizer says
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     eval_tokens: Count = 16384
     eval_examples: Count | None = None
@@ -97,7 +99,7 @@ class Model(Section):
 
 
 # The keys that have a meaning for only one kind of data, by section.
-TEXT_KEYS = {"data": {"field", "eval_tokens"}, "model": {"context", "pretrained"}}
+TEXT_KEYS = {"data": {"field", "dtype", "bos", "eval_tokens"}, "model": {"context", "pretrained"}}
 ARRAY_KEYS = {"data": {"eval_examples"}, "model": {"patch", "outputs"}}
 
 

@@ -7,7 +7,8 @@ from gfjax.display import Rows, View
 from gfjax.runner.reports.evaluation import eval_table, sample_lines
 from gfjax.runner.reports.searches import estimate_notes, search_table, sensitivity_table
 from gfjax.runner.reports.training import results_table
-from gfjax.runner.store.results import EvalResults, RunResults, ScanResults, SearchResults, as_dict
+from gfjax.runner.store.results import RunResults
+from gfjax.runner.store.scores import EvalResults, ScanResults, SearchResults, as_dict
 
 AnyResults = RunResults | EvalResults | ScanResults
 

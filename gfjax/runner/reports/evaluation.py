@@ -10,7 +10,7 @@ from gfjax.runner.reports.tables import (
     span,
     where,
 )
-from gfjax.runner.store.results import EvalResults, ScoredArm
+from gfjax.runner.store.scores import EvalResults, ScoredArm
 
 BASELINE = "fp32"
 

@@ -9,7 +9,7 @@ from gfjax.analysis.schedules import Schedule
 from gfjax.analysis.search import Attempt, Search
 from gfjax.policy import Plan
 from gfjax.runner.reports.tables import Table, cell
-from gfjax.runner.store.results import (
+from gfjax.runner.store.scores import (
     Measure,
     Point,
     ScanResults,

@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gfjax.runner.store.results import Location, ScoredArm, TrainedArm
+from gfjax.runner.store.results import Location, TrainedArm
+from gfjax.runner.store.scores import ScoredArm
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}

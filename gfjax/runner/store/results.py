@@ -1,4 +1,4 @@
-"""What `run.json` and each command's `results.json` hold. docs/results.md explains the fields.
+"""What `run.json` and an experiment's `results.json` hold. docs/results.md explains the fields.
 
 The fields' names are those of the files. A new field needs a default, so that what an
 earlier release stored still reads.
@@ -8,17 +8,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from gfjax.files import SCHEMA, json_safe
+from gfjax.files import json_safe
 from gfjax.runner.config.schema import MARGIN
 from gfjax.runner.config.sweeps import Sweeps
 from gfjax.runner.data.dataset import Facts
 
 Finite = Annotated[float | None, BeforeValidator(json_safe)]  # None stands for Inf and NaN too
 Location = dict[str, str]  # a `layer` and a `role`
-Measure = Literal["kl", "loss"]
 # For fields that only some experiments have, and that stay out of the others' files.
-_OPTIONAL: Any = Field(default=None, exclude_if=lambda value: value is None)
-_TASK: Any = Field(default="language", exclude_if=lambda task: task == "language")
+OPTIONAL: Any = Field(default=None, exclude_if=lambda value: value is None)
+TASK: Any = Field(default="language", exclude_if=lambda task: task == "language")
 
 
 class Interval(BaseModel):
@@ -82,8 +81,8 @@ class Outcome(BaseModel):
     stalled: Finite = None
     train_losses: list[float]
     val_losses: list[tuple[int, float]]  # each with its step
-    val_accuracies: list[tuple[int, float]] | None = _OPTIONAL
-    learned: Learned | None = _OPTIONAL
+    val_accuracies: list[tuple[int, float]] | None = OPTIONAL
+    learned: Learned | None = OPTIONAL
 
     @property
     def accuracy(self) -> float | None:
@@ -96,7 +95,7 @@ class RunRecord(Outcome, Environment):
 
 class Probe(BaseModel):
     kl: Finite
-    output_mse: Finite = _OPTIONAL  # in place of the KL, where the outputs are no logits
+    output_mse: Finite = OPTIONAL  # in place of the KL, where the outputs are no logits
     gradient_sqnr_db: Finite
 
 
@@ -110,11 +109,11 @@ class TrainedArm(BaseModel):
     verdict: str | None
     equivalent: bool = False
     weight_bytes: int | None = None
-    accuracy: list[Finite] | None = _OPTIONAL
-    accuracy_delta: Delta | None = _OPTIONAL
+    accuracy: list[Finite] | None = OPTIONAL
+    accuracy_delta: Delta | None = OPTIONAL
     seeds_needed: dict[str, int | None]
     kl: Finite
-    output_mse: Finite = _OPTIONAL
+    output_mse: Finite = OPTIONAL
     gradient_sqnr_db: Finite
     bits: float
     diverged_in: list[Location | None]
@@ -139,7 +138,7 @@ class TrainedArm(BaseModel):
 
 class RunResults(BaseModel):
     name: str
-    task: str = _TASK
+    task: str = TASK
     baseline: str
     seeds: list[int]
     margin: float = MARGIN
@@ -150,120 +149,3 @@ class RunResults(BaseModel):
     data: Facts
     config: dict[str, object]
     environments: list[Environment]
-
-
-class ScoredArm(BaseModel):
-    status: Literal["ok", "diverged"]
-    loss: Finite
-    kl: Finite
-    top1: Finite
-    perplexity: Finite
-    verdict: str | None
-    equivalent: bool = False
-    weight_bytes: int | None = None
-    delta: Delta
-    intervals: dict[str, Interval]
-    by_window: dict[str, list[Finite]]
-    bits: float
-    first_nonfinite: Location | None = None
-    kl_by_kind: dict[str, Finite] | None = None
-    sample: str | None = None  # what it wrote after the prompt
-    warnings: list[str]
-
-
-class CalibrationText(BaseModel):
-    text: str
-    tokens: int
-    sha256: str  # of the tokens
-
-
-class EvalResults(Environment):
-    name: str
-    model: str
-    revision: str | None = None
-    text: str
-    bos: bool = False
-    prompt: str | None = None
-    calibration: CalibrationText | None = None
-    windows: int
-    context: int
-    tokens: int
-    sha256: str
-    baseline: str
-    margin: float = MARGIN
-    finding: str
-    arms: dict[str, ScoredArm]
-
-
-class Point(BaseModel):
-    """A schedule's cost, and its degradation under the name of what the budget limits."""
-
-    bits: float  # under the cost `weight-bytes`, for each parameter
-    weight_bytes: int | None = None
-    kl: Finite = None
-    loss: Finite = None
-
-    @property
-    def degradation(self) -> float | None:
-        return self.loss if self.kl is None else self.kl
-
-
-class Verified(Point):
-    bound: Finite
-    met: bool
-    values: list[Finite]
-
-
-class SearchedArm(Point):
-    verified: Verified | None
-
-
-class EstimateCheck(BaseModel):
-    count: int
-    median_factor: Finite
-    largest_factor: Finite
-    pairs: list[list[Finite]]
-
-
-class RoleScan(BaseModel):
-    """By layer, and then in the order of the formats."""
-
-    damage: dict[str, list[Finite]]
-    measured: dict[str, list[bool]]
-    check: EstimateCheck | None
-    scan: str | None = None  # `direct`, `gradient` or `estimate`; the first release stored none
-
-
-class Sensitivity(BaseModel):
-    measure: str
-    formats: list[str]
-    roles: dict[str, RoleScan]
-
-
-class ScanResults(Environment):
-    name: str
-    task: str = _TASK
-    seen: str
-    unseen: str | None
-    finding: str
-    sensitivity: Sensitivity
-
-
-class SearchResults(Verified, ScanResults):
-    role: str
-    cost: str = "bits"
-    measure: Measure
-    budget: float
-    policy: list[dict[str, object]]
-    schedule: dict[str, str]
-    attempts: list[Verified]
-    arms: dict[str, SearchedArm]  # the last is the winner
-    frontier: list[Point]
-    warnings: list[str]
-
-
-def as_dict(results: RunResults | EvalResults | ScanResults) -> dict[str, Any]:
-    """As users get them. A search names only the one measure that it went by."""
-    data = results.model_dump(exclude_unset=isinstance(results, SearchResults))
-    last = {key: data.pop(key) for key in Environment.model_fields if key in data}
-    return {"schema": SCHEMA, **data, **last}

@@ -8,7 +8,7 @@ from gfjax.runner.reports.evaluation import eval_table
 from gfjax.runner.reports.html import ranges
 from gfjax.runner.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, short
 from gfjax.runner.reports.tables import where
-from gfjax.runner.store.results import EvalResults, ScoredArm
+from gfjax.runner.store.scores import EvalResults, ScoredArm
 from gfjax.runner.training.probes import Sample
 
 Arms = dict[str, ScoredArm]

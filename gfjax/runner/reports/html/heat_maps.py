@@ -15,7 +15,8 @@ from gfjax.runner.config.sweeps import Point, label
 from gfjax.runner.reports.html.page import Drawing, short
 from gfjax.runner.reports.searches import degradation_text
 from gfjax.runner.reports.tables import INCONCLUSIVE, Terms, shown_verdict
-from gfjax.runner.store.results import RunResults, ScoredArm, Sensitivity, TrainedArm
+from gfjax.runner.store.results import RunResults, TrainedArm
+from gfjax.runner.store.scores import ScoredArm, Sensitivity
 
 _MOST_COLUMNS = 6  # of two maps side by side
 LOSSES = (1e-3, 3.0)  # from where a difference begins to matter, to where nothing was learnt

@@ -16,7 +16,8 @@ from gfjax.policy import Plan
 from gfjax.runner.progress import Progress
 from gfjax.runner.reports.tables import Table, listed
 from gfjax.runner.store.folder import EXPORT, Folder, json_text
-from gfjax.runner.store.results import EvalResults, RunResults, ScanResults, as_dict
+from gfjax.runner.store.results import RunResults
+from gfjax.runner.store.scores import EvalResults, ScanResults, as_dict
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, and three more.
 COLOURS = (

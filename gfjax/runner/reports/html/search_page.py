@@ -14,7 +14,7 @@ from gfjax.runner.reports.html.heat_maps import draw_sensitivity
 from gfjax.runner.reports.html.page import COLOURS, Drawing, Page, short
 from gfjax.runner.reports.searches import MEASURES, estimate_notes, search_table, sensitivity_table
 from gfjax.runner.reports.tables import Terms
-from gfjax.runner.store.results import ScanResults, SearchResults
+from gfjax.runner.store.scores import ScanResults, SearchResults
 
 
 def search_page(results: ScanResults, plan: Plan | None = None) -> Page:
