@@ -37,7 +37,10 @@ _SIGNAL, _NOISE, _BINS = 16, 17, 256
 SIZE = 18 * _BINS
 _RUN = 2**16  # elements that share a float32 sum
 _ONE = 0x3F800000  # float32's bits for 1.0
-_IN_ORDER = ("keys", "values", "weights", "activations", "arithmetic", "outputs", "residual")
+_IN_ORDER = (
+    *("embeddings", "keys", "values", "weights", "activations"),
+    *("arithmetic", "outputs", "residual"),
+)
 # What is measured, in the order in which one layer computes it: (role, whether backward).
 FORWARD = {name: (name, False) for name in _IN_ORDER}
 BACKWARD = {

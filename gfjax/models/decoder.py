@@ -316,7 +316,8 @@ def decoder_evidence(
         for path, use in first.uses.items()
     }
     roles = {in_block(i, path): own for i in blocks for path, own in first.roles.items()}
-    return Evidence(roles, works | {"head": first.workload["head"]}, uses)
+    works["head"] = first.workload["head"]
+    return Evidence(roles, works, uses, lookups=first.lookups)
 
 
 def plan_evidence(model: Decoder, context: int) -> Evidence:

@@ -30,10 +30,10 @@ class OrderedEmbed(Embed):
     be deterministic, it may fall back on a loop with a turn for each token.
     """
 
-    def __call__(self, inputs: jax.Array, out_sharding: Placement = None) -> jax.Array:
+    def _look_up(self, table: jax.Array, inputs: jax.Array, out_sharding: Placement) -> jax.Array:
         if jax.default_backend() != "gpu":
-            return super().__call__(inputs, out_sharding)
-        return self.round_residual(look_up(self.embedding[...], inputs))
+            return super()._look_up(table, inputs, out_sharding)
+        return look_up(table, inputs)
 
 
 @jax.custom_vjp

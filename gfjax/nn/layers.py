@@ -1,5 +1,6 @@
 """Flax's `Linear` and `Embed`, with rounding. Arguments and parameter names are Flax's."""
 
+import copy
 from contextlib import AbstractContextManager
 
 import jax
@@ -7,9 +8,12 @@ from flax import nnx
 
 from gfjax.linalg.dot import stretch
 from gfjax.nn.base import Layer
+from gfjax.rounding.blocks import Axes
+from gfjax.rounding.primitives import round_value
 from gfjax.rounding.quantize import as_floats
 
 Placement = jax.NamedSharding | jax.P | None
+ROWS = Axes(along=(1,), across=(0,))  # of a table
 
 
 def float32_products() -> AbstractContextManager[object]:
@@ -52,7 +56,7 @@ class Linear(Layer, nnx.Linear):
 
 
 class Embed(Layer, nnx.Embed):
-    """`nnx.Embed`. A look-up is no matmul, so only `outputs` rounds it; `attend` is one.
+    """`nnx.Embed`. A look-up takes the table in `embeddings`, and `attend` in `weights`.
 
     Args:
         num_embeddings, features: The table's shape.
@@ -64,11 +68,21 @@ class Embed(Layer, nnx.Embed):
     """
 
     _right_role, _weight = "weights", ("embedding", 1)
-    _roles = frozenset({"outputs", "residual"})
+    _roles = frozenset({"outputs", "residual", "embeddings"})
 
     def __call__(self, inputs: jax.Array, out_sharding: Placement = None) -> jax.Array:
-        y = super().__call__(inputs, out_sharding)
-        return y if self.rounders is None else self.round_residual(as_floats(y))
+        table = self.embedding[...]
+        if self.rounders is None:
+            return self._look_up(table, inputs, out_sharding)
+        if rounder := self.rounders.embeddings:
+            table = round_value(as_floats(table), rounder, axes=ROWS)
+        return self.round_residual(as_floats(self._look_up(table, inputs, out_sharding)))
+
+    def _look_up(self, table: jax.Array, inputs: jax.Array, out_sharding: Placement) -> jax.Array:
+        """Flax's own, in this table."""
+        twin = copy.copy(self)
+        vars(twin)["embedding"] = table
+        return nnx.Embed.__call__(twin, inputs, out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Placement = None) -> jax.Array:
         """query · tableᵀ, as in a tied head. The table takes the `weights` role."""

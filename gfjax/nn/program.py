@@ -9,6 +9,7 @@ from flax import nnx
 
 from gfjax.nn.attention import Product
 from gfjax.nn.base import Layer, PrecisionState
+from gfjax.nn.layers import ROWS, Embed
 from gfjax.nn.set_policy import foreign_modules, layers_of
 from gfjax.policy import Plan, Policy, Rounders
 from gfjax.policy.cost import Work
@@ -66,7 +67,14 @@ class LayerProgram:
                 axes = Axes((weight[1],), (1 - weight[1],))
                 name = _weight_path(path, layers[path], weight[0])
                 uses[name] = uses[name] or WeightUse([path], work.columns, work.summed, axes)
-        return Evidence(roles, workload, uses)
+        lookups = {
+            _weight_path(path, layer, "embedding"): WeightUse(
+                [path], layer.num_embeddings, layer.features, ROWS
+            )
+            for path, layer in layers.items()
+            if isinstance(layer, Embed)
+        }
+        return Evidence(roles, workload, uses, lookups=lookups)
 
     def plan(self, policy: Policy, purpose: Purpose = PASSES) -> Plan:
         unreached = ("a matmul outside the gf.nn layers",) * self.has_bare_matmuls

@@ -12,12 +12,14 @@ from gfjax.rounding.blocks import Axes
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 
 _NO_MATMUL = (
-    "there is no matmul. `outputs` rounds what such a layer gives, and `params` its weights"
+    "there is no matmul. `outputs` rounds what such a layer gives, `embeddings` a table that it "
+    "looks up, and `params` its stored weights"
 )
 _NO_CACHE = "a KV cache's roles act in gf.nn.Attention alone"
 _NO_WEIGHT = "no matmul there has a weight"
 _REASONS = {
-    "weights": f"{_NO_WEIGHT}. A look-up is no matmul, and attention's operands are `activations`",
+    "weights": f"{_NO_WEIGHT}. A look-up takes `embeddings`, and attention `activations`",
+    "embeddings": "no table is looked up there",
     "weight_grad": _NO_WEIGHT,
     "activations": "no matmul there has an operand that is not a weight",
     "arithmetic": "no intermediate result belongs to it; it is for norms, softmax and activations",
@@ -45,7 +47,7 @@ INFERENCE = Purpose(
 
 
 class WeightUse(NamedTuple):
-    """How a parameter first serves as a matmul's weight."""
+    """How a parameter first serves as a matmul's weight, or as a table to look up."""
 
     layers: list[str]  # one, or one for each that it stacks
     across: int  # the lengths of the matrix that the matmul takes
@@ -66,6 +68,8 @@ class Evidence:
     custom: Collection[str] = ()  # layers whose backward pass is a custom rule
     doubts: tuple[str, ...] = ()  # warnings that hold for any policy that rounds
     fallback: str = ""  # why `outputs` does not reach the results of gf.nn layers with no matmul
+    # By parameter, the tables that are looked up. Their rows lie `across`.
+    lookups: Mapping[str, WeightUse] = dataclasses.field(default_factory=dict)
 
     def roles_under(self, precision: Precision, layer: str) -> frozenset[str]:
         return acting_roles(precision, self.roles[layer])

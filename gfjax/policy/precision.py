@@ -55,6 +55,8 @@ class Precision(Setting):
         keys, values: What a KV cache stores in `gf.nn.Attention`, with blocks along each token's
             head. An integer format with no scale takes one for each token's head.
         residual: A decoder's residual stream, in place of `outputs`.
+        embeddings: A table as it is looked up, with scale blocks along each row. Its master
+            weights stay float32, as under `weights`. No shorthand sets it.
         backward: With `afresh`, the default, each backward matmul rounds its own operands, as
             training hardware does. With `reuse` they take the forward's rounded operands, which
             is the fake quantization of quantization-aware training.
@@ -82,6 +84,7 @@ class Precision(Setting):
     keys: Quantizer | None
     values: Quantizer | None
     residual: Quantizer | None
+    embeddings: Quantizer | None
     tensor_cores: bool | None
     backward: str | None
     input_grad: "Precision | None"
@@ -109,6 +112,7 @@ class Precision(Setting):
         backward: str | None = None,
         input_grad: "PrecisionLike | None" = None,
         weight_grad: "PrecisionLike | None" = None,
+        embeddings: QuantizerLike | None = None,
     ) -> None:
         given = locals()
         if not isinstance(tensor_cores, bool | None):
@@ -282,7 +286,7 @@ def _for_role(role: str, given: Any, name: str) -> Quantizer | Accumulator | ByF
     if (own := quantizer.learnable) and role not in ("weights", "activations"):
         if own.is_learned:
             raise GfjaxError(f"a run learns formats for `weights` and `activations`, not `{role}`")
-        if np.ndim(own.value) and role not in (*CACHED, "params"):
+        if np.ndim(own.value) and role not in (*CACHED, "params", "embeddings"):
             raise GfjaxError(
                 f"an array of scales fits one tensor, and `{role}` rounds gradients or state; "
                 "give it to `weights` or `activations`, or use one number"

@@ -87,6 +87,7 @@ class Rounders(NamedTuple):
     reuse: Reuse | None = None
     input_grad: "Rounders | None" = None
     weight_grad: "Rounders | None" = None
+    embeddings: Rounder | None = None
 
     @staticmethod
     def of(
