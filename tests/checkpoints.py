@@ -114,19 +114,34 @@ def relative_config(name):
     return copy.deepcopy({"model_type": kind} | RELATIVE_SIZES | changes)
 
 
-_FIRST, _SECOND = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-# It would add a special token, and cut a text short, if it were let.
+def template(*pieces):
+    """A post-processor that puts these tokens around the text, which is "A"."""
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    special = {f"w{i}": {"id": f"w{i}", "ids": [i], "tokens": [f"w{i}"]} for i in range(VOCAB)}
+    single = [
+        first if i == "A" else {"SpecialToken": {"id": f"w{i}", "type_id": 0}} for i in pieces
+    ]
+    return {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [first, second],
+        "special_tokens": special,
+    }
+
+
+def with_post_processor(folder, processor):
+    """`with_post_processor(folder, template(2, "A"))` gives a checkpoint the BOS token 2."""
+    (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER | {"post_processor": processor}))
+    return folder
+
+
+# It would add a special token at the end, and cut a text short, if it were let.
 TOKENIZER = {
     "version": "1.0",
     "truncation": {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0},
     "added_tokens": [],
     "pre_tokenizer": {"type": "Whitespace"},
-    "post_processor": {
-        "type": "TemplateProcessing",
-        "single": [{"SpecialToken": {"id": "w39", "type_id": 0}}, _FIRST],
-        "pair": [_FIRST, _SECOND],
-        "special_tokens": {"w39": {"id": "w39", "ids": [39], "tokens": ["w39"]}},
-    },
+    "post_processor": template("A", 39),
     "model": {"type": "WordLevel", "vocab": {f"w{i}": i for i in range(VOCAB)}, "unk_token": "w0"},
 }
 TEXT = " ".join(f"w{i * i % 37}" for i in range(3000))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import itertools
 import json
 import math
 import os
@@ -175,13 +176,44 @@ class Checkpoint:
                 self.decoder_config = self.family.read_config(self.text_config)
                 self.abstract = nnx.eval_shape(lambda: Decoder(self.decoder_config, nnx.Rngs(0)))
 
+    def starts_with_bos(self, choice: bool | None) -> bool:
+        """Whether a text begins with the BOS token. With no choice, the tokenizer decides."""
+        if choice is not None:
+            return choice
+        with located(self.name):
+            if self.files.find("tokenizer.json"):
+                return bool(self._leading)
+            # Only without that file does transformers heed this one.
+            settings = "tokenizer_config.json"
+            return bool(
+                self.files.find(settings) and self.files.json(settings).get("add_bos_token")
+            )
+
+    @functools.cached_property
+    def _leading(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        if not self.files.find("tokenizer.json"):
+            return []
+        try:
+            return _leading_tokens(self.files.json("tokenizer.json").get("post_processor") or {})
+        except (LookupError, TypeError, AttributeError):
+            raise GfjaxError(
+                "tokenizer.json has a damaged post_processor; fetch it again"
+            ) from None
+
     @property
     def bos(self) -> int:
-        """The token that begins a text."""
+        """The token that begins a text: the tokenizer's, or else that of config.json."""
         with located(self.name):
-            if self._bos is None:
-                raise GfjaxError("config.json names no bos_token_id; leave --bos out")
-            return check_count("bos_token_id", self._bos, 0, self.decoder_config.vocab - 1)
+            if len(self._leading) > 1:
+                raise GfjaxError(
+                    f"its tokenizer starts a text with the tokens {self._leading}, and gfjax adds "
+                    "one at most; give --no-bos, or set data.bos to false"
+                )
+            token = self._leading[0] if self._leading else self._bos
+            if token is None:
+                raise GfjaxError("config.json names no bos_token_id; leave --bos or data.bos out")
+            return check_count("bos_token_id", token, 0, self.decoder_config.vocab - 1)
 
     @property
     def eos(self) -> int | None:
@@ -307,8 +339,26 @@ class Checkpoint:
             )
         return tokens
 
+    def prompt(self, text: str, bos: bool | None = None) -> np.ndarray:
+        """The text's tokens, after the BOS token if one is due and the text has not spelt it."""
+        tokens = self.tokenize(text)
+        if self.starts_with_bos(bos) and self.bos not in tokens[:1]:
+            return np.insert(tokens, 0, self.bos)
+        return tokens
+
     def text_of(self, tokens: np.ndarray) -> str:
         return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
+
+
+def _leading_tokens(processor: dict[str, Any]) -> list[int]:
+    """The tokens that a post-processor of tokenizer.json puts before a text."""
+    if "processors" in processor:  # each wraps the result of those before it
+        return [token for each in processor["processors"][::-1] for token in _leading_tokens(each)]
+    if "cls" in processor:  # BERT's and RoBERTa's
+        return [processor["cls"][1]]
+    pieces = itertools.takewhile(lambda piece: "Sequence" not in piece, processor.get("single", []))
+    names = [piece["SpecialToken"]["id"] for piece in pieces]
+    return [token for name in names for token in processor["special_tokens"][name]["ids"]]
 
 
 def _read(file: Any, key: str) -> np.ndarray:

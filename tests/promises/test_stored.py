@@ -88,7 +88,8 @@ def test_but_for_the_numerics_version_the_ids_are_the_same_and_a_checkpoint_resu
         monkeypatch.setattr(module, "NUMERICS_VERSION", 1)
     with steps_taken() as taken:
         stored = results_in("fine-tune")
-        again = gf.runner.run("fine-tune.yaml", "fine-tune", progress=False)
+        as_trained = ["data.bos=false"]  # its tokenizer adds that token
+        again = gf.runner.run("fine-tune.yaml", "fine-tune", overrides=as_trained, progress=False)
         assert holds(again["arms"], stored["arms"])
         results = gf.runner.run("config.yaml", "run", progress=False)
     steps = results["config"]["arms"]["mixed"]["train"]["steps"]

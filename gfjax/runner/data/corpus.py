@@ -5,6 +5,7 @@ import hashlib
 import math
 import re
 from pathlib import Path
+from typing import NotRequired
 
 import numpy as np
 from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
@@ -36,6 +37,7 @@ class CorpusFacts(TypedDict):
     train_tokens: int
     held_out_tokens: int
     eval_tokens: int
+    bos: NotRequired[int]  # the token that every window starts with
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +52,27 @@ class Corpus:
         # NumPy promises that a bit generator's raw stream never changes.
         draws = np.random.PCG64([seed, step]).random_raw(size)
         starts = (draws % np.uint64(len(self.train) - length + 1)).astype(np.int64)
-        windows = np.asarray(self.train[starts[:, None] + np.arange(length)], np.int32)
+        windows = _windows(self.train, starts, length, self.facts.get("bos"))
         release(self.train)
         return windows
+
+
+def _windows(tokens: np.ndarray, starts: np.ndarray, length: int, bos: int | None) -> np.ndarray:
+    """With `bos`, each that does not begin with that token gets it, and loses its last."""
+    places = starts[:, None] + np.arange(length)
+    if bos is None:
+        return np.asarray(tokens[places], np.int32)
+    places[tokens[starts] != bos, 1:] -= 1
+    windows = np.asarray(tokens[places], np.int32)
+    windows[:, 0] = bos
+    return windows
 
 
 def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) -> Corpus:
     """Text is cut into characters, or by a pretrained model's own tokenizer."""
     name = data.url or data.path or "the built-in corpus"
+    if data.bos and not checkpoint:
+        raise GfjaxError("data.bos needs model.pretrained, whose token it adds; leave it out")
     split: int | None = None
     alphabet: str | None
     if data.path is None and data.url is None:
@@ -89,8 +104,9 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
         "held_out_tokens": len(tokens) - split,
         "eval_tokens": count * context,
     }
-    windows = tokens[starts[:, None] + np.arange(context + 1)]
-    return Corpus(tokens[:split], np.asarray(windows, np.int32), facts)
+    if checkpoint and checkpoint.starts_with_bos(data.bos):
+        facts["bos"] = checkpoint.bos
+    return Corpus(tokens[:split], _windows(tokens, starts, context + 1, facts.get("bos")), facts)
 
 
 def builtin_text(val_fraction: float) -> tuple[str, str]:
@@ -176,15 +192,15 @@ def windows_of(
     context: int | None,
     *,
     spread: bool = False,
-    bos: bool = False,
+    bos: bool | None = None,
     field: str | None = None,
+    dtype: str | None = None,
 ) -> np.ndarray:
     """The text's first windows, or windows evenly `spread` over it or over its long beginning.
 
-    With `bos`, each is the model's BOS token and then one token less of the text.
-    `path` and `field` are as in a config's `data`.
+    `path`, `bos`, `field` and `dtype` are as in a config's `data`.
     """
-    first = [checkpoint.bos] if bos else []
+    first = checkpoint.bos if checkpoint.starts_with_bos(bos) else None
     longest = checkpoint.decoder_config.context
     tokens = check_count("tokens", tokens, least=2)
     context = check_count(
@@ -195,19 +211,33 @@ def windows_of(
             f"{tokens} tokens do not fill a window of {context}; raise --tokens or lower --context"
         )
     check_forward_memory(checkpoint, context)
-    found = _beginning(checkpoint, as_path(path), field, max(tokens, spread * _SPREAD_OVER))
-    if len(found) < (length := context - len(first)):
+    wanted = max(tokens, _SPREAD_OVER) if spread else tokens
+    found = _beginning(checkpoint, as_path(path), field, dtype, wanted)
+    starts = _starts(found, context, first)
+    if not len(starts):
         raise GfjaxError(
             f"{path} is shorter than one window: it has {len(found)} tokens, and a window "
-            f"{length}; use a longer text, or lower --context"
+            f"{context}; use a longer text, or lower --context"
         )
-    windows = found[: len(found) // length * length].reshape(-1, length)
-    count = min(tokens // context, len(windows))
-    chosen = windows[np.arange(count) * len(windows) // count] if spread else windows[:count]
-    return np.insert(chosen, [0] * len(first), first, axis=1)
+    count = min(tokens // context, len(starts))
+    chosen = starts[np.arange(count) * len(starts) // count] if spread else starts[:count]
+    return _windows(found, chosen, context, first)
 
 
-def _beginning(checkpoint: Checkpoint, path: Path, field: str | None, tokens: int) -> np.ndarray:
+def _starts(tokens: np.ndarray, length: int, bos: int | None) -> np.ndarray:
+    """Of the whole windows that follow each other without a gap."""
+    starts, start = [], 0
+    while start < len(tokens):
+        end = start + (length if bos in (None, tokens[start]) else length - 1)
+        if end <= len(tokens):
+            starts.append(start)
+        start = end
+    return np.array(starts, np.int64)
+
+
+def _beginning(
+    checkpoint: Checkpoint, path: Path, field: str | None, dtype: str | None, tokens: int
+) -> np.ndarray:
     files = files_at(path)
     check_field(files, field, str(path))
     if (stored := stored_tokens(files)) is None:
