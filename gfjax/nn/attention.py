@@ -108,18 +108,19 @@ def soft_cap(cap: float) -> Callable[..., jax.Array]:
     return capped
 
 
-def check_heads(width: int, heads: int) -> None:
+def check_heads(width: int, heads: int, *, rope: bool) -> None:
     """Heads must share the width equally, and RoPE needs an even share."""
-    if heads >= 1 and width >= 1 and width % (2 * heads) == 0:
+    least = 2 if rope else 1
+    step = least * max(heads, 1)
+    if heads >= 1 and width >= 1 and width % step == 0:
         return
-    step = 2 * max(heads, 1)
     fixes = [f"width {max(round(width / step), 1) * step}"]
-    if counts := [n for n in range(1, min(width, 4096) + 1) if width % (2 * n) == 0]:
+    if counts := [n for n in range(1, min(width, 4096) + 1) if width % (least * n) == 0]:
         fixes.append(f"{min(counts, key=lambda n: abs(n - heads))} heads")
     cause = "is not divisible by" if heads < 1 or width % heads else "gives an odd size to each of"
+    share = "an even share, for RoPE" if rope else "an equal share"
     raise GfjaxError(
-        f"width {width} {cause} {heads} heads: each head needs an even share, for RoPE. "
-        f"Use {' or '.join(fixes)}"
+        f"width {width} {cause} {heads} heads: each head needs {share}. Use {' or '.join(fixes)}"
     )
 
 
@@ -181,8 +182,8 @@ class Attention(nnx.Module):
         out_kernel_init: nnx.Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        if head_size is None and (rotary == 1 or heads < 1 or width % heads):
-            check_heads(width, heads)
+        if head_size is None:
+            check_heads(width, heads, rope=rotary == 1)
         size, kv_heads = head_size or width // heads, kv_heads or heads
         self.heads, self.kv_heads = heads, kv_heads
         self.rotary_size, self.rope_base = int(size * rotary), rope_base

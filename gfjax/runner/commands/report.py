@@ -20,6 +20,7 @@ from gfjax.runner.progress import Progress
 from gfjax.runner.reports.display import shown
 from gfjax.runner.reports.tables import csv_text
 from gfjax.runner.reports.training import metric_rows, summarise
+from gfjax.runner.store.corrections import arm_corrections
 from gfjax.runner.store.folder import (
     NUMERICS_VERSION,
     numerics_of,
@@ -148,6 +149,13 @@ def conclude(
     return results
 
 
+def _probe_ids(manifest: Manifest, name: str, arm: Arm) -> list[str]:
+    """That of the runs' own release comes first, so that a probe which it stored is kept."""
+    today = arm_corrections(arm)
+    then = [each for each in today if each in manifest.get("corrections", {}).get(name, [])]
+    return [probe_id(arm, numerics_of(manifest), then), probe_id(arm, NUMERICS_VERSION, today)]
+
+
 def _probe_all(
     experiment: Experiment, manifest: Manifest, baseline: str, store: RunStore, display: Progress
 ) -> dict[str, list[Probe]]:
@@ -156,9 +164,7 @@ def _probe_all(
     train = experiment.arms[baseline].train
     float32 = Arm.of(Policy(), architecture, train.model_copy(update={"loss_scale": None}))
     examples = store.held_out()
-    # A probe that the runs' own release stored keeps its figure.
-    versions = (numerics_of(manifest), NUMERICS_VERSION)
-    names = {name: [probe_id(arm, v) for v in versions] for name, arm in experiment.arms.items()}
+    names = {name: _probe_ids(manifest, name, arm) for name, arm in experiment.arms.items()}
     probes: dict[str, list[Probe]] = {name: [] for name in experiment.arms}
     with display.bar("probes", len(experiment.seeds)) as advance:
         for done, run in enumerate(manifest["runs"][baseline]):

@@ -15,6 +15,7 @@ from gfjax.runner.model.experiment import ConfigLike, load_config
 from gfjax.runner.model.functions import remember_functions
 from gfjax.runner.progress import Progress
 from gfjax.runner.reports.display import shown
+from gfjax.runner.store.corrections import corrections_by_arm
 from gfjax.runner.store.provenance import traced
 from gfjax.runner.store.results import RunResults
 from gfjax.runner.store.reuse import choose_runs, reuse_notes
@@ -91,6 +92,7 @@ def run(
         "data": dataset.facts,
         "runs": ids,
         "sweeps": experiment.sweeps,
+        "corrections": corrections_by_arm(experiment),
     }
     if architecture.is_traced:
         manifest["traced"] = traced(architecture)

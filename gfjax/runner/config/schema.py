@@ -9,7 +9,6 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from gfjax.errors import GfjaxError, check_choice, unknown
-from gfjax.nn.attention import check_heads
 
 MAX_LAYERS, MAX_STEPS = 1024, 10**8
 Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -87,14 +86,12 @@ class Model(Section):
         elif self.factory is not None:
             if not is_function(self.factory):
                 raise GfjaxError(f"a factory is written module:function; got {self.factory!r}")
-        elif self.width and self.heads:
-            check_heads(self.width, self.heads)
-            if self.layers and self.layers > MAX_LAYERS:
-                count = 12 * self.layers * self.width**2
-                raise GfjaxError(
-                    f"{self.layers:,} layers are beyond the limit of {MAX_LAYERS:,}; their "
-                    f"parameters alone would take about {4 * count / 1e9:,.1f} GB of memory"
-                )
+        elif self.width and self.layers and self.layers > MAX_LAYERS:
+            count = 12 * self.layers * self.width**2
+            raise GfjaxError(
+                f"{self.layers:,} layers are beyond the limit of {MAX_LAYERS:,}; their "
+                f"parameters alone would take about {4 * count / 1e9:,.1f} GB of memory"
+            )
         return self
 
 

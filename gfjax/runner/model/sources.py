@@ -15,6 +15,7 @@ from gfjax.files import as_path
 from gfjax.models import Transformer
 from gfjax.models.pretrained import Checkpoint
 from gfjax.models.vision import VisionConfig, VisionTransformer
+from gfjax.nn.attention import check_heads
 from gfjax.runner.config.schema import TEXT_KEYS, Model
 from gfjax.runner.data.dataset import Example
 from gfjax.runner.model.calling import add_arguments
@@ -46,6 +47,9 @@ def source_of(model: Model, *, on_text: bool = True) -> Source:
     if model.factory is not None:
         with located("model.factory"):
             return _factory(model, load_function(model.factory), on_text)
+    assert model.width and model.heads  # our own models have defaults
+    with located("model"):
+        check_heads(model.width, model.heads, rope=on_text)
     return _transformer(model) if on_text else _vision_transformer(model)
 
 

@@ -83,8 +83,13 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], arm: str) -> Iterat
         yield "the data changed"
     elif not any(key.startswith(("model.", "task")) for key in keys):
         yield from _model_changes(old, new)
+    if old["data"].get("bos") != new["data"].get("bos"):
+        yield "the token that starts each window (BOS) changed"
     if old["config"]["arms"][arm]["policy"] != new["config"]["arms"][arm]["policy"]:
         yield "the policy changed"
+    elif not keys:
+        known = old.get("corrections", {}).get(arm, [])
+        yield from (f"in this gfjax, {x}" for x in new["corrections"][arm] if x not in known)
 
 
 def _model_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

@@ -18,13 +18,14 @@ from gfjax.runner.model.arm import Arm, Resolved
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.task import LANGUAGE
 from gfjax.runner.store.checkpoints import Checkpoints
+from gfjax.runner.store.corrections import arm_corrections, experiment_corrections
 from gfjax.runner.store.folder import NUMERICS_VERSION, Folder, read_remade, write_json
 from gfjax.runner.store.provenance import Traced
 from gfjax.runner.store.results import RunRecord
 
 OUTSIDE_IDS = ("log_every", "checkpoint_every", "telemetry_every")  # of the training settings
 _HASHED_FACTS = (
-    *("sha256", "train_tokens", "eval_tokens"),
+    *("sha256", "train_tokens", "eval_tokens", "bos"),
     *("train_examples", "eval_examples", "outputs"),
 )
 
@@ -39,6 +40,7 @@ class Manifest(TypedDict):
     data: Facts
     runs: dict[str, list[str]]  # their ids, by arm and seed
     sweeps: Sweeps
+    corrections: NotRequired[dict[str, list[str]]]  # those in each arm's ids
 
 
 class RunStore(Folder):
@@ -119,6 +121,10 @@ def _schedule(plan: Plan) -> dict[str, object]:
     return {"starts": plan.starts, "layers": layers}
 
 
+def _if_any(key: str, corrections: Sequence[str]) -> dict[str, object]:
+    return {key: sorted(corrections)} if corrections else {}
+
+
 def setting_of(experiment: Experiment, data: Facts, batch: int) -> dict[str, object]:
     """What all runs of an experiment with this batch size have in common."""
     model, task = experiment.architecture(outputs_of(data)).identity(batch), experiment.task
@@ -129,6 +135,7 @@ def setting_of(experiment: Experiment, data: Facts, batch: int) -> dict[str, obj
     }
     if task is not LANGUAGE:
         setting["task"] = "own" if task.own else task.name  # an own loss is in the model's hash
+    setting |= _if_any("corrected setting", experiment_corrections(experiment))
     return setting | ({"mesh": experiment.mesh.model_dump()} if experiment.mesh.data > 1 else {})
 
 
@@ -139,6 +146,7 @@ def schedule_of(resolved: Resolved) -> dict[str, object]:
 def training_of(arm: Arm) -> dict[str, object]:
     without = {*OUTSIDE_IDS, "tensor_cores"}
     facts = {"train": arm.train.model_dump(exclude=without, exclude_none=True)} | schedule_of(arm)
+    facts |= _if_any("corrected", arm_corrections(arm))
     carriers = [
         {path: sorted((sorted(pair), name) for pair, name in own.tables[0]) for path, own in found}
         for found in (arm.carriers(start).items() for start in arm.plan.starts)
@@ -152,10 +160,11 @@ def run_ids(experiment: Experiment, data: Facts, arm: Arm) -> list[str]:
     return [fingerprint(facts | {"seed": seed}) for seed in experiment.seeds]
 
 
-def probe_id(arm: Arm, numerics: int) -> str:
+def probe_id(arm: Arm, numerics: int, corrections: Sequence[str]) -> str:
     """Names a probe of some weights under the arm's last precision."""
     last = [
         {path: _canonical(row[-1]) for path, row in plan.layers.items()}
         for plan in (arm.plan, arm.storage.plan)
     ]
-    return fingerprint({"numerics": numerics, "layers": last, "scale": arm.train.loss_scale})
+    facts = {"numerics": numerics, "layers": last, "scale": arm.train.loss_scale}
+    return fingerprint(facts | _if_any("corrected", corrections))
