@@ -2,10 +2,12 @@
 
 import gzip
 import io
+import itertools
 import json
 import lzma
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -137,6 +139,36 @@ def test_the_end_of_text_token_stands_between_documents(save, monkeypatch, check
         expected = apart if eos and path in SEVERAL else plain
         assert whole(load(path, checkpoint)) == expected, path
         assert windows_of(checkpoint, path, 30, 3).ravel().tolist() == expected[:30], path
+
+
+ARTICLE = "".join(f"\n = w{i} = \n\n w{i + 9} φ w{i} . \n" for i in range(12)) + " w3 w4"
+ENDED = ARTICLE.splitlines(keepends=True)
+BY_LINE = {
+    "wiki.parquet": {"wiki.parquet": parquet([row for line in ENDED for row in ("", line)])},
+    "ended.jsonl": {"ended.jsonl": lines(ENDED)},
+    "crlf.jsonl": {"crlf.jsonl": lines(line.replace("\n", "\r\n") for line in ENDED)},
+    "bare.jsonl": {"bare.jsonl": lines(ARTICLE.split("\n"))},
+    "shards": {"shards/0.parquet": parquet(ENDED[:22]), "shards/1.parquet": parquet(ENDED[22:])},
+}
+
+
+@pytest.mark.parametrize("long", [2**24, 50])
+def test_rows_that_are_lines_give_the_tokens_of_their_text(save, monkeypatch, checkpoints, long):
+    monkeypatch.setattr(tokens, "LONG", long)
+    expected = checkpoints[39].tokenize(ARTICLE).tolist()
+    for path, files in BY_LINE.items():
+        save(files)
+        assert text_of(load(path)) == ARTICLE, path
+        assert whole(load(path, checkpoints[39])) == expected, path
+        assert windows_of(checkpoints[39], path, 60, 3).ravel().tolist() == expected[:60], path
+
+
+def test_documents_beside_lines_stay_apart(save, checkpoints):
+    save({"set/0.jsonl": lines(["w1\n", "w2\n"] * 500 + ["w3\nw4\n", "w5\n", "w6\n"])})
+    save({"set/1.jsonl": lines(["w7", "", "w8\n", "w9"])})
+    save({"set/2.jsonl": lines(["w10\n", "w11\n\n"])})
+    found = whole(load("set", checkpoints[39]))
+    assert found == [1, 2] * 500 + [39, 3, 4, 39, 5, 6, 39, 7, 39, 8, 39, 9, 39, 10, 39, 11]
 
 
 def test_a_long_text_is_cut_at_the_same_places_in_every_container(save, monkeypatch, checkpoints):
@@ -281,13 +313,61 @@ def test_a_bin_gives_its_tokens(save, checkpoints):
         windows_of(checkpoints[39], "train.bin", 5, 5)
 
 
+def drawn(vocab, count, is_even):
+    """Tokens that are all as likely, or whose frequencies fall as those of words do."""
+    shares = np.ones(vocab) if is_even else 1 / np.arange(1, vocab + 1)
+    return np.random.default_rng(0).choice(vocab, count, p=shares / shares.sum())
+
+
+@pytest.mark.parametrize("is_even", [False, True])
+@pytest.mark.parametrize("count", [4000, 40_000])
+def test_a_bin_is_read_as_its_dtype_says_and_never_taken_for_uint16(save, count, is_even):
+    cases = [("uint8", vocab) for vocab in (4, 65, 200, 256)]
+    cases += itertools.product(["<u2", ">u2", "float32", "int32"], [4, 65, 300, 32000, 50257])
+    for dtype, vocab in cases:
+        values = drawn(vocab, count, is_even)
+        save({"a.bin": values.astype(dtype).tobytes()})
+        with warnings.catch_warnings(action="error"):
+            assert whole(corpus := load("a.bin", dtype=dtype)) == values.tolist()
+        if dtype == "<u2":
+            assert load("a.bin").facts == corpus.facts
+        else:
+            with pytest.raises(GfjaxError, match=r"set data\.dtype or --dtype"):
+                load("a.bin")
+
+
+def test_a_dtype_that_cannot_be_right_is_refused_or_doubted(save, checkpoints):
+    values = drawn(60, 400, is_even=True)
+    save({"a.bin": values.astype("<u2").tobytes(), "a.txt": JOINED.encode()})
+    save({"llmc.bin": llmc(20240520, 1, values.astype("<u2")), "odd.bin": bytes(402)})
+    save({"half.bin": np.append(values, 0.5).astype("<f4").tobytes()})
+    for path, dtype, message in [
+        ("a.bin", "short words", "give NumPy's name"),
+        ("a.bin", "object", "give NumPy's name"),
+        ("a.txt", "uint8", "is for a .bin file"),
+        ("llmc.bin", "uint8", "says uint16, not uint8"),
+        ("odd.bin", "float32", "no whole number of float32"),
+        ("half.bin", "float32", "holds 0.5, which is no token"),
+    ]:
+        with pytest.raises(GfjaxError, match=message):
+            load(path, dtype=dtype)
+    with pytest.warns(UserWarning, match="read as uint8, as asked, but it looks like uint16"):
+        load("a.bin", dtype="uint8")
+    save({"a.bin": np.array([3, 4, 5, 6, 40], ">u2").tobytes()})
+    assert windows_of(checkpoints[39], "a.bin", 4, 4, dtype=">u2").tolist() == [[3, 4, 5, 6]]
+    with pytest.raises(GfjaxError, match="holds the token 40, and the model has only 40"):
+        windows_of(checkpoints[39], "a.bin", 5, 5, dtype=">u2")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (np.arange(99, dtype="<u2").tobytes()[:-1], "197 bytes are an odd number"),
-        (np.arange(99, dtype="<u4").tobytes(), "32 bits or more"),
-        (np.arange(0, 150_000, 999, dtype="<u4").tobytes(), "32 bits or more"),
-        (np.arange(99, dtype="<i8").tobytes(), "32 bits or more"),
+        (np.arange(99, dtype="<u4").tobytes(), "looks like uint32"),
+        (np.arange(0, 150_000, 999, dtype="<u4").tobytes(), "looks like uint32"),
+        (np.arange(99, dtype="<i8").tobytes(), "looks like uint64"),
+        (np.random.default_rng(0).standard_normal(99, "f").tobytes(), "looks like float32"),
+        (np.array([65000, 65535] * 50, "<u2").tobytes(), "it may be of any type"),
         (JOINED.encode(), "it is text"),
         (llmc(20240520, 1, np.arange(99, dtype="<u2"))[:-2], "header calls for 1,222"),
         (llmc(20240326, 3, np.ones(99, "<f4")), "llm.c's weights"),

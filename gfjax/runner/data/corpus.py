@@ -19,10 +19,9 @@ from gfjax.runner.data.documents import check_field
 from gfjax.runner.data.download import check_sha256, fetch
 from gfjax.runner.data.kinds import File
 from gfjax.runner.data.listing import files_at
-from gfjax.runner.data.pretokenized import stored_tokens
+from gfjax.runner.data.pretokenized import MAX_VOCAB, stored_tokens
 from gfjax.runner.data.tokens import first_tokens, release, tokens_of_files, tokens_of_text
 
-MAX_VOCAB = 2**20
 _BLOCK = 2**22  # tokens handled at a time, so that a memory-mapped corpus stays on disk
 _SPREAD_OVER = 2**19  # tokens
 
@@ -76,13 +75,13 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
     split: int | None = None
     alphabet: str | None
     if data.path is None and data.url is None:
-        check_field([], data.field, name)
+        _stored([], data.field, data.dtype, name)
         training, held_out = builtin_text(data.val_fraction)
         tokens, alphabet = tokens_of_text(training + held_out, checkpoint)
         # One more, since a token may span the cut.
         split = len(checkpoint.tokenize(training)) + 1 if checkpoint else len(training)
     else:
-        tokens, alphabet = _read(_files(data), data.field, name, checkpoint)
+        tokens, alphabet = _read(data, name, checkpoint)
     if not len(tokens):
         raise GfjaxError(f"{name} is empty; give a text file, or leave `data` out for the built-in")
     if split is None:
@@ -140,19 +139,26 @@ def _files(data: Data) -> list[File]:
     return files
 
 
-def _read(
-    files: list[File], field: str | None, name: str, checkpoint: Checkpoint | None
-) -> tuple[np.ndarray, str | None]:
+def _read(data: Data, name: str, checkpoint: Checkpoint | None) -> tuple[np.ndarray, str | None]:
+    files = _files(data)
+    stored = _stored(files, data.field, data.dtype, name)
+    return tokens_of_files(files, data.field, checkpoint) if stored is None else (stored, None)
+
+
+def _stored(
+    files: list[File], field: str | None, dtype: str | None, name: str
+) -> np.ndarray | None:
+    """The files' tokens, or None for text. A setting that they have no use for is refused."""
     check_field(files, field, name)
-    stored = stored_tokens(files)
-    return tokens_of_files(files, field, checkpoint) if stored is None else (stored, None)
+    return stored_tokens(files, dtype)
 
 
 def _check_vocab(name: str, vocab: int, checkpoint: Checkpoint) -> None:
     if vocab > checkpoint.decoder_config.vocab:
         raise GfjaxError(
             f"{name} holds the token {vocab - 1}, and the model has only "
-            f"{checkpoint.decoder_config.vocab}; give the text, or the tokens of this model"
+            f"{checkpoint.decoder_config.vocab}; give the text, or the tokens of this model, "
+            "with a .bin's own `dtype`"
         )
 
 
@@ -161,16 +167,27 @@ def _scan(tokens: np.ndarray, name: str) -> tuple[str, int]:
     digest, vocab = hashlib.sha256(), 0
     for start in range(0, len(tokens), _BLOCK):
         block = tokens[start : start + _BLOCK]
+        if block.dtype.kind == "f":
+            _check_whole(block, name)
         low, high = int(block.min()), int(block.max())
         if low < 0 or high >= MAX_VOCAB:
             raise GfjaxError(
                 f"{name} holds the token {low if low < 0 else high}; "
-                f"number the tokens from 0 to at most {MAX_VOCAB - 1}"
+                f"number the tokens from 0 to at most {MAX_VOCAB - 1}, or correct a .bin's `dtype`"
             )
         digest.update(block.astype("<u4").tobytes())
         vocab = max(vocab, high + 1)
         release(tokens)
     return digest.hexdigest(), vocab
+
+
+def _check_whole(block: np.ndarray, name: str) -> None:
+    with np.errstate(invalid="ignore"):
+        others = block[block % 1 != 0]
+    if others.size:
+        raise GfjaxError(
+            f"{name} holds {others[0]}, which is no token; give whole numbers, or correct `dtype`"
+        )
 
 
 def _check_length(name: str, total: int, split: int, context: int, val_fraction: float) -> None:
@@ -239,8 +256,7 @@ def _beginning(
     checkpoint: Checkpoint, path: Path, field: str | None, dtype: str | None, tokens: int
 ) -> np.ndarray:
     files = files_at(path)
-    check_field(files, field, str(path))
-    if (stored := stored_tokens(files)) is None:
+    if (stored := _stored(files, field, dtype, str(path))) is None:
         return first_tokens(files, field, checkpoint, tokens)
     _, vocab = _scan(stored[:tokens], str(path))
     _check_vocab(str(path), vocab, checkpoint)

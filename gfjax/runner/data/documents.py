@@ -1,10 +1,14 @@
-"""The documents of a corpus, as a stream: a text file is one, and so is each record."""
+"""The documents of a corpus, as a stream.
+
+A text file is one, and so is each record, unless the records are the lines of a text.
+"""
 
 import codecs
 import itertools
 import json
 import reprlib
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from gfjax.errors import GfjaxError, nearest
 from gfjax.files import blocks_of, decoded
@@ -14,6 +18,7 @@ from gfjax.runner.data.kinds import JSON_LINES, PARQUET, TEXT, File
 PIECE = 2**20  # bytes. A long text is tokenized piece by piece, so run ids depend on it.
 Document = Iterable[str]  # its text, in the pieces that a file of it is read in
 _ROWS = 256  # of a Parquet table, at a time
+_JUDGED_ROWS, _LONGEST_LINE = 1000, 2**16  # run ids depend on them
 
 
 def check_field(files: list[File], field: str | None, name: str) -> None:
@@ -26,34 +31,85 @@ def check_field(files: list[File], field: str | None, name: str) -> None:
 def documents_of(files: list[File], field: str | None) -> Iterator[Document]:
     """Without those that are blank."""
     field = "text" if field is None else field
-    for file in files:
-        if file.kind == TEXT:
-            pieces, start = _pieces(file), []
+    for are_texts, group in itertools.groupby(files, lambda file: file.kind == TEXT):
+        alike = list(group)
+        for document in map(_pieces, alike) if are_texts else _recorded(alike, field):
+            pieces, start = iter(document), []
             for piece in pieces:
                 start.append(piece)
                 if piece.strip():
                     yield itertools.chain(start, pieces)
                     break
-            continue
-        unit, read = ("row", _parquet) if file.kind == PARQUET else ("line", _json_lines)
-        for number, value in read(file, field):
-            if fault := _fault(value):
-                raise GfjaxError(f"{file.name}: {unit} {number}: the field {field!r} {fault}")
-            # As a text file of it would be read.
-            text = str(value).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-            if text.strip():
-                yield (text,) if len(text) < PIECE else joined([(text,)])
+
+
+def _recorded(files: Iterable[File], field: str) -> Iterator[Document]:
+    """Lines that follow each other are one document, even across files."""
+    rows = (row for file in files for row in _rows(file, field))
+    for are_lines, group in itertools.groupby(rows, lambda row: row.is_line):
+        texts = (row.text for row in group)
+        if are_lines:
+            yield _in_pieces(_with_line_ends(texts))
+        else:
+            yield from ((text,) if len(text) < PIECE else _in_pieces([text]) for text in texts)
+
+
+class _Row(NamedTuple):
+    text: str
+    is_line: bool  # of a running text, and no document of its own
+
+
+def _rows(file: File, field: str) -> Iterator[_Row]:
+    """The first rows show whether a file holds lines: they end as lines do, or many are blank."""
+    texts, start = _texts(file, field), []
+    for text in itertools.islice(texts, _JUDGED_ROWS):
+        start.append(text)
+        if not _is_one_line(text):
+            break
+    filled = [text for text in start if text.strip()]
+    ends = [text.endswith("\n") for text in filled]
+    have_ends = any(ends) and all(ends[:-1])  # a text's last line may have none
+    have_gaps = len(start) - len(filled) >= max(5, len(start) / 20)
+    holds_lines = (have_ends or have_gaps) and all(map(_is_one_line, start))
+    for text in itertools.chain(start, texts):
+        if text or not have_ends:  # where rows bring their line ends, an empty one is no line
+            yield _Row(text, holds_lines and _is_one_line(text))
+
+
+def _is_one_line(text: str) -> bool:
+    return len(text) <= _LONGEST_LINE and "\n" not in text[:-1]
+
+
+def _with_line_ends(lines: Iterable[str]) -> Iterator[str]:
+    gap = ""
+    for line in lines:
+        yield gap + line
+        gap = "" if line.endswith("\n") else "\n"
+
+
+def _texts(file: File, field: str) -> Iterator[str]:
+    """Each record's, as a text file of it would be read."""
+    unit, read = ("row", _parquet) if file.kind == PARQUET else ("line", _json_lines)
+    for number, value in read(file, field):
+        if fault := _fault(value):
+            raise GfjaxError(f"{file.name}: {unit} {number}: the field {field!r} {fault}")
+        yield str(value).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def joined(documents: Iterable[Document]) -> Document:
     """One document, with a blank line between each two of these."""
 
-    def encoded() -> Iterator[bytes]:
+    def texts() -> Iterator[str]:
         for index, document in enumerate(documents):
-            yield b"\n\n" if index else b""
-            yield from map(str.encode, document)
+            yield "\n\n" if index else ""
+            yield from document
 
-    blocks = itertools.chain(_evenly(encoded()), [b""])  # which ends the text, as in `decoded`
+    return _in_pieces(texts())
+
+
+def _in_pieces(texts: Iterable[str]) -> Document:
+    """Their whole text, cut where a file of it would be."""
+    blocks = _evenly(map(str.encode, texts))
+    blocks = itertools.chain(blocks, [b""])  # which ends the text, as in `decoded`
     return map(codecs.getincrementaldecoder("utf-8")().decode, blocks)
 
 

@@ -17,6 +17,7 @@ from gfjax.runner.data.documents import PIECE, Document, documents_of, joined
 from gfjax.runner.data.kinds import TEXT, File
 
 LONG = 2**24  # characters
+_VERSION = 2  # of the way from files to tokens, which is part of a cached file's name
 _AT_ONCE = 16  # a document of up to so many pieces is tokenized whole. Run ids depend on it.
 Tokens = tuple[np.ndarray, str | None]  # and, where they are characters, their alphabet
 Passage = str | int  # text that is tokenized at once, or the token between two documents
@@ -35,7 +36,8 @@ def tokens_of_files(files: list[File], field: str | None, checkpoint: Checkpoint
         raise GfjaxError(f"{pipe.name} is a pipe, and a run reads its corpus again; name a file")
     documents, eos = _kept_apart(files, field, checkpoint)
     contents = [(sha256_of(file.path), file.kind, file.compression) for file in files]
-    name = fingerprint([contents, field or "text", checkpoint and checkpoint.tokenizer_sha256, eos])
+    tokenizer = checkpoint and checkpoint.tokenizer_sha256
+    name = fingerprint([_VERSION, contents, field or "text", tokenizer, eos])
     tokens, facts = (cache_folder() / "tokens" / f"{name}.{end}" for end in ("bin", "json"))
     if not _is_whole(tokens, facts):
         # Only reading tells how long a compressed text is.
