@@ -35,6 +35,16 @@ CONFIGS = {
         "n_positions": CONTEXT,
     },
 }
+TIED_NAMES = {
+    "llama": ("model.embed_tokens", "lm_head"),
+    "gpt_neox": ("gpt_neox.embed_in", "embed_out"),
+    "gpt2": ("wte", "lm_head"),
+}
+PHI3_CODE = {
+    "AutoConfig": "configuration_phi3.Phi3Config",
+    "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM",
+    "AutoModelForSequenceClassification": "modeling_phi3.Phi3ForSequenceClassification",
+}
 _NESTED = {"rope_type": "default", "rope_theta": 20.0}
 # Configs that say one thing twice: the family, its changed keys, and what transformers takes.
 RIVAL_KEYS = [
@@ -208,6 +218,14 @@ def write_checkpoint(folder, family, tensors=None, **changes):
     (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
     (folder / "text.txt").write_text(TEXT)
     return folder
+
+
+def write_head_alone(folder, family):
+    """A tied checkpoint that stores its table under the head's name. Gives the table."""
+    (embed, head), tensors = TIED_NAMES[family], tensors_of(family)
+    tensors[f"{head}.weight"] = tensors.pop(f"{embed}.weight")
+    write_checkpoint(folder, family, tensors, tie_word_embeddings=True)
+    return tensors[f"{head}.weight"]
 
 
 def write_mistral_with_biases(folder):

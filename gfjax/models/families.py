@@ -51,10 +51,9 @@ _ROPE_KEYS: dict[str, set[str]] = {
     },
 }
 # Microsoft's checkpoints name the code that transformers has since taken in, and runs by default.
-_PHI3_CODE = {
-    "AutoConfig": "configuration_phi3.Phi3Config",
-    "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM",
-}
+# A copy of one puts the repository of that code first.
+_PHI3_CODE = re.compile(r"(.+--)?(configuration|modeling)_phi3\.Phi3(Config|Model|For\w+)")
+_ORIGINAL = "original_max_position_embeddings"
 # In GPT-2's config these keys override its own.
 _GPT2_ALIASES = {
     "hidden_size": "n_embd",
@@ -169,8 +168,8 @@ def _rotation(
     with located(key):
         if kind == "linear":
             return _Rotation(Rope(base, _positive(given, "factor")), rotary)
-        longest, name = _sizes(config)["context"], "original_max_position_embeddings"
-        original = _size(config if name in config else given, name, longest)
+        longest = _sizes(config)["context"]
+        original = _size(config if _ORIGINAL in config else given, _ORIGINAL, longest)
         if kind == "longrope":
             return _Rotation(_long_rope(given, base, original, longest), rotary, original)
         low, high = (_positive(given, f"{end}_freq_factor") for end in ("low", "high"))
@@ -234,7 +233,8 @@ def _gemma3_rope(config: Config, sliding: list[bool]) -> list[_Rotation]:
     local, full = (given.get(kind) or {"rope_type": "default"} for kind in (_SLIDING, _FULL))
     if not isinstance(scaling, dict) or not isinstance(full, dict):
         raise _not_implemented("rope_scaling", scaling)
-    top = {**config, "rope_scaling": None}
+    # With a RoPE for each kind of block, transformers takes no original context from the top.
+    top = {key: value for key, value in config.items() if key not in ("rope_scaling", _ORIGINAL)}
     with_window = _rotation(top | {"rope_parameters": local}, "rope_local_base_freq")
     without = _rotation(top | {"rope_parameters": full | scaling})
     return [with_window if slides else without for slides in sliding]
@@ -293,9 +293,9 @@ def _phi3_options(config: Config) -> dict[str, Any]:
     code = config.get("auto_map") or {}
     if _for_each_block(config, "layer_types", (_SLIDING, _FULL)):  # transformers would ignore it
         raise _not_implemented("layer_types", config["layer_types"])
-    if not isinstance(code, dict) or any(code.get(k, v) != v for k, v in _PHI3_CODE.items()):
-        raise _not_implemented("auto_map", code)
-    if code.keys() - {*_PHI3_CODE, "AutoTokenizer"}:
+    if not isinstance(code, dict) or not all(
+        key == "AutoTokenizer" or _PHI3_CODE.fullmatch(str(name)) for key, name in code.items()
+    ):
         raise _not_implemented("auto_map", code)
     return {}
 

@@ -95,7 +95,9 @@ def checked_prompt(tokens: ArrayLike, steps: int, vocab: int, context: int) -> n
     if isinstance(tokens, jax.core.Tracer):
         raise GfjaxError("generate compiles its own steps, so call it outside jit and vmap")
     if isinstance(tokens, str):
-        raise GfjaxError("generate takes tokens, not text; use gf.models.tokenize first")
+        raise GfjaxError(
+            "generate takes tokens, not text; use gf.models.tokenize(name, text, prompt=True)"
+        )
     try:
         prompt = np.asarray(tokens)
     except ValueError:

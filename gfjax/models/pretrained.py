@@ -164,7 +164,7 @@ class Checkpoint:
             except GfjaxError:
                 self.files.refuse_adapter()  # which, saved alone, has no config.json
                 raise
-            self._named_weights = config.get("transformers_weights")
+            self.config = config
             # What the config says. Only estimates of memory rely on it.
             stated = config.get("dtype") or config.get("torch_dtype")
             self.stored_dtype = jnp.dtype(stated if stated in _HALVES else "float32")
@@ -230,7 +230,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _weights(self) -> list[Path]:
-        return self.files.weights(self._named_weights)
+        return self.files.weights(self.config.get("transformers_weights"))
 
     @functools.cached_property
     def sha256(self) -> str:
@@ -268,6 +268,9 @@ class Checkpoint:
             )
         graph, shapes = nnx.split(self.abstract)
         with located(self.name), self._tensors() as readers:
+            embed, head = (f"{self.family.names[layer][0]}.weight" for layer in ("embed", "head"))
+            if self.decoder_config.tied and head in readers and embed not in readers:
+                readers[embed] = readers.pop(head)  # a tied pair is stored under either name
             unread = set(readers)
 
             def read(name: str) -> np.ndarray:
@@ -294,7 +297,6 @@ class Checkpoint:
                 return variable.replace(jnp.asarray(np.ascontiguousarray(x, kept)))
 
             model = nnx.merge(graph, nnx.map_state(load, shapes))
-            head = f"{self.family.names['head'][0]}.weight"
             if head in unread and not _same(read(head), model.embed.embedding[...]):
                 raise GfjaxError("config.json ties the head to the embedding, but the two differ")
             if ignored := {name for name in unread if name.endswith(self.family.ignored)}:
@@ -390,17 +392,22 @@ def load_pretrained(name: str | os.PathLike[str]) -> Decoder:
     return Checkpoint(name).model()
 
 
-def tokenize(name: str | os.PathLike[str], text: str) -> np.ndarray:
-    """The tokens that a pretrained model's own tokenizer makes of a text, with no special ones.
+def tokenize(name: str | os.PathLike[str], text: str, *, prompt: bool = False) -> np.ndarray:
+    """The tokens that a pretrained model's own tokenizer makes of a text.
 
     Args:
         name: A local folder or a Hugging Face name, as for `load_pretrained`.
         text: The text to tokenize, whole: it is neither truncated nor padded.
+        prompt: Whether the text begins the model's input. It then starts with the BOS token, if
+            the tokenizer adds one. Otherwise no special token is added.
 
     Returns:
         A vector of int32 tokens.
 
     >>> gf.models.tokenize("tests/promises/schema-1/tiny", "w3 w4 w3").tolist()
     [3, 4, 3]
+    >>> gf.models.tokenize("tests/promises/schema-1/tiny", "w3 w4 w3", prompt=True).tolist()
+    [39, 3, 4, 3]
     """
-    return Checkpoint(name).tokenize(text)
+    checkpoint = Checkpoint(name)
+    return checkpoint.prompt(text) if prompt else checkpoint.tokenize(text)

@@ -17,6 +17,13 @@ _BESIDE = (
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
     "chat_template.jinja",
 )
+# For these, `generate` prefers the top of a config to the decoder's part of it.
+_FOR_GENERATION = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id", "forced_eos_token_id"),
+    *("max_length", "max_new_tokens", "min_length", "do_sample", "num_beams", "temperature"),
+    *("top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "length_penalty"),
+    *("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
+)
 
 
 def save_checkpoint(source: Checkpoint, tensors: Tensors, folder: Path, *, untie: bool) -> None:
@@ -25,6 +32,7 @@ def save_checkpoint(source: Checkpoint, tensors: Tensors, folder: Path, *, untie
     config = {
         k: v for k, v in source.text_config.items() if k not in ("auto_map", "transformers_weights")
     }
+    config |= {k: v for k, v in source.config.items() if k in _FOR_GENERATION and v is not None}
     config |= dict.fromkeys(("dtype", "torch_dtype"), "float32")
     config |= {"tie_word_embeddings": source.decoder_config.tied and not untie}
     config |= source.family.saved_as

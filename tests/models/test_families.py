@@ -18,11 +18,14 @@ from gfjax.nn.set_policy import layers_of
 from gfjax.runner.model.experiment import load_config
 from tests.checkpoints import (
     LLAMA3,
+    PHI3_CODE,
     TEXT,
+    TIED_NAMES,
     gemma3_logits,
     relative_config,
     write_checkpoint,
     write_gemma3,
+    write_head_alone,
 )
 from tests.support import assert_same_bits
 
@@ -132,9 +135,43 @@ def test_a_window_and_a_rope_count_in_the_identity_as_plain_values():
     assert identity["windows"] == [3] * 4
 
 
-def test_phi_3_may_name_the_code_that_transformers_has_taken_in():
-    code = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+@pytest.mark.parametrize("repository", ["", "microsoft/Phi-3-mini-4k-instruct--"])
+def test_phi_3_may_name_the_code_that_transformers_has_taken_in(repository):
+    code = {key: repository + name for key, name in PHI3_CODE.items()}
     assert read("phi3", auto_map=code) == read("phi3")
+
+
+def test_only_a_rope_for_all_blocks_takes_its_original_context_from_the_top():
+    top = {"original_max_position_embeddings": 8}
+    bare = {key: value for key, value in LLAMA3.items() if key not in top}
+    assert read("llama3", **top).ropes[0].band[2] == 8
+    assert read("gemma3", rope_scaling=LLAMA3, **top).ropes[2].band[2] == 24
+    assert read("gemma3", rope_scaling=bare, **top).ropes[2].band[2] == 32
+
+
+@pytest.mark.parametrize("family", TIED_NAMES)
+def test_a_tied_table_may_be_stored_as_the_head_alone(family, tmp_path):
+    table = write_head_alone(tmp_path, family)
+    model = gf.models.load_pretrained(tmp_path)
+    assert_same_bits(model.embed.embedding[...], table.astype(np.float32))
+    config = json.loads((tmp_path / "config.json").read_text()) | {"tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(gf.GfjaxError, match="the weights have no tensor"):
+        gf.models.load_pretrained(tmp_path)
+
+
+def test_an_exported_gemma_that_took_images_stops_where_its_source_does(tmp_path):
+    folder, _ = write_gemma3(tmp_path / "model", final_logit_softcapping=None)
+    text = relative_config("gemma3") | {"eos_token_id": 1}
+    top = {"eos_token_id": [1, 7], "pad_token_id": None, "top_k": 64, "sliding_window": 9}
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "gemma3", "text_config": text} | top)
+    )
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 7, 8]}')
+    gf.runner.export(folder, out := tmp_path / "out", policy={"weights": "bf16"}, progress=False)
+    saved = json.loads((out / "config.json").read_text())
+    assert [saved[key] for key in top] == [[1, 7], 0, 64, 3]
+    assert (out / "generation_config.json").read_text() == '{"eos_token_id": [1, 7, 8]}'
 
 
 @pytest.mark.parametrize(
@@ -154,6 +191,7 @@ def test_phi_3_may_name_the_code_that_transformers_has_taken_in():
         ("gemma3", {"attn_logit_softcapping": 50}, "attn_logit_softcapping is 50"),
         ("gemma3", {"rope_parameters": {"rope_theta": 9}}, "rope_parameters is"),
         ("phi3", {"auto_map": {"AutoModelForCausalLM": "own.Code"}}, "auto_map is"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "a/b--own.Code"}}, "auto_map is"),
         ("phi3", {"layer_types": ["full_attention"] * 4}, "layer_types is"),
         ("phi3, longrope", {"partial_rotary_factor": 1}, "each of RoPE's 4 pairs"),
         ("olmo2", {"sliding_window": 8}, "sliding_window is 8"),

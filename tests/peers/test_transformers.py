@@ -10,13 +10,17 @@ from safetensors.numpy import save_file
 import gfjax as gf
 from tests.checkpoints import (
     CONFIGS,
+    LLAMA3,
+    PHI3_CODE,
     RELATIVES,
     RIVAL_KEYS,
     TEXT,
+    TIED_NAMES,
     TOKENIZER,
     relative_config,
     tensors_of,
     write_checkpoint,
+    write_head_alone,
     write_mistral_with_biases,
 )
 from tests.models.test_families import stacked_losses
@@ -104,7 +108,7 @@ def test_logits_match_beyond_the_window_for(name, tmp_path, record_property):
     assert gf.models.load_pretrained(tmp_path).decoder_config == model.decoder_config
 
 
-def test_logits_match_for_the_text_of_a_gemma_that_takes_images(tmp_path):
+def test_logits_and_an_exports_last_tokens_match_for_a_gemma_that_takes_images(tmp_path):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -113,13 +117,17 @@ def test_logits_match_for_the_text_of_a_gemma_that_takes_images(tmp_path):
     parts = {"text_config": relative_config("gemma3"), "vision_config": vision}
     torch.manual_seed(0)
     theirs = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model("gemma3", **parts, mm_tokens_per_image=4)
+        AutoConfig.for_model("gemma3", **parts, mm_tokens_per_image=4, eos_token_id=[1, 7])
     )
     with torch.no_grad():
         for parameter in theirs.parameters():
             parameter += 0.3 * torch.randn_like(parameter)
-    theirs.save_pretrained(tmp_path)
-    assert_both_read_the_same_model(tmp_path)
+    theirs.save_pretrained(folder := tmp_path / "model")
+    assert_both_read_the_same_model(folder)
+    (folder / "generation_config.json").unlink()
+    gf.runner.export(folder, tmp_path / "out", policy={"weights": "bf16"}, progress=False)
+    for path in (folder, tmp_path / "out"):
+        assert AutoModelForCausalLM.from_pretrained(path).generation_config.eos_token_id == [1, 7]
 
 
 def their_greedy(theirs, prompt, steps):
@@ -155,12 +163,12 @@ def test_an_evaluation_a_fine_tune_and_greedy_tokens_match_for(name, tmp_path):
     assert float(stacked_losses(tmp_path, tokens).mean()) == their_loss(tokens)
 
 
-def assert_both_read_the_same_model(folder):
+def assert_both_read_the_same_model(folder, length=9, **options):
     import torch
     from transformers import AutoModelForCausalLM
 
-    tokens = np.random.default_rng(0).integers(0, 40, (2, 9))
-    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = np.random.default_rng(0).integers(0, 40, (2, length))
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
     expected = theirs(torch.from_numpy(tokens)).logits.detach().numpy()
     np.testing.assert_allclose(gf.models.load_pretrained(folder)(tokens), expected, atol=5e-5)
 
@@ -168,6 +176,31 @@ def assert_both_read_the_same_model(folder):
 @pytest.mark.parametrize(("family", "changes"), [row[:2] for row in RIVAL_KEYS])
 def test_logits_match_where_a_config_has_rival_keys(family, changes, tmp_path):
     assert_both_read_the_same_model(write_checkpoint(tmp_path, family, **changes))
+
+
+_ORIGINAL = {"original_max_position_embeddings": 8}
+_BARE = {key: value for key, value in LLAMA3.items() if key not in _ORIGINAL}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, {"rope_scaling": LLAMA3}) for name in ("gemma3", "gemma2", "llama3", "olmo2")),
+        *((name, {"rope_scaling": _BARE}) for name in ("gemma3", "qwen3", "smollm3", "mistral")),
+        ("gemma3", {"rope_scaling": None, "rope_parameters": {"sliding_attention": LLAMA3}}),
+        ("phi3", {"auto_map": {key: f"a/b--{name}" for key, name in PHI3_CODE.items()}}),
+    ],
+)
+def test_logits_match_with_these_keys_and_an_original_context_at_the_top(name, changes, tmp_path):
+    saved_relative(name, tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(relative_config(name) | changes | _ORIGINAL))
+    assert_both_read_the_same_model(tmp_path, length=8, attn_implementation="eager")
+
+
+@pytest.mark.parametrize("family", TIED_NAMES)
+def test_logits_match_where_a_tied_table_is_stored_as_the_head(family, tmp_path):
+    write_head_alone(tmp_path, family)
+    assert_both_read_the_same_model(tmp_path)
 
 
 def test_logits_match_for_mistral_with_biases(tmp_path):
@@ -187,7 +220,7 @@ def test_greedy_tokens_match_on(name):
     import torch
     from transformers import AutoModelForCausalLM
 
-    prompt = gf.models.tokenize(name, "The history of the number zero begins in")[None]
+    prompt = gf.models.tokenize(name, "The history of the number zero begins in", prompt=True)[None]
     theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     found = gf.models.generate(gf.models.load_pretrained(name), prompt, 40)
     np.testing.assert_array_equal(found, their_greedy(theirs, prompt, 40))
