@@ -16,13 +16,14 @@ from gfjax.policy import Plan, PolicyLike, as_policy
 from gfjax.policy.evidence import requests
 from gfjax.policy.paths import key_names, leaf_paths
 from gfjax.policy.precision import STORED
-from gfjax.rounding.bits import multiply_add, to_bits
+from gfjax.rounding.bits import multiply_add, to_bits, to_float
 from gfjax.rounding.quantize import as_floats
 from gfjax.rounding.rounder import Rounder, needs_key, with_key
 from gfjax.transform.jaxprs import is_real
 
 T = TypeVar("T")
 _SETTINGS = ("ns_coeffs", "weights_memory")  # vectors that may have any length
+_SCALING_ERROR = 2.0**-20  # relative: what float32 makes of a code times its scale, divided again
 
 
 class StoredState(NamedTuple):
@@ -33,7 +34,8 @@ class StoredState(NamedTuple):
         inner: The wrapped optimizer's state, rounded by the `optimizer` role.
         remainders: By parameter, what Kahan summation has yet to add.
         underflow: By field of the inner state, such as Adam's `nu`, the share rounded to zero.
-        stalled: The share of parameters that had an update and did not move.
+        stalled: The share of parameters that had an update and kept their code. A scale may
+            have moved beneath them.
 
     >>> tx = gf.optim.simulate(optax.adam(1.0), gf.Precision(storage="bf16"))
     >>> state = tx.init(jnp.ones(1))
@@ -199,7 +201,8 @@ def stored(
             if path not in stores:
                 continue
             moved, remainder = _each_layer(_move, stores[path], old, steps[i], remainders.get(path))
-            stalled.append(((steps[i] != 0) & (moved == old), stores[path]))
+            stayed = _each_layer(_keeps_code, stores[path], old, moved)
+            stalled.append(((steps[i] != 0) & stayed, stores[path]))
             steps[i] = moved - old
             if remainder is not None:
                 remainders[path] = remainder
@@ -237,6 +240,20 @@ def _move(
     if remainder is None:
         return new, None
     return new, jnp.where(store.kahan, store.params.fold(0).apply(step - (new - old)), 0)
+
+
+def _keeps_code(store: StorageRounders, old: jax.Array, new: jax.Array) -> jax.Array:
+    """A scale follows its block's largest weight, and moves values whose codes stay."""
+
+    def compare(rounder: Rounder) -> jax.Array:
+        if not rounder.scaled:
+            return old == new
+        before, after = (
+            to_float(rounder.scale_down(to_bits(x.astype(jnp.float32)), None)) for x in (old, new)
+        )
+        return (old == new) | (jnp.abs(after - before) <= _SCALING_ERROR * jnp.abs(before))
+
+    return store.params.switch(compare) if store.params.scaled else old == new
 
 
 def _add(rounder: Rounder, x: jax.Array, y: jax.Array) -> jax.Array:

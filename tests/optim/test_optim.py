@@ -186,6 +186,17 @@ def test_a_parameter_with_no_update_has_not_stalled():
     assert state.stalled == 0.25
 
 
+@pytest.mark.parametrize("name", ["int8", "uint8", "int16", "e4m3"])
+def test_a_weight_whose_code_stays_has_stalled_though_its_scale_drifts(name):
+    """Decay shrinks each row and its scale alike. One weight of 64 gets a large step too."""
+    precision = gf.Precision(params=gf.Quantizer(name, scale="channel"))
+    tx = gf.optim.simulate(optax.sgd(1.0), precision)
+    values = jnp.linspace(-1, 2, 16) * jnp.array([[1.0], [0.3], [7.0], [1e-3]]) + 1e-5
+    weights = gf.optim.round_params(values + values.max(1, keepdims=True) / 50, precision)
+    moved, state = train(tx, weights, (weights / 1000).at[0, 8].add(0.25), 1)
+    assert (moved != weights).all() and state.stalled == 63 / 64
+
+
 def test_each_array_of_the_optimizers_state_draws_its_own_noise():
     precision = gf.Precision(optimizer=gf.Quantizer("bf16", rounding="stochastic"))
     twice = optax.chain(optax.trace(0.0), optax.trace(0.0))  # each keeps the gradient
