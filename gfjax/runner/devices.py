@@ -98,12 +98,34 @@ def join(coordinator: str | None, process: str | None) -> None:
     try:
         # JAX would listen on every interface, even for processes that meet on loopback.
         local = address if address and address.startswith(("localhost:", "127.")) else None
-        jax.distributed.initialize(address, count, index, coordinator_bind_address=local)
+        # Under a launcher, JAX keeps a process to one GPU. An empty list lifts that.
+        devices: list[int] | None = [] if _owns_visible_gpus() else None
+        jax.distributed.initialize(
+            address, count, index, local_device_ids=devices, coordinator_bind_address=local
+        )
     except ValueError as error:
         raise GfjaxError(
             f"JAX finds no cluster to ask ({error}); give --coordinator HOST:PORT and --process I/N"
         ) from None
     heed_sigterm()
+
+
+def _owns_visible_gpus() -> bool:
+    """Whether its launcher has put this process alone on a node, or given it GPUs of its own."""
+    env = os.environ
+    if env.get("JAX_LOCAL_DEVICE_IDS"):  # the user has chosen
+        return False
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in env:  # Slurm's variables then describe mpirun's daemons
+        return env["OMPI_COMM_WORLD_LOCAL_SIZE"] == "1"
+    if "SLURM_NTASKS" not in env:
+        return False
+    if "SLURM_GPUS_PER_TASK" in env or env["SLURM_NTASKS"] == env.get("SLURM_STEP_NUM_NODES", "1"):
+        return True
+    # "2(x3),1" is three nodes with two tasks each, and a fourth with one.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [tasks for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    node = int(env.get("SLURM_NODEID", 0))
+    return by_node[node : node + 1] == ["1"]
 
 
 def heed_sigterm() -> None:

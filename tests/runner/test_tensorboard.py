@@ -1,6 +1,7 @@
 """Event files, as TensorBoard's own reader gets them back."""
 
 import math
+import re
 import sys
 
 import pytest
@@ -124,6 +125,26 @@ def test_only_our_files_of_runs_that_the_config_lost_are_removed(tmp_path):
     ours = {path.parent.name for path in files_in(tmp_path) if path not in theirs}
     assert ours == {"gf16-seed0", "shard-seed0"} and not (tmp_path / "gone-seed0").exists()
     assert {path.read_text() for path in (*theirs, tmp_path / "notes")} == {"theirs"}
+
+
+def test_experiments_whose_folders_have_one_name_keep_their_own_runs(tmp_path):
+    logs = tmp_path / "logs"
+    for parent, arm in [("a", "one"), ("b", "two"), ("a", "three"), ("b", "two")]:
+        write = EventWriter.of(logs, tmp_path / parent / "out")
+        write(rows_of(1, arm)[0])
+        write.finish([(arm, 0)])
+    first, second = sorted(runs_in(logs))
+    assert first == "out/three-seed0" and re.fullmatch(r"out~\w+/two-seed0", second)
+
+
+def test_event_files_whose_experiment_is_unknown_are_left_alone(tmp_path):
+    deliver(tmp_path / "logs/out", rows_of(3))
+    write = EventWriter.of(tmp_path / "logs", tmp_path / "out")
+    write(rows_of(1, lr=2.0)[0])
+    write.finish([("gf16", 0)])
+    runs = runs_in(tmp_path / "logs")
+    assert runs.pop("out/gf16-seed0") == points(rows_of(3))
+    assert list(runs.values()) == [points(rows_of(1, lr=2.0))]
 
 
 def test_a_folder_that_cannot_be_written_or_a_missing_extra_is_refused(tmp_path, monkeypatch):

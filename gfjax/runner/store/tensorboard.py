@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from gfjax.errors import GfjaxError
-from gfjax.files import PathLike, as_path, fingerprint
+from gfjax.files import PathLike, as_path, fingerprint, write_file
 from gfjax.runner.store.folder import locked
 
 _FILE = "events.out.tfevents.{}.gfjax"
+_OWNER = ".gfjax.experiment"  # it holds a hash of the path of the output folder
 _DIGITS = 10
 _LONGEST_NAME = 48  # characters, each of up to four bytes
 _BEFORE, _AFTER = 12, 4  # the bytes of a record around its event: a length, and two checksums
@@ -45,6 +46,23 @@ class EventWriter:
         self._runs: dict[tuple[str, int], _RunFile] = {}
         with self._writing():
             pass
+
+    @staticmethod
+    def of(logs: PathLike, out: Path) -> "EventWriter":
+        """In a folder of `logs` that is named after an output folder, and is that one's alone."""
+        name, owner = out.resolve().name, fingerprint(str(out.resolve()))
+        apart = as_path(logs) / f"{name[:_LONGEST_NAME]}~{owner}"
+        if not apart.exists() and (writer := EventWriter(as_path(logs) / name))._claim(owner):
+            return writer
+        return EventWriter(apart)
+
+    def _claim(self, owner: str) -> bool:
+        """Whether the folder is this owner's. Event files with no mark may be another's."""
+        mark = self._folder / _OWNER
+        with self._writing():
+            if not mark.exists() and not any(map(_our_files, self._folder.iterdir())):
+                write_file(mark, owner)
+            return mark.exists() and mark.read_bytes() == owner.encode()
 
     def __call__(self, row: Mapping[str, Any]) -> None:
         event = self._event(step=row["step"])
