@@ -17,8 +17,8 @@ import gfjax as gf
 from benchmarks.timing import Row, versus
 from experiments.common import MODELS, halves_of_shakespeare, in_blocks
 from gfjax.models.pretrained import Checkpoint
-from gfjax.runner.commands.evaluate import CALIBRATION_TOKENS
 from gfjax.runner.data.corpus import windows_of
+from gfjax.runner.model.calibration_text import CALIBRATION_TOKENS
 from gfjax.runner.model.prepared import prepare
 from gfjax.runner.model.pretrained import Pretrained, resolve
 

@@ -20,6 +20,7 @@ CHECKS = 24  # estimates, drawn at random, that are then measured
 _ANCHOR_DB = 50  # the SQNR to measure at: far from float32's own noise, and from saturation
 _MANY_ALIKE = 3  # with this many layers of one kind, it pays to measure one in every format
 _TINY = 1e-30
+_NOISE = 1e-6  # up to here, a measurement may be float32's own rounding errors
 
 
 @functools.cache
@@ -69,17 +70,19 @@ class SensitivityScan:
         return self.measured.copy()
 
     def check(self) -> dict[str, Any] | None:
-        """Measures some estimates. It gives the factors by which they were off."""
+        """Measures some estimates. It gives the factors by which those above the noise were off."""
         table, open_places = self.table(), np.argwhere(np.isnan(self.measured))
         drawn = np.random.PCG64(0).random_raw(len(open_places)).argsort()[:CHECKS]
         pairs = [(table[i, j], self.measure(i, j)) for i, j in open_places[drawn]]
         if not pairs:
             return None
-        factors = sorted(max(pair) / min(pair) for pair in np.maximum(pairs, _TINY).tolist())
+        pairs = [(estimate, found) for estimate, found in pairs if found > _NOISE]
+        factors = sorted(max(pair) / min(pair) for pair in np.maximum(pairs, _NOISE).tolist())
         return {
             "count": len(pairs),
-            "median_factor": float(np.median(factors)),
-            "largest_factor": float(factors[-1]),
+            "below_noise": len(drawn) - len(pairs),
+            "median_factor": float(np.median(factors)) if factors else None,
+            "largest_factor": float(factors[-1]) if factors else None,
             "pairs": [[float(a), b] for a, b in pairs],
         }
 

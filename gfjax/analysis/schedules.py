@@ -19,10 +19,11 @@ from gfjax.rounding.quantizer import FLOAT32, Quantizer
 # A format. For the role `accumulator`, also an adder, or an adder with its operands' formats.
 Candidate = Quantizer | Accumulator | Precision
 Schedule = tuple[Candidate, ...]  # one for each of a space's layers
+SIZED = "weights,embeddings"  # one role to a search: each layer takes whichever of the two it has
 
 
 def roles_in(role: str) -> set[str]:
-    return set(SHORTHANDS.get(role, (role,)))
+    return set(SHORTHANDS.get(role) or role.split(","))
 
 
 def has_role(works: Iterable[Work], role: str) -> bool:
@@ -31,7 +32,7 @@ def has_role(works: Iterable[Work], role: str) -> bool:
 
 
 def precision_of(role: str, candidate: Candidate) -> Precision:
-    given: dict[str, Any] = {role: candidate}
+    given: dict[str, Any] = dict.fromkeys(role.split(","), candidate)
     return candidate if isinstance(candidate, Precision) else Precision(**given)
 
 
@@ -53,7 +54,7 @@ class SearchSpace:
 
     For a role that sets operands, a schedule's bits are the `bits` of every report. Other roles
     leave those at 32, so their own mean width is counted instead, with the same weights.
-    With `parameters`, the bits are instead the mean over those, and so measure the model's size.
+    With `sizes`, the bits are instead the mean over the parameters, and measure the model's size.
     """
 
     role: str
@@ -62,25 +63,27 @@ class SearchSpace:
     depths: Mapping[str, float]  # of every layer that a rule could match
     workload: Workload
     training: bool
-    parameters: Workload | None = None  # each layer's, counted as if they were work
-
-    @property
-    def _counted(self) -> Workload:
-        return self.workload if self.parameters is None else self.parameters
+    # By format and layer, what its parameters add to the bits. Under None, all other parameters.
+    sizes: Mapping[Candidate, Mapping[str | None, Fraction]] | None = None
+    # With `embeddings`: the roles that each layer has, and the layer whose weight it looks up.
+    roles: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+    tied: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def _width(self, work: Work, candidate: Candidate) -> Fraction:
-        if roles_in(self.role) & set(OPERANDS) and self.parameters is None:
+        if roles_in(self.role) & set(OPERANDS):
             return work.bits(precision_of(self.role, candidate), training=self.training)
         return Fraction(counted_format(candidate).bits_per_element(max(work.summed, 1)))
 
     @functools.cached_property
     def share(self) -> Callable[[str, Candidate], Fraction]:
         """What a layer in a format adds to a schedule's bits."""
-        total = multiply_adds(self._counted) or 1
+        total = multiply_adds(self.workload) or 1
 
         @functools.cache
         def share(layer: str, candidate: Candidate) -> Fraction:
-            works = self._counted.get(layer, ())
+            if self.sizes:
+                return self.sizes[candidate].get(layer, Fraction())
+            works = self.workload.get(layer, ())
             bits = sum((w.multiply_adds * self._width(w, candidate) for w in works), Fraction())
             return bits / total
 
@@ -88,7 +91,19 @@ class SearchSpace:
 
     def bits(self, schedule: Schedule) -> float:
         chosen = dict(zip(self.layers, schedule, strict=True))
-        return float(sum(self.share(layer, chosen.get(layer, FLOAT32)) for layer in self._counted))
+        if self.sizes:
+            rest = self.sizes[self.formats[0]].get(None, 0)
+            return float(rest + sum(self.share(*choice) for choice in chosen.items()))
+        return float(sum(self.share(layer, chosen.get(layer, FLOAT32)) for layer in self.workload))
+
+    def by_layer(self, schedule: Schedule) -> dict[str, Candidate]:
+        """A tied table takes the format of the matmul that shares it, and so stays tied."""
+        chosen = dict(zip(self.layers, schedule, strict=True))
+        return {table: chosen[layer] for table, layer in self.tied.items()} | chosen
+
+    def looks_up(self, layer: str) -> bool:
+        """Whether the layer's format is also that of a table's look-ups."""
+        return "embeddings" in self.roles.get(layer, ()) or layer in self.tied.values()
 
     def uniform(self, candidate: Candidate) -> Schedule:
         return (candidate,) * len(self.layers)
@@ -102,8 +117,8 @@ class SearchSpace:
 
     def rules(self, schedule: Schedule) -> list[tuple[str, Candidate]]:
         """Few globs, of which later ones override earlier: all layers, kinds, then exceptions."""
-        wanted = dict(zip(self.layers, schedule, strict=True))
-        if not roles_in(self.role) <= set(OPERANDS):  # which mean nothing to the other layers
+        wanted = chosen = self.by_layer(schedule)
+        if not roles_in(self.role) <= {*OPERANDS, "embeddings"}:  # which other layers ignore
             wanted = {**dict.fromkeys(self.depths, FLOAT32), **wanted}
         now: dict[str, Candidate] = dict.fromkeys(wanted, FLOAT32)
         rules = []
@@ -115,7 +130,7 @@ class SearchSpace:
                 rules.append((pattern, candidate))
                 now.update(dict.fromkeys(covered, candidate))
 
-        if is_whole := len(wanted) == len(self.layers):
+        if is_whole := len(wanted) == len(chosen):
             add("*", _commonest(wanted.values()))
         for kind in dict.fromkeys(any_block(name) for name in wanted if any_block(name) != name):
             members = [name for name in wanted if any_block(name) == kind]
@@ -131,19 +146,26 @@ class SearchSpace:
                 now.update(dict.fromkeys(covered, wanted[name]))
         return rules or [("*" if is_whole else glob.escape(self.layers[0]), FLOAT32)]
 
-    def precision(self, candidate: Candidate) -> Precision:
+    def _role_in(self, pattern: str) -> str:
+        """Of SIZED, a rule sets only what its layers have, since the other would round nothing."""
+        covered = filter(Rule(pattern, Precision()).matches, self.roles)
+        found = {role for layer in covered for role in self.roles[layer]}
+        return found.pop() if len(found) == 1 else self.role
+
+    def precision(self, pattern: str, candidate: Candidate) -> Precision:
         """It sets every role that any candidate does, so that a later rule replaces it whole."""
         with_operands = (each for each in self.formats if isinstance(each, Precision))
         unset: dict[str, Any] = {role: FLOAT32 for each in with_operands for role in each.roles}
-        return Precision(**unset | precision_of(self.role, candidate).settings)
+        return Precision(**unset | precision_of(self._role_in(pattern), candidate).settings)
 
-    def rule_as_data(self, candidate: Candidate) -> dict[str, Any]:
-        if any(isinstance(each, Precision) for each in self.formats):
-            return roles_as_data(self.precision(candidate))
-        return {self.role: as_data(candidate)}
+    def rule_as_data(self, pattern: str, candidate: Candidate) -> dict[str, Any]:
+        scope = {} if pattern == "*" else {"layers": pattern}
+        if self.role == SIZED or any(isinstance(each, Precision) for each in self.formats):
+            return scope | roles_as_data(self.precision(pattern, candidate))
+        return scope | {self.role: as_data(candidate)}
 
     def policy(self, schedule: Schedule) -> Policy:
-        return Policy(*(Rule(p, self.precision(q)) for p, q in self.rules(schedule)))
+        return Policy(*(Rule(p, self.precision(p, q)) for p, q in self.rules(schedule)))
 
 
 def _commonest(candidates: Iterable[Candidate]) -> Candidate:

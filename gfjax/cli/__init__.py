@@ -8,6 +8,7 @@ import typer
 
 from gfjax import __version__
 from gfjax.cli import device, experiments, numbers
+from gfjax.cli.output import stdout_for_results
 from gfjax.errors import GfjaxError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -47,7 +48,10 @@ def main(arguments: list[str] | None = None) -> None:
         if hasattr(stream, "reconfigure"):  # a terminal that lacks a character is no reason to fail
             stream.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():  # which puts `showwarning` back
+        with (
+            stdout_for_results(until_exit=arguments is None),
+            warnings.catch_warnings(),  # which puts `showwarning` back
+        ):
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
             app(arguments, prog_name="gfjax")
     except GfjaxError as error:

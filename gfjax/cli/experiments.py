@@ -1,13 +1,15 @@
 """The commands of the runner, which is imported late, to keep `--help` quick."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated
 
 import typer
 
-from gfjax.cli.output import JsonFlag, keep_stdout_for_results, print_table
+from gfjax.cli.output import JsonFlag, print_table
 from gfjax.files import to_json
 
 Config = Annotated[str, typer.Argument(help="A YAML file, or a bundled name such as quickstart.")]
@@ -37,7 +39,7 @@ Text = Annotated[Path | None, typer.Option(help="For a pretrained model: a text 
 Field = Annotated[
     str | None, typer.Option(help="Its column, in JSON Lines or Parquet. Default: text.")
 ]
-Tokens = Annotated[int | None, typer.Option(help="How many of its tokens. Default: 6144.")]
+Tokens = Annotated[int | None, typer.Option(help="How many of its tokens, at most. Default: 6144.")]
 Context = Annotated[int | None, typer.Option(help="Tokens in a window. Default: 256.")]
 ScanKind = Annotated[
     str,
@@ -46,23 +48,40 @@ ScanKind = Annotated[
         "pass. estimate: from the formats' noise."
     ),
 ]
-Bos = Annotated[bool, typer.Option("--bos", help="Start each window with the model's BOS token.")]
+Bos = Annotated[
+    bool | None,
+    typer.Option(
+        "--bos/--no-bos",
+        help="Whether each window starts with the BOS token. Default: if the tokenizer adds one.",
+    ),
+]
+Dtype = Annotated[
+    str | None, typer.Option(help="Its tokens' type, for a .bin file with no header.")
+]
 Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")]
 Calibration = Annotated[
     Path | None, typer.Option(help="Other text, for `rounding: gptq` and `scale: calibrated`.")
 ]
-CalibrationTokens = Annotated[int, typer.Option(help="How many of its tokens.")]
+CalibrationTokens = Annotated[
+    int | None,
+    typer.Option(help="How many of its tokens. Default: 4096, or all of a shorter text."),
+]
 CalibrationField = Annotated[str | None, typer.Option(help="Its column. Default: text.")]
 Out = Annotated[Path | None, typer.Option(help="Where to write. Default: in runs/.")]
 
 
-def load_runner() -> ModuleType:
-    """Also keeps compiled code for later commands. The library leaves that to its caller."""
+@contextlib.contextmanager
+def running() -> Iterator[ModuleType]:
+    """Yields the runner, and sends what the user's own code prints to standard error.
+
+    It also keeps compiled code for later commands. The library leaves that to its caller.
+    """
     from gfjax import runner
     from gfjax.runner.model.compiler import keep_compiled_code
 
     keep_compiled_code()
-    return runner
+    with contextlib.redirect_stdout(sys.stderr):
+        yield runner
 
 
 def _print_results(results: dict[str, object], as_json: bool, *, seeds: bool = False) -> None:
@@ -106,21 +125,19 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Train under each arm's formats, and show what each costs. A repeated command resumes."""
-    runner = load_runner()
     from gfjax.runner import devices
 
-    devices.join(coordinator, process)
-    if coordinator:
-        keep_stdout_for_results()
-    results = runner.run(
-        config,
-        out,
-        overrides=overrides or (),
-        shard=shard,
-        export=export or (),
-        margin=margin,
-        tensorboard=tensorboard,
-    )
+    with running() as runner:
+        devices.join(coordinator, process)
+        results = runner.run(
+            config,
+            out,
+            overrides=overrides or (),
+            shard=shard,
+            export=export or (),
+            margin=margin,
+            tensorboard=tensorboard,
+        )
     if devices.is_first():
         _print_results(results, as_json)
 
@@ -129,8 +146,9 @@ def plan(config: Config, overrides: Overrides = None, as_json: JsonFlag = False)
     """Show what each arm rounds in each layer over time, without training."""
     from gfjax.runner.model.experiment import load_config
 
-    experiment = load_config(config, overrides or ())
-    arms = experiment.arms
+    with contextlib.redirect_stdout(sys.stderr):
+        experiment = load_config(config, overrides or ())
+        arms = experiment.arms
     for name, arm in arms.items():
         warn(name, arm.plan.warnings())
     if as_json:
@@ -170,9 +188,10 @@ def report(
 ) -> None:
     """Rebuild the results and the report from stored runs."""
     sizes = {"resolve": resolve} if resolve else {}
-    results = load_runner().report(
-        folder, baseline=baseline, export=export or (), margin=margin, **sizes
-    )
+    with running() as runner:
+        results = runner.report(
+            folder, baseline=baseline, export=export or (), margin=margin, **sizes
+        )
     _print_results(results, as_json, seeds=bool(resolve))
 
 
@@ -180,6 +199,7 @@ def evaluate(
     model: Annotated[str, typer.Argument(help="A Hugging Face name, or a local folder.")],
     text: Annotated[Path, typer.Option(help="The text file or corpus to score.")],
     field: Field = None,
+    dtype: Dtype = None,
     policy: Annotated[
         list[str] | None,
         typer.Option(
@@ -187,43 +207,46 @@ def evaluate(
             "NAME=POLICY gives it a name."
         ),
     ] = None,
-    tokens: Annotated[int, typer.Option(help="How many, from the start of the text.")] = 4096,
+    tokens: Annotated[int, typer.Option(help="At most so many, from the text's start.")] = 4096,
     context: Annotated[int | None, typer.Option(help="Tokens in a window. Default: 256.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="A folder for results.json and report.html.")
     ] = None,
     margin: Margin = None,
     export: Export = None,
-    bos: Bos = False,
+    bos: Bos = None,
     revision: Revision = None,
     calibration: Calibration = None,
-    calibration_tokens: CalibrationTokens = 4096,
+    calibration_tokens: CalibrationTokens = None,
     calibration_field: CalibrationField = None,
+    calibration_dtype: Dtype = None,
     sample: Annotated[
         str | None, typer.Option(metavar="PROMPT", help="Print how each policy continues this.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a pretrained model under each policy, against float32."""
-    runner = load_runner()
     given = {} if margin is None else {"margin": margin}
-    results = runner.evaluate(
-        model,
-        text,
-        policy or (),
-        out,
-        tokens=tokens,
-        context=context,
-        export=export or (),
-        bos=bos,
-        revision=revision,
-        sample=sample,
-        calibration=calibration,
-        calibration_tokens=calibration_tokens,
-        field=field,
-        calibration_field=calibration_field,
-        **given,
-    )
+    with running() as runner:
+        results = runner.evaluate(
+            model,
+            text,
+            policy or (),
+            out,
+            tokens=tokens,
+            context=context,
+            export=export or (),
+            bos=bos,
+            revision=revision,
+            sample=sample,
+            calibration=calibration,
+            calibration_tokens=calibration_tokens,
+            field=field,
+            calibration_field=calibration_field,
+            dtype=dtype,
+            calibration_dtype=calibration_dtype,
+            **given,
+        )
     _print_results(results, as_json)
 
 
@@ -231,23 +254,25 @@ def export_weights(
     model: Annotated[
         str, typer.Argument(metavar="MODEL|RUN_FOLDER", help="A pretrained model, or a fine-tune.")
     ],
-    out: Annotated[Path, typer.Option(help="A new folder.")],
-    policy: Annotated[str | None, typer.Option(help="For a model: as for eval.")] = None,
+    out: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    policy: Annotated[str | None, typer.Option(help="As for eval. Default: the arm's own.")] = None,
     arm: Annotated[str | None, typer.Option(help="For a fine-tune: which arm.")] = None,
     seed: Annotated[int | None, typer.Option(help="Of that arm. Default: the first.")] = None,
     calibration: Calibration = None,
-    calibration_tokens: CalibrationTokens = 4096,
+    calibration_tokens: CalibrationTokens = None,
     calibration_field: CalibrationField = None,
+    calibration_dtype: Dtype = None,
     context: Context = None,
-    bos: Bos = False,
+    bos: Bos = None,
     revision: Revision = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a Hugging Face folder whose weights are rounded, with the policy beside them."""
     text: dict[str, object] = {"calibration": calibration, "calibration_tokens": calibration_tokens}
     text |= {"context": context, "bos": bos, "revision": revision}
-    text |= {"calibration_field": calibration_field}
-    facts = load_runner().export(model, out, policy=policy, arm=arm, seed=seed, **text)
+    text |= {"calibration_field": calibration_field, "calibration_dtype": calibration_dtype}
+    with running() as runner:
+        facts = runner.export(model, out, policy=policy, arm=arm, seed=seed, **text)
     print(
         to_json(facts) if as_json else "\n".join([f"Wrote the weights to {out}", *facts["notes"]])
     )
@@ -280,8 +305,16 @@ def search(
     ] = None,
     text: Text = None,
     field: Field = None,
+    dtype: Dtype = None,
+    bos: Bos = None,
     formats: Formats = None,
-    role: Annotated[str, typer.Option(help="The role or shorthand to set.")] = "matmul",
+    role: Annotated[
+        str | None,
+        typer.Option(
+            help="The role or shorthand to set. Default: matmul, or for the cost weight-bytes, "
+            "weights and embeddings."
+        ),
+    ] = None,
     tokens: Tokens = None,
     context: Context = None,
     scan: ScanKind = "auto",
@@ -293,11 +326,12 @@ def search(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the schedule with the fewest bits within a budget. Status 1 means that none is."""
-    runner = load_runner()
-
-    options = _given(overrides, formats, export=export, cost=cost, field=field)
+    options = _given(
+        overrides, formats, export=export, cost=cost, field=field, bos=bos, dtype=dtype
+    )
     options |= {"text": text, "tokens": tokens, "context": context, "role": role, "scan": scan}
-    results = runner.search(subject, out, max_loss=max_loss, max_kl=max_kl, **options)
+    with running() as runner:
+        results = runner.search(subject, out, max_loss=max_loss, max_kl=max_kl, **options)
     warn(list(results["arms"])[-1], results["warnings"])
     _print_results(results, as_json)
     raise typer.Exit(0 if results["met"] else 1)
@@ -308,6 +342,8 @@ def sensitivity(
     overrides: Overrides = None,
     text: Text = None,
     field: Field = None,
+    dtype: Dtype = None,
+    bos: Bos = None,
     formats: Formats = None,
     role: Annotated[
         list[str] | None, typer.Option(help="One or several. Default: weights,activations.")
@@ -320,9 +356,10 @@ def sensitivity(
     as_json: JsonFlag = False,
 ) -> None:
     """Show the damage that each layer alone does, in each role and format."""
-    runner = load_runner()
-
-    options = _given(overrides, formats, roles=role, export=export, field=field)
+    options = _given(
+        overrides, formats, roles=role, export=export, field=field, bos=bos, dtype=dtype
+    )
     options |= {"text": text, "tokens": tokens, "context": context, "scan": scan}
-    results = runner.sensitivity(subject, out, **options)
+    with running() as runner:
+        results = runner.sensitivity(subject, out, **options)
     _print_results(results, as_json)

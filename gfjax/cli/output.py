@@ -1,8 +1,10 @@
 """Tables and JSON on standard output. Users' text is never read as markup."""
 
+import contextlib
+import ctypes
 import os
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -30,9 +32,22 @@ def print_table(
     console.print(table)
 
 
-def keep_stdout_for_results() -> None:
-    """What native libraries print from now on, such as Gloo's greetings, goes to standard error."""
-    sys.stdout.flush()
+@contextlib.contextmanager
+def stdout_for_results(*, until_exit: bool) -> Iterator[None]:
+    """What native libraries print, as SciPy's solver and Gloo do, goes to standard error."""
+    given = sys.stdout
+    given.flush()
     ours = os.dup(1)
     os.dup2(2, 1)
-    sys.stdout = os.fdopen(ours, "w", 1, sys.stdout.encoding, sys.stdout.errors)
+    if given is sys.__stdout__:
+        sys.stdout = os.fdopen(ours, "w", 1, given.encoding, given.errors, closefd=False)
+    try:
+        yield
+    finally:
+        if not until_exit:
+            sys.stdout.flush()
+            given.flush()
+            sys.stdout = given
+            ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)  # C's own buffers
+            os.dup2(ours, 1)
+            os.close(ours)

@@ -118,7 +118,7 @@ def test_an_old_folder_is_refused_once_its_factory_has_changed():
 def test_a_repeated_evaluation_gives_the_stored_figures():
     stored, policies = results_in("eval"), ["gf16", "{matmul: mxfp8}"]
     results = gf.runner.evaluate(
-        "tiny", "tiny/text.txt", policies, "eval", tokens=32, context=8, progress=False
+        "tiny", "tiny/text.txt", policies, "eval", tokens=32, context=8, bos=False, progress=False
     )
     # Another processor's float32 sums may tip a rounding the other way.
     assert holds(results["arms"], stored["arms"], rel=1e-3, abs=2e-3)
@@ -129,6 +129,7 @@ def test_a_models_search_replays_its_measurements(monkeypatch):
     stored, policy = results_in("model-search"), gf.Policy.load("model-search/policy.yaml")
     monkeypatch.setattr(Pretrained, "logits", pytest.fail)
     options = {"text": "tiny/text.txt", "tokens": 64, "context": 8, "formats": ["e5m2", "gf16"]}
+    options["bos"] = False  # as they were measured
     results = gf.runner.search("tiny", "model-search", max_kl=1e-3, progress=False, **options)
     assert all(holds(results[key], stored[key]) for key in ("arms", "schedule", "sensitivity"))
     assert gf.Policy.load("model-search/policy.yaml") == policy

@@ -136,19 +136,6 @@ def test_the_recipes_leave_the_embedding_and_the_head_alone(folder):
         assert role in policy.precision(layers[2 if role == "keys" else 3]).changes
 
 
-@pytest.mark.slow
-def test_a_search_can_minimise_the_models_size(folder, tmp_path):
-    options = {"text": folder / "text.txt", "tokens": 64, "role": "weights", **QUIET}
-    options |= {"formats": ["e2m1", "e4m3", "fp32"], "cost": "weight-bytes", "max_kl": 0.01}
-    results = gf.runner.search(folder, tmp_path / "search", **options)
-    count = sum(x.size for x in tensors_of("llama").values())
-    arm = scored(folder, str(tmp_path / "search/policy.yaml"))
-    assert results["weight_bytes"] == arm["weight_bytes"] == round(results["bits"] * count / 8)
-    assert results["weight_bytes"] < results["arms"]["fp32"]["weight_bytes"] == 4 * count
-    with pytest.raises(gf.GfjaxError, match="does not change the model's size"):
-        gf.runner.search(folder, tmp_path / "other", **options | {"role": "activations"})
-
-
 def test_an_export_appears_whole_or_not_at_all_and_overwrites_nothing(folder, tmp_path, capsys):
     with pytest.raises(gf.GfjaxError, match="overwrites nothing"):
         gf.runner.export(folder, folder, policy="w8a8")

@@ -1,9 +1,10 @@
 """`evaluate`: a pretrained model's loss under each policy, and where the damage comes from."""
 
 import contextlib
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from flax import nnx
 from gfjax.analysis import paired
 from gfjax.analysis.instrumentation import first_nonfinite, in_use
 from gfjax.analysis.statistics import interval
-from gfjax.errors import GfjaxError, located, warn_of
+from gfjax.errors import GfjaxError, located
 from gfjax.files import PathLike, json_safe
 from gfjax.models.generation import NonFiniteLogitsError
 from gfjax.models.pretrained import Checkpoint
@@ -24,11 +25,13 @@ from gfjax.policy.yaml import parse_inline
 from gfjax.runner.config.schema import MARGIN, export_kinds, positive
 from gfjax.runner.data.corpus import windows_of
 from gfjax.runner.model.arm import Precisions
+from gfjax.runner.model.calibration_text import CalibrationOptions, CalibrationWindows, check_apart
 from gfjax.runner.model.prepared import Prepared, needs_text, prepare
-from gfjax.runner.model.pretrained import Pretrained, Weights, for_window, resolve
+from gfjax.runner.model.pretrained import Pretrained, Weights, for_window, resolve, tokens_sha256
 from gfjax.runner.progress import Progress
 from gfjax.runner.reports.display import shown
 from gfjax.runner.reports.evaluation import BASELINE, eval_finding
+from gfjax.runner.store.exports import still_to_apply
 from gfjax.runner.store.folder import Folder, environment
 from gfjax.runner.store.results import Delta, Interval
 from gfjax.runner.store.scores import CalibrationText, EvalResults, ScoredArm
@@ -37,8 +40,7 @@ from gfjax.runner.training.probes import Sample, as_sample
 Scores = dict[str, list[float]]  # the loss, KL and top-1 agreement in each window
 NOTABLE_KL = 0.01  # from here on, the cause is looked for
 SAMPLE_TOKENS = 32
-CALIBRATION_TOKENS = 4096
-_RUN = 32  # tokens. Two texts that mostly share such runs are the same text.
+_LARGEST = {"loss": math.inf, "kl": math.inf, "top1": 1.0}  # none is below 0
 
 
 def evaluate(
@@ -52,35 +54,40 @@ def evaluate(
     export: Sequence[str] = (),
     progress: bool = True,
     margin: float = MARGIN,
-    bos: bool = False,
+    bos: bool | None = None,
     revision: str | None = None,
     sample: str | None = None,
     calibration: PathLike | None = None,
-    calibration_tokens: int = CALIBRATION_TOKENS,
+    calibration_tokens: int | None = None,
     field: str | None = None,
     calibration_field: str | None = None,
+    dtype: str | None = None,
+    calibration_dtype: str | None = None,
 ) -> dict[str, Any]:
     """Scores a pretrained model under each policy, against float32.
 
     Args:
         model: A Hugging Face name or a local folder: see `gf.models.load_pretrained`.
-        text: A text file, or another corpus. It is tokenized without special tokens.
+        text: A text file, or another corpus.
         policies: Each as it is typed on the command line, where `NAME=POLICY` gives it a
             name, or a mapping from names to policies.
         out: A folder for results.json and report.html.
-        tokens: The first so many are cut into windows. A last, short one is left out.
+        tokens: At most so many, from the start, are cut into windows. A short last one is left out.
         context: The tokens in a window, of which all but the first are scored. By default 256.
         export: As for `run`.
         progress: Whether to show progress on standard error.
         margin: The largest difference in the loss that does not matter, in nats.
-        bos: Whether each window, and the prompt, starts with the model's BOS token.
+        bos: Whether each window, and the prompt, starts with the model's BOS token. By default
+            they do if the tokenizer adds one.
         revision: The branch, tag or commit of a model on the Hugging Face hub.
         sample: A prompt, which each arm continues greedily for 32 tokens.
         calibration: Another text, from which `scale: calibrated` and `rounding: gptq` take
-            their statistics.
-        calibration_tokens: How many of its tokens, from its start.
+            their statistics. It may repeat no passage of what is scored.
+        calibration_tokens: How many of its tokens, from its start. By default 4096, or all of a
+            shorter text.
         field, calibration_field: Where those two are JSON Lines or Parquet, the column that holds
             the text. By default `text`.
+        dtype, calibration_dtype: Where they are `.bin` files, their tokens' type, as `data.dtype`.
 
     Returns:
         What results.json holds.
@@ -100,34 +107,32 @@ def evaluate(
         raise GfjaxError("an export needs a folder to go to; add --out DIR")
     folder = None if out is None else Folder(out, "eval", ("results.json", "report.html"))
     checkpoint, display = Checkpoint(model, revision), Progress(progress)
+    bos = checkpoint.starts_with_bos(bos)
     prompt = None if sample is None else _prompt(checkpoint, sample, bos)
-    plans, sizes = {}, {}
+    plans, sizes, to_apply = {}, {}, {}
     for name, policy in read.items():
         with located(f"policy {name!r}"):
             resolved = resolve(policy, checkpoint)
         plans[name] = resolved.plan
         sizes[name] = resolved.weight_bytes(nnx.state(checkpoint.abstract))
         display.warn(name, resolved.plan)
-    windows = windows_of(checkpoint, text, tokens, context, bos=bos, field=field)
+        to_apply[name] = still_to_apply(policy, checkpoint) if policy.rules else policy
+    windows = windows_of(checkpoint, text, tokens, context, bos=bos, field=field, dtype=dtype)
     pretrained = Pretrained(checkpoint, windows)
-    seen = calibration_windows(
-        checkpoint,
-        read.values(),
-        calibration,
-        calibration_tokens,
-        windows.shape[1],
-        bos,
-        calibration_field,
+    options = CalibrationOptions(
+        calibration, calibration_tokens, calibration_field, calibration_dtype
     )
-    _check_apart(seen, pretrained.windows)
+    seen = options.read(checkpoint, to_apply.values(), windows.shape[1], bos)
+    if seen:
+        check_apart(checkpoint, seen, windows, bos)
     if folder:
         with folder.held(display.say):
             folder.record({})
 
     arms: dict[str, Prepared] = {}
-    for name, policy in read.items():
+    for name, policy in to_apply.items():
         with located(f"policy {name!r}"):
-            arms[name] = prepared(name, policy, pretrained.on(seen), display)
+            arms[name] = prepared(name, policy, pretrained, seen, display)
     scores = _score(pretrained, arms, display)
     scored: dict[str, ScoredArm] = {}
     samples: dict[str, Sample] = {}
@@ -138,6 +143,7 @@ def evaluate(
             own, precisions = pretrained.with_weights(arm.weights), arm.precisions
             found = scored[name] = _summary(scores[name], scores[BASELINE], plan, workload)
             found.equivalent, found.weight_bytes = found.delta.is_within(margin), sizes[name]
+            found.bits_per_parameter = 8 * sizes[name] / checkpoint.parameters
             if folder or found.status != "ok":
                 broken = int(np.argmin(np.isfinite(scores[name]["loss"])))
                 vectors = own.telemetry(for_window(precisions, broken), broken)
@@ -157,15 +163,12 @@ def evaluate(
         text=os.fspath(text),
         bos=bos,
         prompt=sample,
-        calibration=CalibrationText(
-            text=os.fspath(calibration), tokens=seen.size, sha256=pretrained.on(seen).windows_sha256
-        )
-        if calibration and seen.size
-        else None,
-        windows=len(pretrained.windows),
-        context=pretrained.windows.shape[1],
-        tokens=pretrained.windows.size,
-        sha256=pretrained.windows_sha256,
+        calibration=calibration_record(seen) if seen else None,
+        source_bytes=pretrained.source_bytes,
+        windows=len(windows),
+        context=windows.shape[1],
+        tokens=windows.size,
+        sha256=tokens_sha256(windows),
         baseline=BASELINE,
         margin=margin,
         finding=eval_finding(scored, margin),
@@ -180,54 +183,20 @@ def evaluate(
     return shown(results)
 
 
-def calibration_windows(
-    checkpoint: Checkpoint,
-    policies: Iterable[Policy],
-    text: PathLike | None,
-    tokens: int,
-    context: int | None,
-    bos: bool,
-    field: str | None,
-) -> np.ndarray:
-    """None at all, where no policy needs any."""
-    is_needed = any(map(needs_text, policies))
-    if text is None and is_needed:
-        raise GfjaxError(
-            "`rounding: gptq` and `scale: calibrated` take their statistics from a text; add "
-            "--calibration FILE, with other text than is scored"
-        )
-    if text is None and field is not None:
-        raise GfjaxError("--calibration-field picks a column of --calibration; give that too")
-    if text is not None and not is_needed:
-        warn_of(["--calibration does nothing without `rounding: gptq` or `scale: calibrated`"])
-    if text is None or not is_needed:
-        return np.zeros((0, 2), np.int32)
-    with located("--calibration"):
-        return windows_of(checkpoint, text, tokens, context, bos=bos, field=field)
+def calibration_record(seen: CalibrationWindows) -> CalibrationText:
+    return CalibrationText(text=seen.path, tokens=seen.tokens, sha256=tokens_sha256(seen.windows))
 
 
-def _check_apart(seen: np.ndarray, scored: np.ndarray) -> None:
-    """The two may start at different places of one text, so runs of tokens are compared."""
-
-    def runs(windows: np.ndarray) -> list[bytes]:
-        tokens, length = windows.ravel(), min(_RUN, scored.size)
-        return [tokens[i : i + length].tobytes() for i in range(len(tokens) - length + 1)]
-
-    ours, theirs = runs(seen), runs(scored)
-    shared = set(ours) & set(theirs)
-    if shared and max(np.mean([run in shared for run in each]) for each in (ours, theirs)) > 0.5:
-        raise GfjaxError(
-            "the calibration text repeats what is scored, which would flatter the result; give "
-            "--calibration another file, or another part of this one"
-        )
-
-
-def prepared(name: str, policy: Policy, model: Pretrained, display: Progress) -> Prepared:
-    if not needs_text(policy):
+def prepared(
+    name: str, policy: Policy, model: Pretrained, seen: CalibrationWindows | None, display: Progress
+) -> Prepared:
+    if not (seen and needs_text(policy)):
         return prepare(policy, model, lambda done: None)
-    display.log(f"{name}: calibrating on {model.windows.size:,} tokens")
+    display.log(f"{name}: calibrating on {seen.tokens:,} tokens")
     with display.bar("calibration", 100) as advance:
-        return prepare(policy, model, lambda done: advance(round(100 * done), name))
+        return prepare(
+            policy, model.on(seen.windows), lambda done: advance(round(100 * done), name)
+        )
 
 
 def _by_name(typed: Sequence[str]) -> dict[str, object]:
@@ -247,7 +216,7 @@ def _by_name(typed: Sequence[str]) -> dict[str, object]:
 
 
 def _prompt(checkpoint: Checkpoint, text: str, bos: bool) -> np.ndarray:
-    tokens = np.array([*([checkpoint.bos] if bos else []), *checkpoint.tokenize(text)], np.int32)
+    tokens = checkpoint.prompt(text, bos)
     context = checkpoint.decoder_config.context
     if not 0 < len(tokens) < context:
         raise GfjaxError(
@@ -285,10 +254,15 @@ def _score(
     return scores
 
 
+def _bounded(key: str, values: list[float]) -> tuple[float | None, ...]:
+    """The mean and its interval, less the part that no such figure can lie in."""
+    return tuple(x and float(np.clip(x, 0, _LARGEST[key])) for x in interval(values))
+
+
 def _summary(scores: Scores, baseline: Scores, plan: Plan, workload: Workload) -> ScoredArm:
     finite = bool(np.isfinite(scores["loss"]).all())
     spans: dict[str, tuple[float | None, ...]]
-    spans = {key: interval(row) if finite else (None,) * 3 for key, row in scores.items()}
+    spans = {key: _bounded(key, row) if finite else (None,) * 3 for key, row in scores.items()}
     with np.errstate(over="ignore"):
         mean, low, high = (None if x is None else float(np.exp(x)) for x in spans["loss"])
     spans["perplexity"] = mean, low, high

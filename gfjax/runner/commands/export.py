@@ -1,9 +1,5 @@
 """`export`: a Hugging Face folder whose weights are the values that a policy rounds them to."""
 
-import contextlib
-import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +17,16 @@ from gfjax.optim.stored import rounded_params
 from gfjax.policy import Plan, Policy
 from gfjax.policy.export import policy_as_data, policy_file
 from gfjax.policy.paths import leaf_paths
-from gfjax.rounding.quantizer import FLOAT32
-from gfjax.runner.commands.evaluate import (
-    CALIBRATION_TOKENS,
-    calibration_windows,
-    prepared,
-    read_policy,
-)
+from gfjax.runner.commands.evaluate import calibration_record, prepared, read_policy
 from gfjax.runner.commands.report import finished_run, load_model
+from gfjax.runner.model.calibration_text import CalibrationOptions
 from gfjax.runner.model.learned import final_policy
 from gfjax.runner.model.prepared import Prepared
 from gfjax.runner.model.pretrained import Pretrained, for_window, resolve
+from gfjax.runner.model.sizes import parts_of
 from gfjax.runner.progress import Progress
-from gfjax.runner.store.folder import environment
+from gfjax.runner.store.exports import CARRIED, FACTS, POLICY, check_free, filling, still_to_apply
+from gfjax.runner.store.folder import MANIFEST, environment
 from gfjax.runner.store.results import final_numbers
 from gfjax.runner.store.runs import RunStore
 
@@ -49,79 +42,96 @@ def export(
     arm: str | None = None,
     seed: int | None = None,
     calibration: PathLike | None = None,
-    calibration_tokens: int = CALIBRATION_TOKENS,
+    calibration_tokens: int | None = None,
     context: int | None = None,
-    bos: bool = False,
+    bos: bool | None = None,
     revision: str | None = None,
     progress: bool = True,
     calibration_field: str | None = None,
+    calibration_dtype: str | None = None,
 ) -> dict[str, Any]:
     """Writes a Hugging Face folder whose float32 weights are the values that a policy gives.
 
-    The roles `weights` and `params` are in the weights. The whole policy is beside them, in
-    policy.yaml, and gfjax.json has what is returned. The folder appears whole or not at all.
+    The roles `weights`, `embeddings` and `params` are in the weights. The whole policy is beside
+    them, in policy.yaml, and gfjax.json has what is returned. An export that fails leaves nothing.
 
     Args:
         model: A pretrained model, as for `evaluate`; or with `arm`, the folder of a fine-tune.
         out: A folder that does not exist yet, or is empty.
-        policy: For a pretrained model: a `Policy`, or one as `evaluate` takes it.
-        arm: For a fine-tune: the arm whose final weights and policy to take.
+        policy: A `Policy`, or one as `evaluate` takes it. For a fine-tune it takes the place of
+            the arm's own, which is the default.
+        arm: For a fine-tune: the arm whose final weights to take.
         seed: That arm's. By default the first.
-        calibration, calibration_tokens, calibration_field: As for `evaluate`.
+        calibration, calibration_tokens, calibration_field, calibration_dtype: As for `evaluate`.
         context, bos, revision, progress: As for `evaluate`.
 
     Returns:
         `weight_bytes`, which is the model's size once its codes are packed; `not_carried`, the
-        policy's roles that no folder of weights can hold; and `notes` in words.
+        policy's roles that no folder of weights can hold; `calibration` and `bos`, as in the
+        results of `evaluate`; and `notes` in words.
 
     >>> tiny = "tests/promises/schema-1/tiny"
     >>> gf.runner.export(tiny, folder / "w8a8", policy="w8a8", progress=False)["not_carried"]
     ['activations']
     """
     target, display = as_path(out), Progress(progress)
-    if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
-        raise GfjaxError(f"{target} exists, and an export overwrites nothing; choose another --out")
-    if (policy is None) == (arm is None):
+    check_free(target)
+    if arm is None and (policy is None or (as_path(model) / MANIFEST).is_file()):
         raise GfjaxError("give --policy for a pretrained model, or --arm for a run's folder")
-    if (seed is not None and arm is None) or (
-        arm and (calibration or calibration_field or revision)
-    ):
-        raise GfjaxError("--seed goes with --arm, and --calibration and --revision with --policy")
+    if (seed is not None and arm is None) or (revision and arm is not None):
+        raise GfjaxError("--seed goes with --arm, and --revision with a model on the hub")
+    if calibration is not None and policy is None:
+        raise GfjaxError("--calibration goes with --policy; an arm's own policy needs no text")
     if arm is None:
-        checkpoint, whole = Checkpoint(model, revision), read_policy(str(policy), policy)
-        display.warn("the policy", resolve(whole, checkpoint).plan)
-        windows = calibration_windows(
-            checkpoint, [whole], calibration, calibration_tokens, context, bos, calibration_field
-        )
-        pretrained = Pretrained(checkpoint, windows)
-        ready = prepared("the policy", whole, pretrained, display)
-        whole, decoder = ready.policy, pretrained.decoder
+        checkpoint, trained_with, fine_tuned = Checkpoint(model, revision), Policy(), None
     else:
-        checkpoint, whole, decoder = _fine_tune(model, arm, seed)
-        carried = whole.about(("weights", "params"))
-        # Training has applied `params` already.
-        ready = Prepared(whole, resolve(whole.about(["weights"]), checkpoint).precisions(1.0), {})
-    resolved = resolve(whole if arm is None else carried, checkpoint)
+        checkpoint, trained_with, fine_tuned = _fine_tune(model, arm, seed)
+    if policy is None:
+        whole, sized = trained_with, trained_with.about(CARRIED)
+        to_apply = whole.about(("weights", "embeddings"))  # training has applied `params`
+    else:
+        whole = sized = read_policy(str(policy), policy)
+        to_apply = still_to_apply(whole, checkpoint) if arm is None else whole
+    resolved = resolve(sized, checkpoint)
+    if policy is not None:
+        display.warn("the policy", resolved.plan)
+    options = CalibrationOptions(
+        calibration, calibration_tokens, calibration_field, calibration_dtype
+    )
+    bos = checkpoint.starts_with_bos(bos) if calibration else None
+    seen = options.read(checkpoint, [to_apply], context, bool(bos))
+    pretrained = Pretrained(checkpoint, [], fine_tuned)
+    ready = prepared("the policy", to_apply, pretrained, seen, display)
+    if seen:  # with each calibrated scale as a number
+        whole = ready.policy if to_apply == whole else Policy(whole.about(CARRIED), ready.policy)
+
     assert resolved.plan.evidence is not None
     plan = Plan.of(without_data(whole), list(resolved.plan.layers), evidence=resolved.plan.evidence)
     used = {role for row in plan.layers.values() for role in row[-1].changes}
+    parts = list(parts_of(nnx.state(checkpoint.abstract), resolved.plan, resolved.storage))
+    untie = any(len(part.copies) > 1 for part in parts)
     facts: dict[str, Any] = {
         "schema": SCHEMA,
         "model": checkpoint.name,
         "sha256": checkpoint.sha256,
         "arm": arm,
-        "weight_bytes": resolved.weight_bytes(nnx.state(checkpoint.abstract)),
+        "weight_bytes": sum(part.bytes for part in parts),
         "not_carried": [role for role in _NOT_CARRIED if role in used],
+        "calibration": None,
+        "bos": bos,
+        "policy": policy_as_data(whole),
     }
-    head = resolved.plan.layers["head"][-1].weights
-    untie = checkpoint.decoder_config.tied and head not in (None, FLOAT32)
+    if seen:  # the folder may be published, and the text's whole path is the user's own affair
+        facts["calibration"] = calibration_record(seen).model_dump() | {
+            "text": Path(seen.path).name
+        }
     facts["notes"] = _notes(resolved.plan, facts, untie)
-    with _whole_or_not(target) as scratch:
-        tensors = _rounded(decoder, resolved.plan, ready, untie)
+    with filling(target) as scratch:
+        tensors = _rounded(pretrained.decoder, resolved.plan, ready, untie)
         save_checkpoint(checkpoint, tensors, scratch, untie=untie)
         comment = "The weights beside this file are rounded already. " + " ".join(facts["notes"])
-        (scratch / "policy.yaml").write_text(policy_file(policy_as_data(whole), comment), "utf-8")
-        (scratch / "gfjax.json").write_text(to_json(facts | environment()) + "\n", "utf-8")
+        (scratch / POLICY).write_text(policy_file(facts["policy"], comment), "utf-8")
+        (scratch / FACTS).write_text(to_json(facts | environment()) + "\n", "utf-8")
     return facts
 
 
@@ -137,29 +147,35 @@ def _fine_tune(folder: PathLike, arm: str, seed: int | None) -> tuple[Checkpoint
 
 
 def _rounded(decoder: Decoder, plan: Plan, ready: Prepared, untie: bool) -> Tensors:
-    """One parameter at a time, as the forward matmuls of `eval`'s first window see it."""
+    """One parameter at a time, as the matmuls and look-ups of `eval`'s first window see it."""
     assert plan.evidence is not None
     rounders, stores = for_window(ready.precisions, 0)
-    params = nnx.state(decoder, nnx.Param)
-    for path, x in zip(leaf_paths(params), jax.tree.leaves(params), strict=True):
-        x = rounded = rounded_params({path: widened(x)}, stores)[path]
-        if (use := plan.evidence.uses.get(path)) and (
-            rounder := (rounders or {})[use.layers[0]].weights
-        ):
-            if rounder.kernel.hadamard:
-                raise GfjaxError(
-                    "a Hadamard transform rounds rotated weights, which only a model that rotates "
-                    "its activations can use; leave `hadamard` out"
-                )
-            rounded = ready.weights[path] if path in ready.weights else rounder.apply(x, use.axes)
+    by_role = {"weights": plan.evidence.uses, "embeddings": plan.evidence.lookups}
+
+    def in_role(path: str, x: jax.Array, role: str) -> np.ndarray:
+        use = by_role[role].get(path)
+        rounder = getattr((rounders or {})[use.layers[0]], role) if use else None
+        if rounder and rounder.kernel.hadamard:
+            raise GfjaxError(
+                "a Hadamard transform rounds rotated weights, which only a model that rotates "
+                "its activations can use; leave `hadamard` out"
+            )
+        if role == "weights" and path in ready.weights:
+            rounded = ready.weights[path]
+        else:
+            rounded = np.asarray(rounder.apply(x, use.axes) if use and rounder else x)
         if not np.isfinite(rounded).all():
             raise GfjaxError(
                 f"the policy makes {path} Inf or NaN; give it a wider format or a scale"
             )
+        return rounded
+
+    params = nnx.state(decoder, nnx.Param)
+    for path, x in zip(leaf_paths(params), jax.tree.leaves(params), strict=True):
+        x = rounded_params({path: widened(x)}, stores)[path]
         if untie and path == "embed.embedding":
-            yield "head.kernel", np.asarray(rounded).T
-            rounded = x
-        yield path, np.asarray(rounded)
+            yield "head.kernel", in_role(path, x, "weights").T
+        yield path, in_role(path, x, "embeddings" if path in by_role["embeddings"] else "weights")
 
 
 def _notes(plan: Plan, facts: dict[str, Any], untie: bool) -> list[str]:
@@ -173,22 +189,10 @@ def _notes(plan: Plan, facts: dict[str, Any], untie: bool) -> list[str]:
             "leaves those unrounded, and so will not give the policy's loss."
         )
     if untie:
-        notes.append("The head is rounded and the embedding is not, so they are no longer tied.")
-    if any(
-        row[-1].weights and row[-1].weights.rounding == "stochastic" for row in plan.layers.values()
-    ):
+        notes.append("The head and the embedding are rounded differently, so each is stored.")
+    if seen := facts["calibration"]:
+        notes.append(f"The calibration took {seen['tokens']:,} tokens of {seen['text']}.")
+    formats = (q for row in plan.layers.values() for q in (row[-1].weights, row[-1].embeddings))
+    if any(quantizer and quantizer.rounding == "stochastic" for quantizer in formats):
         notes.append("Stochastic rounding was drawn once, where `eval` draws for each window.")
     return notes
-
-
-@contextlib.contextmanager
-def _whole_or_not(target: Path) -> Iterator[Path]:
-    """Yields a scratch folder that becomes the target, unless something has come to be there."""
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as name:
-        (scratch := Path(name, "export")).mkdir()
-        yield scratch
-        with contextlib.suppress(FileNotFoundError):
-            target.rmdir()  # which only an empty folder allows
-        scratch.rename(target)

@@ -11,7 +11,14 @@ import jax
 
 from gfjax.analysis.fisher import SERVED_ROLES
 from gfjax.analysis.scans import GradientScan, NoiseScan, SensitivityScan
-from gfjax.analysis.schedules import Candidate, Schedule, SearchSpace, counted_format
+from gfjax.analysis.schedules import (
+    SIZED,
+    Candidate,
+    Schedule,
+    SearchSpace,
+    counted_format,
+    roles_in,
+)
 from gfjax.analysis.search import Search
 from gfjax.errors import GfjaxError, check_choice, located, warn_of
 from gfjax.files import PathLike
@@ -50,7 +57,7 @@ def search(
     max_kl: float | None = None,
     max_loss: float | None = None,
     formats: Sequence[object] | None = None,
-    role: str = "matmul",
+    role: str | None = None,
     text: PathLike | None = None,
     tokens: int | None = None,
     context: int | None = None,
@@ -62,6 +69,8 @@ def search(
     progress: bool = True,
     cost: str = "bits",
     field: str | None = None,
+    bos: bool | None = None,
+    dtype: str | None = None,
 ) -> dict[str, Any]:
     """Finds the per-layer schedule with the fewest bits within a budget, and verifies it.
 
@@ -78,9 +87,10 @@ def search(
         formats: The candidates. By default a ladder from 4 to 32 bits. For the role
             `accumulator` they may be adders, and a chip comes with its operands, as in
             `{matmul: e4m3, accumulator: h100}`.
-        role: The role or shorthand to set. All else is float32.
+        role: The role or shorthand to set. All else is float32. By default `matmul`, or for the
+            cost `weight-bytes`, both `weights` and `embeddings`.
         text: As for `evaluate`. Of its windows, the search sees one in four and the rest verify.
-        tokens: How many of its tokens to use. By default 6144.
+        tokens: How many of its tokens to use, at most. By default 6144.
         context: The tokens in a window. By default 256.
         args: The function's arguments, as a tuple.
         held_out: Further tuples of arguments, to verify on.
@@ -92,7 +102,7 @@ def search(
         progress: As for `run`.
         cost: What to minimise. `bits` is the operands' mean width over the multiply-adds.
             `weight-bytes` is the model's size, and `bits` is then the mean over its parameters.
-        field: As for `evaluate`.
+        field, bos, dtype: As for `evaluate`.
 
     Returns:
         What results.json holds.
@@ -117,9 +127,13 @@ def search(
     folder = Folder(out, "search", _OUTPUTS, either=("policy.yaml", "closest.yaml"))
     given: dict[str, object] = {"text": text, "tokens": tokens, "context": context, "args": args}
     given |= {"held_out": held_out or None, "overrides": overrides or None, "field": field}
-    found, display = subject_of(subject, measure, given, folder.path), Progress(progress)
-    space = found.space(role, formats_of(found, formats, [role]), searched=True)
+    given |= {"bos": bos, "dtype": dtype}
     check_choice("cost", cost, ("bits", "weight-bytes"))
+    if role is None:
+        role = "matmul" if cost == "bits" else SIZED
+    found, display = subject_of(subject, measure, given, folder.path), Progress(progress)
+    is_for_inference = cost == "weight-bytes" or not found.training
+    space = found.space(role, formats_of(found, formats, [role], is_for_inference), searched=True)
     space = space if cost == "bits" else found.by_size(space)
     _check_scan(found, scan, [role])
     found.share_program(
@@ -163,6 +177,8 @@ def sensitivity(
     export: Sequence[str] = (),
     progress: bool = True,
     field: str | None = None,
+    bos: bool | None = None,
+    dtype: str | None = None,
 ) -> dict[str, Any]:
     """The damage that each layer alone does, in each role and format, while all else is float32.
 
@@ -178,9 +194,10 @@ def sensitivity(
     kinds, roles = export_kinds(export), items_of(roles)
     out = default_folder(subject, "sensitivity") if out is None else out
     folder = Folder(out, "sensitivity", _OUTPUTS)
-    given = {"text": text, "tokens": tokens, "context": context, "args": args, "field": field}
-    found = subject_of(subject, None, given | {"overrides": overrides or None}, folder.path)
-    candidates, display = formats_of(found, formats, roles), Progress(progress)
+    given: dict[str, object] = {"text": text, "tokens": tokens, "context": context, "args": args}
+    given |= {"field": field, "overrides": overrides or None, "bos": bos, "dtype": dtype}
+    found, display = subject_of(subject, None, given, folder.path), Progress(progress)
+    candidates = formats_of(found, formats, roles, not found.training)
     spaces = [found.space(role, candidates, searched=False) for role in roles]
     if not spaces:
         raise GfjaxError("name at least one role, such as weights")
@@ -211,7 +228,7 @@ def _new_scan(
 ) -> SensitivityScan:
     if scan == "auto":
         is_quick = len(space.layers) * len(space.formats) * subject.probe_work <= QUICK
-        is_served = subject.measure == "kl" and space.role in SERVED_ROLES
+        is_served = subject.measure == "kl" and space.role in (*SERVED_ROLES, SIZED)
         # A search that is under way goes on as it began, and so comes to the same answer.
         by_gradient = is_served and not journal.began_without_gradients
         scan = "direct" if is_quick else "gradient" if by_gradient else "estimate"
@@ -262,6 +279,7 @@ def _scan_results(
     return ScanResults(
         name=target.name,
         task=target.task,
+        bos=target.bos,
         seen=target.seen,
         unseen=target.unseen,
         finding=sensitivity_finding(sensitivity),
@@ -279,7 +297,7 @@ def subject_of(
     kind = "a function" if callable(given) else "a pretrained model" if is_model else "a config"
     own = {
         "a function": ("args", "held_out"),
-        "a pretrained model": ("text", "tokens", "context", "field"),
+        "a pretrained model": ("text", "tokens", "context", "field", "bos", "dtype"),
         "a config": ("overrides",),
     }
     rule = "A config takes --max-loss, and a pretrained model --max-kl and --text"
@@ -293,7 +311,8 @@ def subject_of(
     if options["text"] is None or isinstance(given, Mapping):
         raise GfjaxError(f"a KL is measured on a pretrained model and a text. {rule}")
     tokens = TOKENS if options["tokens"] is None else options["tokens"]
-    return OnText(given, options["text"], tokens, options["context"], options["field"])
+    reading = {key: options[key] for key in ("context", "field", "bos", "dtype")}
+    return OnText(given, options["text"], tokens, **reading)
 
 
 def items_of(given: Iterable[Any]) -> list[Any]:
@@ -310,10 +329,16 @@ def items_of(given: Iterable[Any]) -> list[Any]:
 
 
 def formats_of(
-    subject: SearchTarget, given: Sequence[object] | None, roles: list[str]
+    subject: SearchTarget,
+    given: Sequence[object] | None,
+    roles: list[str],
+    is_for_inference: bool = False,
 ) -> list[Candidate]:
+    # Training stores any tensor in blocks along its last axis. A matmul sums over another.
+    stores_kernels = is_for_inference and any("params" in roles_in(role) for role in roles)
     if given is None:
-        given = PLAIN_LADDER if "accumulator" in roles or "arithmetic" in roles else LADDER
+        is_plain = stores_kernels or "accumulator" in roles or "arithmetic" in roles
+        given = PLAIN_LADDER if is_plain else LADDER
     with located("formats"):
         read = (
             subject.syntax.adder_candidate if roles == ["accumulator"] else subject.syntax.quantizer
@@ -324,6 +349,13 @@ def formats_of(
             raise GfjaxError("name at least one, as in --formats mxfp8,gf16,fp32")
         if twice := [name for name, count in names.items() if count > 1]:
             raise GfjaxError(f"two different formats are named {twice[0]!r}; rename one")
+        for each in map(counted_format, formats) if stores_kernels else ():
+            if each.scale and each.scale.block != "tensor":
+                raise GfjaxError(
+                    f"under `params`, the scale blocks of {each} would run across a kernel's "
+                    "outputs, and not along what its matmul sums; use the roles `weights` and "
+                    "`embeddings`, as `search --cost weight-bytes` does with no --role"
+                )
     return formats
 
 

@@ -11,11 +11,11 @@ from gfjax.nn.delayed import History
 from gfjax.optim.storage import Storage, StorageByLeaf
 from gfjax.policy import Plan, Policy, Precision, Rounders
 from gfjax.policy.carriers import Carriers, device_carriers
-from gfjax.policy.cost import mean_bits, stored_bytes
-from gfjax.policy.paths import leaf_paths
-from gfjax.rounding.quantizer import FLOAT32, Quantizer
+from gfjax.policy.cost import mean_bits
+from gfjax.rounding.quantizer import Quantizer
 from gfjax.runner.config.schema import Train
 from gfjax.runner.model.architecture import Architecture
+from gfjax.runner.model.sizes import parts_of
 
 STATE_FIELDS = {"adamw": ("mu", "nu"), "sgd": ("trace",)}
 
@@ -49,22 +49,7 @@ class Resolved:
         )
 
     def weight_bytes(self, params: object) -> int:
-        """At the end. A matmul's weight counts in its `weights` format, or else as stored."""
-        assert self.plan.evidence is not None
-        total = 0
-        for path, x in zip(leaf_paths(params), jax.tree.leaves(params), strict=True):
-            use, names = self.plan.evidence.uses.get(path), self.storage.names.get(path, ())
-            stored = [self.storage.plan.layers[name][-1].params for name in names] or [None]
-            weights = [self.plan.layers[layer][-1].weights for layer in use.layers] if use else []
-            count = max(len(stored), len(weights))
-            for i in range(count):
-                weight = weights[i % len(weights)] if weights else None
-                if use and weight and weight != FLOAT32:
-                    total += stored_bytes(x.size // count, use.across, use.along, weight)
-                else:
-                    across, along = (1, 1, *x.shape[len(stored) > 1 :])[-2:]
-                    total += stored_bytes(x.size // count, across, along, stored[i % len(stored)])
-        return total
+        return sum(part.bytes for part in parts_of(params, self.plan, self.storage))
 
     def precisions(self, time: float) -> Precisions:
         rounders, stores = self._on_host(time)

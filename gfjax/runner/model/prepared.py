@@ -1,8 +1,6 @@
 """What a policy needs from calibration text: its fixed scales, and its weights by GPTQ."""
 
-import contextlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -10,7 +8,7 @@ import numpy as np
 
 from gfjax.analysis.calibration import Calibration, Listener, Place, without_data
 from gfjax.errors import GfjaxError, located
-from gfjax.files import cache_folder, fingerprint, read_array, replacing
+from gfjax.files import fingerprint
 from gfjax.models.decoder import widened
 from gfjax.optim.stored import rounded_params
 from gfjax.policy import Plan, Policy
@@ -19,10 +17,11 @@ from gfjax.policy.paths import leaf_paths
 from gfjax.rounding.gptq import round_by_gptq
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.runner.model.arm import Precisions
-from gfjax.runner.model.pretrained import Pretrained, Weights, for_window, resolve
+from gfjax.runner.model.gptq_cache import GptqCache
+from gfjax.runner.model.pretrained import Pretrained, Weights, for_window, resolve, tokens_sha256
 
 # Raise it with any change that moves GPTQ's weights, or a forward pass.
-_VERSION = 1
+_VERSION = 2
 
 
 class Prepared(NamedTuple):
@@ -40,7 +39,7 @@ def prepare(policy: Policy, model: Pretrained, on_step: Callable[[float], None])
     if without_data(policy, gptq=False) != policy:
         calibration, plan = Calibration(policy), resolve(policy, model.checkpoint).plan
         listening = Precisions(calibration.rounders(plan), {})
-        for window in range(len(model.windows) * bool(calibration.roles)):
+        for window in range(len(model.windows) if calibration.roles else 0):
             model.logits(listening, window).block_until_ready()
         policy = calibration.finished(plan)
     precisions = resolve(without_data(policy), model.checkpoint).precisions(1.0)
@@ -85,10 +84,9 @@ def _gptq(
     on_step: Callable[[float], None],
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Block by block, each on what the rounded blocks before it give. The cache keeps them."""
-    text = model.windows_sha256, model.windows.shape
-    name = fingerprint([_VERSION, model.checkpoint.sha256, text, policy_as_data(policy)])
-    files = {path: cache_folder() / "gptq" / name / f"{path}.npy" for path in wanted}
-    weights = {path: x for path, file in files.items() if (x := _stored(file)) is not None}
+    text = tokens_sha256(model.windows), list(map(len, model.windows))
+    cache = GptqCache(fingerprint([_VERSION, model.weights_sha256, text, policy_as_data(policy)]))
+    weights = {path: x for path in wanted if (x := cache.read(path)) is not None}
     grams: dict[str, np.ndarray] = {}
 
     def hear(place: Place, x: np.ndarray) -> None:
@@ -121,17 +119,11 @@ def _gptq(
         for path in missing:
             layer, quantizer, axis = wanted[path]
             weight = stored[path.removeprefix(prefix)].swapaxes(0, axis)
-            with located(layer), replacing(files[path]) as scratch:
+            with located(layer):
                 rounded = round_by_gptq(weight, grams.pop(layer), quantizer)
-                np.save(scratch, np.ascontiguousarray(rounded.swapaxes(0, axis)))
-            weights[path] = read_array(files[path])
+            weights[path] = cache.write(path, np.asarray(rounded).swapaxes(0, axis))
+        cache.make_room()
         if number < model.stage_count - 1:
             calls = [model.with_weights(weights).call(number, each) for each in seeded]
             inputs = [stage.run(own, x) for (_, stage, own), x in zip(calls, inputs, strict=True)]
     yield from weights.items()
-
-
-def _stored(file: Path) -> np.ndarray | None:
-    with contextlib.suppress(GfjaxError):  # what is missing or damaged is made again
-        return read_array(file)
-    return None

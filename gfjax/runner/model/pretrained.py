@@ -27,6 +27,7 @@ from gfjax.nn.set_policy import install, layers_of
 from gfjax.optim.storage import Storage
 from gfjax.optim.stored import rounded_params
 from gfjax.policy import Plan, Policy, Rounders
+from gfjax.policy.cost import Workload
 from gfjax.policy.evidence import INFERENCE
 from gfjax.policy.paths import leaf_paths
 from gfjax.rounding.rounder import needs_key, refuse_stateful, with_key
@@ -35,6 +36,11 @@ from gfjax.runner.model.compiler import COMPILER
 from gfjax.transform.products import Observer
 
 Weights = Mapping[str, np.ndarray]  # by path, for matmuls to take in place of the checkpoint's
+Windows = np.ndarray | Sequence[np.ndarray]
+
+
+def tokens_sha256(windows: Windows) -> str:
+    return hashlib.sha256(np.concatenate(windows).astype("<u4").tobytes()).hexdigest()
 
 
 def for_window(precisions: Precisions, window: int) -> Precisions:
@@ -130,11 +136,31 @@ def resolve(policy: Policy, checkpoint: Checkpoint) -> Resolved:
 class Pretrained:
     """It takes seeded precisions, and windows by number. The first run loads the weights."""
 
-    def __init__(self, checkpoint: Checkpoint, windows: np.ndarray) -> None:
-        self.checkpoint, self.windows = checkpoint, windows
-        self.windows_sha256 = hashlib.sha256(windows.astype("<u4").tobytes()).hexdigest()
-        self.workload = decoder_evidence(checkpoint.decoder_config, (1, windows.shape[1])).workload
+    def __init__(
+        self, checkpoint: Checkpoint, windows: Windows, fine_tuned: Decoder | None = None
+    ) -> None:
+        """`fine_tuned` has weights that take the place of the checkpoint's."""
+        self.checkpoint, self.windows, self._fine_tuned = checkpoint, windows, fine_tuned
         self._weights: Weights = {}
+
+    @property
+    def workload(self) -> Workload:
+        shape = 1, len(self.windows[0])
+        return decoder_evidence(self.checkpoint.decoder_config, shape).workload
+
+    @property
+    def weights_sha256(self) -> str:
+        if self._fine_tuned is None:
+            return self.checkpoint.sha256
+        digest = hashlib.sha256(self.checkpoint.sha256.encode())
+        for x in jax.tree.leaves(nnx.state(self._fine_tuned, nnx.Param)):
+            digest.update(np.ascontiguousarray(x))
+        return digest.hexdigest()
+
+    @property
+    def source_bytes(self) -> int:
+        """Of the parameters, as the checkpoint stores them."""
+        return sum(x.nbytes for x in jax.tree.leaves(nnx.state(self.decoder, nnx.Param)))
 
     def with_weights(self, weights: Weights) -> "Pretrained":
         """It shares all the other weights."""
@@ -142,14 +168,16 @@ class Pretrained:
         vars(twin).update(decoder=self.decoder, _stages=self._stages, _weights=weights)
         return twin
 
-    def on(self, windows: np.ndarray) -> "Pretrained":
+    def on(self, windows: Windows) -> "Pretrained":
         """The same weights, with other windows."""
-        twin = Pretrained(self.checkpoint, windows)
+        twin = Pretrained(self.checkpoint, windows, self._fine_tuned)
         vars(twin).update(decoder=self.decoder, _stages=self._stages)
         return twin
 
     @functools.cached_property
     def decoder(self) -> Decoder:
+        if self._fine_tuned is not None:
+            return self._fine_tuned
         return self.checkpoint.model(as_stored=True)
 
     @property

@@ -4,7 +4,7 @@ from typing import Any
 
 from gfjax.analysis.display import DisplayedDict
 from gfjax.display import Rows, View
-from gfjax.runner.reports.evaluation import eval_table, sample_lines
+from gfjax.runner.reports.evaluation import basis_lines, eval_table, sample_lines
 from gfjax.runner.reports.searches import estimate_notes, search_table, sensitivity_table
 from gfjax.runner.reports.training import results_table
 from gfjax.runner.store.results import RunResults
@@ -36,8 +36,8 @@ def view_of(results: AnyResults) -> View:
     if isinstance(results, RunResults):
         table, remarks = results_table(results), results.remarks
     elif isinstance(results, EvalResults):
-        table = eval_table(results)
-        remarks = [] if results.prompt is None else ["", *sample_lines(results)]
+        table, remarks = eval_table(results), basis_lines(results)
+        remarks += [] if results.prompt is None else ["", *sample_lines(results)]
     elif isinstance(results, SearchResults):
         table, remarks = search_table(results), estimate_notes(results.sensitivity)
     else:

@@ -1,5 +1,6 @@
 """An evaluation's results in sentences and a table, for both the terminal and the page."""
 
+from gfjax.display import counted
 from gfjax.runner.reports.tables import (
     INCONCLUSIVE,
     Table,
@@ -43,6 +44,22 @@ def _cause(by_kind: dict[str, float | None] | None) -> str:
     return f"; the cause is {listed(named)}"
 
 
+def basis_lines(results: EvalResults) -> list[str]:
+    """What the figures rest on."""
+    first = "each" if results.bos else "none"
+    windows = f"{counted(results.windows, 'window')} of {results.context}"
+    lines = [f"The text gave {results.tokens:,} tokens: {windows}, {first} with a BOS token added."]
+    if seen := results.calibration:
+        lines.append(f"The calibration took {seen.tokens:,} tokens of {seen.text}.")
+    size, wide = results.source_bytes, results.arms[BASELINE].weight_bytes
+    if size and wide:
+        lines.append(
+            f"The checkpoint stores its weights in {size / 1e6:.4g} MB, {32 * size / wide:.3g} "
+            "bits a parameter. The table counts 32 for each that a policy does not round."
+        )
+    return lines
+
+
 def sample_lines(results: EvalResults) -> list[str]:
     """Quoted, so that a model's line breaks and control characters do not reach the terminal."""
     return [f"After {results.prompt!r}:"] + [
@@ -56,7 +73,8 @@ def eval_table(results: EvalResults) -> Table:
     for name, arm in results.arms.items():
         row = {
             "policy": name,
-            "bits": f"{arm.bits:.3g}",
+            "bits/operand": f"{arm.bits:.3g}",
+            "bits/parameter": cell(arm.bits_per_parameter, ".3g"),
             "MB": cell(arm.weight_bytes and arm.weight_bytes / 1e6, ".4g"),
             "loss": cell(arm.loss, ".5f"),
             "Δ loss": cell(arm.delta.mean, "+.5f"),
@@ -79,6 +97,7 @@ def eval_table(results: EvalResults) -> Table:
                 "verdict": row["verdict"],
                 "equivalent": None if name == BASELINE else arm.equivalent,
                 "weight_bytes": arm.weight_bytes,
+                "bits_per_parameter": arm.bits_per_parameter,
             }
         )
     return Table.of(rows, records, text=("policy", "verdict"))

@@ -5,9 +5,10 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from gfjax.analysis.schedules import Schedule
+from gfjax.analysis.schedules import Schedule, roles_in
 from gfjax.analysis.search import Attempt, Search
 from gfjax.policy import Plan
+from gfjax.policy.precision import OPERANDS, STORED
 from gfjax.runner.reports.tables import Table, cell
 from gfjax.runner.store.scores import (
     Measure,
@@ -57,11 +58,8 @@ def summarise(
         cost="weight-bytes" if size else "bits",
         measure=measure,
         budget=search.budget,
-        policy=[
-            ({} if pattern == "*" else {"layers": pattern}) | space.rule_as_data(quantizer)
-            for pattern, quantizer in space.rules(winner.schedule)
-        ],
-        schedule=dict(zip(space.layers, map(str, winner.schedule), strict=True)),
+        policy=[space.rule_as_data(*rule) for rule in space.rules(winner.schedule)],
+        schedule={layer: str(each) for layer, each in space.by_layer(winner.schedule).items()},
         attempts=list(map(verified, search.attempts)),
         arms={
             name: SearchedArm(**point(each, search.trial(each)), verified=checked.get(each))
@@ -81,7 +79,7 @@ def _search_finding(results: SearchResults) -> str:
     limit = f"a {measure} of {results.budget:g}"
     if results.degradation is None:
         return f"Nothing stays within {limit}: even the safest schedule gave Inf or NaN."
-    sure = f", at most {results.bound:.2g} with 95% confidence" * (len(results.values) > 1)
+    sure = f", at most {results.bound:.2g} with 95% confidence" if results.values[1:] else ""
     where = f"On {results.unseen}" if results.unseen else "With nothing held out to verify on,"
     evidence = f"{where} its {measure} is {results.degradation:.2g}{sure}."
     cost = f"{results.bits:.3g} bits"
@@ -112,6 +110,14 @@ def _verdict(arm: SearchedArm, budget: float) -> str:
     return "not verified" if arm.degradation is not None and arm.degradation <= budget else "no"
 
 
+def bits_label(results: SearchResults) -> str:
+    """What its `bits` are a mean of, in the words of `eval`'s table."""
+    roles = roles_in(results.role)
+    if results.cost != "bits" or roles <= {*STORED}:
+        return "bits/parameter"
+    return "bits/operand" if roles & {*OPERANDS} else f"bits of {results.role}"
+
+
 def search_table(results: SearchResults) -> Table:
     key, rows, records = results.measure, [], []
     pattern = ".2e" if key == "kl" else "+.4g"
@@ -119,7 +125,7 @@ def search_table(results: SearchResults) -> Table:
         seen, within = arm.degradation, _verdict(arm, results.budget)
         unseen, bound = (own.degradation, own.bound) if (own := arm.verified) else (None, None)
         shown = "Inf or NaN" if seen is None else format(seen, pattern)
-        row = {"schedule": name, "bits": f"{arm.bits:.4g}"}
+        row = {"schedule": name, bits_label(results): f"{arm.bits:.4g}"}
         row |= {"MB": f"{arm.weight_bytes / 1e6:.4g}"} if arm.weight_bytes else {}
         row |= {MEASURES[key]: shown}
         row |= {"unseen": cell(unseen, pattern), "95% bound": cell(bound, pattern)}
@@ -167,12 +173,19 @@ def sensitivity_finding(sensitivity: Sensitivity) -> str:
 def estimate_notes(sensitivity: Sensitivity) -> list[str]:
     notes = []
     for role, scan in sensitivity.roles.items():
-        if check := scan.check:
-            worst = check.largest_factor
-            notes.append(
-                f"For {role}, {check.count} estimates{_SOURCES.get(scan.scan)} were drawn at "
-                "random and then measured. "
-                f"They were off by a factor of {cell(check.median_factor, '.3g')} at the median, "
-                + ("and one gave Inf or NaN." if worst is None else f"and {worst:.3g} at most.")
-            )
+        if not (check := scan.check):
+            continue
+        drawn, worst = check.count + check.below_noise, check.largest_factor
+        note = (
+            f"For {role}, {drawn} estimates{_SOURCES.get(scan.scan)} were drawn at random and "
+            "then measured."
+        )
+        if check.below_noise:
+            note += f" Float32's own noise hides {check.below_noise} of them."
+        if check.count:
+            median = cell(check.median_factor, ".3g")
+            note += " The others" if check.below_noise else " They"
+            note += f" were off by a factor of {median} at the median, "
+            note += "and one gave Inf or NaN." if worst is None else f"and {worst:.3g} at most."
+        notes.append(note)
     return notes

@@ -24,6 +24,7 @@ from gfjax.transform.products import Observer
 from gfjax.transform.simulation import Program
 
 Arguments = tuple[object, ...]
+_VERSION = 2  # raise it with any change to what `simulate` rounds
 
 
 class Function(SearchTarget):
@@ -56,7 +57,7 @@ class Function(SearchTarget):
     def identity(self) -> object:
         """With the float32 results, since what the function closes over can hide anywhere."""
         each = [[*p.inputs, self._reference(i)] for i, p in enumerate(self._programs)]
-        return [self._codes, list(map(_digest, each))]
+        return [_VERSION, self._codes, list(map(_digest, each))]
 
     def resolve(self, policy: Policy) -> Resolved:
         nothing = Storage(Plan.of(Policy(), [""]), {})

@@ -18,7 +18,7 @@ from gfjax.policy import Policy
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.runner.data.corpus import windows_of
 from gfjax.runner.model.arm import Precisions, Resolved
-from gfjax.runner.model.pretrained import Baseline, Pretrained, for_window, resolve
+from gfjax.runner.model.pretrained import Baseline, Pretrained, for_window, resolve, tokens_sha256
 from gfjax.runner.searching.target import QUICK, SearchTarget
 
 _KEPT_LOGITS = 2**28  # of float32's; any beyond these are computed again
@@ -35,9 +35,14 @@ class OnText(SearchTarget):
         tokens: int,
         context: int | None,
         field: str | None = None,
+        bos: bool | None = None,
+        dtype: str | None = None,
     ) -> None:
         checkpoint = Checkpoint(model)
-        windows = windows_of(checkpoint, text, tokens, context, spread=True, field=field)
+        self.bos = checkpoint.starts_with_bos(bos)
+        windows = windows_of(
+            checkpoint, text, tokens, context, spread=True, bos=self.bos, field=field, dtype=dtype
+        )
         if len(windows) < 2:
             raise GfjaxError(
                 f"{text} gives one window of {windows.shape[1]} tokens, and another is needed to "
@@ -47,7 +52,7 @@ class OnText(SearchTarget):
         self._unseen = [i for i in range(len(windows)) if i not in self._seen]
         self.name, self.params = checkpoint.name, nnx.state(checkpoint.abstract)
         self._model = Pretrained(checkpoint, windows)
-        tokens_hash, self.workload = self._model.windows_sha256, self._model.workload
+        tokens_hash, self.workload = tokens_sha256(windows), self._model.workload
         self.identity = {"model": checkpoint.sha256, "tokens": tokens_hash, "shape": windows.shape}
         # A probe takes two windows, or more where they cost next to nothing.
         self.passes = min(len(self._seen), max(QUICK // 100 // self.pass_work, 2))
@@ -95,7 +100,7 @@ class OnText(SearchTarget):
         return self._kls(policy, self._unseen)
 
     def predict(self, role: str, layers: Sequence[str], formats: Sequence[Quantizer]) -> np.ndarray:
-        draws, tables = draws_for(self._model.windows[self._probed_windows].size), []
+        draws, tables = draws_for(self.passes * len(self._model.windows[0])), []
         for i in self._probed_windows:
             noise_key, sign_key = jax.random.split(jax.random.key(1 + i))
             candidates = candidates_of(role, formats, noise_key)

@@ -1,9 +1,11 @@
 """`SearchTarget`: what is searched, as the search sees it. `Journal` stores its measurements."""
 
 import abc
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from gfjax.analysis.fisher import check_served
 from gfjax.analysis.schedules import (
+    SIZED,
     Candidate,
     Schedule,
     SearchSpace,
@@ -24,20 +27,21 @@ from gfjax.errors import GfjaxError, check_choice, located
 from gfjax.files import fingerprint
 from gfjax.policy import ROLES, Plan, Policy, Precision
 from gfjax.policy.cost import Work, Workload, multiply_adds
+from gfjax.policy.evidence import Evidence
 from gfjax.policy.export import as_data
 from gfjax.policy.paths import leaf_paths, parent
 from gfjax.policy.policy import Syntax
 from gfjax.policy.precision import CACHED, OPERANDS, SHORTHANDS, STORED
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, Scale
 from gfjax.runner.model.arm import Resolved
-from gfjax.runner.store.folder import read_remade, write_json
+from gfjax.runner.model.sizes import parts_of
+from gfjax.runner.store.measurements import read_measured, write_measured
 from gfjax.runner.store.runs import schedule_of
 
 QUICK = 10**11  # multiply-adds, which a few cores do in a minute at the small sizes of a scan
 _OVERHEAD = 10**8  # what any probe costs besides
 # Raise it with any change that moves a forward pass. A config's identity has training's version.
 _FORWARD_VERSION = 1
-_NO_LAYER = "(no matmul)"
 _PREDICTED = "backward pass"  # a kind of entry in the journal
 
 
@@ -51,6 +55,7 @@ class SearchTarget(abc.ABC):
     workload: Workload  # of one forward pass
     passes: int  # of that size in a probe
     params: object = None  # where stored roles apply
+    bos: bool | None = None  # whether a pretrained model's windows start with that token
     training = False
     task = "language"  # a config's, whose unit the loss has
     syntax = Syntax()
@@ -81,7 +86,7 @@ class SearchTarget(abc.ABC):
                 f"the scan `gradient` gives a KL alone, and the damage here is {other}; "
                 "use the scan `direct` or `estimate`"
             )
-        check_served(role)
+        check_served("weights" if role == SIZED else role)
 
     def predict(self, role: str, layers: Sequence[str], formats: Sequence[Quantizer]) -> np.ndarray:
         """What `probe` would give for each layer alone in each format, by a backward pass."""
@@ -129,31 +134,44 @@ class SearchTarget(abc.ABC):
             if has_role(workload.get(layer, ()), role)
             or not (searched or roles_in(role) <= set(OPERANDS))
         ]
-        if roles_in(role) <= {*CACHED, "residual"} and plan.evidence:
+        roles, tied = {}, {}
+        if plan.evidence and roles_in(role) <= {*CACHED, "residual"}:
             layers = [layer for layer in layers if roles_in(role) & plan.evidence.roles[layer]]
+        if plan.evidence and "embeddings" in roles_in(role):
+            roles, tied = _own_roles(plan.evidence, role), _tied(plan.evidence, role)
+            layers = [layer for layer in depths if layer in roles and layer not in tied]
+        if plan.evidence and role == "embeddings":
+            workload = _tables(plan.evidence)
         if not layers:
-            raise GfjaxError(f"{self.name} has no matmul for the role {role!r} to act on")
-        return SearchSpace(role, tuple(formats), tuple(layers), depths, workload, self.training)
+            part = "table" if role == "embeddings" else "matmul"
+            raise GfjaxError(f"{self.name} has no {part} for the role {role!r} to act on")
+        given = role, tuple(formats), tuple(layers), depths, workload, self.training
+        return SearchSpace(*given, roles=roles, tied=tied)
 
     def by_size(self, space: SearchSpace) -> SearchSpace:
         """The same schedules, whose cost is the mean width of the model's parameters."""
         if self.params is None:
             raise GfjaxError("a function stores no parameters to count; use the cost `bits`")
-        if space.role == "params":  # whose workload is the parameters already
-            return dataclasses.replace(space, parameters=space.workload)
-        if "weights" not in roles_in(space.role):
-            raise GfjaxError(f"`{space.role}` does not change the model's size; use --role weights")
-        evidence, parameters = self.resolve(Policy()).plan.evidence, dict[str, list[Work]]()
-        assert evidence is not None
-        for path, x in zip(leaf_paths(self.params), jax.tree.leaves(self.params), strict=True):
-            use = evidence.uses.get(path)
-            for layer in use.layers if use else [_NO_LAYER]:
-                along, size = (use.along, x.size // len(use.layers)) if use else (1, x.size)
-                parameters.setdefault(layer, []).append(Work(1, 1, along, size // along))
-        return dataclasses.replace(space, parameters=parameters)
+        if not roles_in(space.role) & {"weights", "embeddings", "params"}:
+            raise GfjaxError(f"`{space.role}` does not change the model's size; leave --role out")
+        count, chosen = sum(x.size for x in jax.tree.leaves(self.params)), set(space.layers)
+
+        def shares(candidate: Candidate) -> dict[str | None, Fraction]:
+            resolved = self.resolve(space.policy(space.uniform(candidate)))
+            found: dict[str | None, Fraction] = collections.defaultdict(Fraction)
+            for part in parts_of(self.params, resolved.plan, resolved.storage):
+                stored = [parent(part.stored_as) or part.stored_as]
+                owners = stored if "params" in roles_in(space.role) else part.layers
+                layer = next((owner for owner in owners if owner in chosen), None)
+                found[layer] += Fraction(8 * part.bytes, count)
+            return dict(found)
+
+        candidates = dict.fromkeys([*space.formats, *space.golden()])
+        return dataclasses.replace(space, sizes={each: shares(each) for each in candidates})
 
     def _check_role(self, role: str, searched: bool) -> None:
-        check_choice("role", role, (*SHORTHANDS, *ROLES))
+        if role != SIZED:
+            check_choice("role", role, (*SHORTHANDS, *ROLES))
         if role == "optimizer" or (role == "arithmetic" and searched):
             reason = "acts on no fixed weights" if role == "optimizer" else "has no count of bits"
             raise GfjaxError(f"`{role}` {reason}; compare its formats in a sweep, with `gfjax run`")
@@ -175,6 +193,30 @@ class SearchTarget(abc.ABC):
         return storage.plan, workload
 
 
+def _tables(evidence: Evidence) -> Workload:
+    """Each layer's tables, counted as if they were work."""
+    workload: dict[str, list[Work]] = {}
+    for lookup in evidence.lookups.values():
+        for layer in lookup.layers:
+            workload.setdefault(layer, []).append(Work(1, 1, lookup.along, lookup.across))
+    return workload
+
+
+def _own_roles(evidence: Evidence, role: str) -> dict[str, frozenset[str]]:
+    """For the layers that have any of the role's."""
+    found = {layer: own & roles_in(role) for layer, own in evidence.roles.items()}
+    return {layer: own for layer, own in found.items() if own}
+
+
+def _tied(evidence: Evidence, role: str) -> dict[str, str]:
+    """For each layer that looks up another layer's weight, that layer."""
+    tied = {}
+    for path, lookup in evidence.lookups.items():
+        if role == SIZED and (use := evidence.uses.get(path)):
+            tied |= {layer: use.layers[0] for layer in lookup.layers if layer not in use.layers}
+    return tied
+
+
 def _scales(candidate: Candidate) -> list[Scale]:
     formats = candidate.operands().values() if isinstance(candidate, Precision) else [candidate]
     return [each.scale for each in formats if isinstance(each, Quantizer) and each.scale]
@@ -194,7 +236,7 @@ class Journal:
         program = [schedule_of(each) for each in subject.among]
         name = fingerprint([_FORWARD_VERSION, subject.identity, space.role, space.layers, program])
         self._path = folder / "measurements" / f"{name}.json"
-        self._entries = (read_remade(self._path) or {}).get("entries", {})
+        self._entries = (read_measured(self._path) or {}).get("entries", {})
         self._subject, self._space, self._on_step = subject, space, on_step
 
     def __len__(self) -> int:
@@ -214,12 +256,19 @@ class Journal:
         if key not in self._entries:
             self._on_step(kind)
             self._entries[key] = find()
-            write_json(self._path, {"entries": self._entries}, indent=None)
+            write_measured(self._path, {"entries": self._entries})
         return self._entries[key]
 
     def predict(self, formats: Sequence[Quantizer]) -> np.ndarray:
+        space = self._space
+        # A look-up has no matmul to estimate by, so its entries are left to be measured.
+        layers = [name for name in space.layers if not space.looks_up(name)]
+        role = "weights" if space.role == SIZED else space.role
+
         def find() -> object:
-            return self._subject.predict(self._space.role, self._space.layers, formats).tolist()
+            table = self._subject.predict(role, layers, formats).tolist() if layers else []
+            found = dict(zip(layers, table, strict=True))
+            return [found.get(name, [None] * len(formats)) for name in space.layers]
 
         rows = self._stored(find, _PREDICTED, formats)
         return np.array([list(map(_number, row)) for row in rows])

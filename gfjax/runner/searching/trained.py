@@ -23,7 +23,7 @@ from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.searching.target import SearchTarget
 from gfjax.runner.store.checkpoints import Checkpoints
-from gfjax.runner.store.folder import read_remade, write_json
+from gfjax.runner.store.measurements import read_measured, write_measured
 from gfjax.runner.store.results import Outcome, RunResults
 from gfjax.runner.store.runs import schedule_of, setting_of, training_of
 from gfjax.runner.training.loop import TrainingRun, drive
@@ -80,7 +80,7 @@ class Trained(SearchTarget):
     def _loss(self, arm: Arm, *, keep: bool = False) -> float:
         """Inf if it diverges. Its checkpoints let it resume."""
         folder = self._trial_folder(arm) if not keep else self._baseline_folder
-        outcome = read_remade(folder / "outcome.json")
+        outcome = read_measured(folder / "outcome.json")
         if outcome is None:
             arm = dataclasses.replace(arm, train=arm.train.model_copy(update={"vmap_seeds": None}))
             where = (self._seed, self._placement, Checkpoints(folder))
@@ -91,7 +91,7 @@ class Trained(SearchTarget):
             runs, ended = {self._seed: training.train(initial)}, dict[int, Outcome]()
             complete([drive(self._architecture, arm, runs, ended.__setitem__)])
             outcome = {"val_loss": ended[self._seed].val_loss}
-            write_json(folder / "outcome.json", outcome)
+            write_measured(folder / "outcome.json", outcome)
         if not keep:
             shutil.rmtree(folder)
         return math.inf if outcome["val_loss"] is None else outcome["val_loss"]

@@ -31,7 +31,8 @@ class ScoredArm(BaseModel):
     delta: Delta
     intervals: dict[str, Interval]
     by_window: dict[str, list[Finite]]
-    bits: float
+    bits: float  # of an operand
+    bits_per_parameter: float | None = None
     first_nonfinite: Location | None = None
     kl_by_kind: dict[str, Finite] | None = None
     sample: str | None = None  # what it wrote after the prompt
@@ -52,6 +53,7 @@ class EvalResults(Environment):
     bos: bool = False
     prompt: str | None = None
     calibration: CalibrationText | None = None
+    source_bytes: int | None = None  # of the weights, as the checkpoint stores them
     windows: int
     context: int
     tokens: int
@@ -87,6 +89,7 @@ class SearchedArm(Point):
 
 class EstimateCheck(BaseModel):
     count: int
+    below_noise: int = 0  # further draws, which the factors leave out
     median_factor: Finite
     largest_factor: Finite
     pairs: list[list[Finite]]
@@ -110,6 +113,7 @@ class Sensitivity(BaseModel):
 class ScanResults(Environment):
     name: str
     task: str = TASK
+    bos: bool | None = None  # for a pretrained model
     seen: str
     unseen: str | None
     finding: str

@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
 from gfjax.policy import Plan
-from gfjax.runner.reports.evaluation import eval_table
+from gfjax.runner.reports.evaluation import basis_lines, eval_table
 from gfjax.runner.reports.html import ranges
 from gfjax.runner.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, short
 from gfjax.runner.reports.tables import where
@@ -23,7 +23,8 @@ def eval_page(results: EvalResults, plans: dict[str, Plan], samples: dict[str, S
         unfolded = bool(first) or name == list(samples)[-1]
         shown[name] = ranges.describe(name, sample, plans[name], 1.0, caption, unfolded=unfolded)
     tables = {"results": eval_table(results)}
-    return Page("eval", results, tables, _drawings(results), plans, {"ranges": shown})
+    values = {"ranges": shown, "basis": basis_lines(results)}
+    return Page("eval", results, tables, _drawings(results), plans, values)
 
 
 def _drawings(results: EvalResults) -> list[Drawing]:
@@ -31,7 +32,7 @@ def _drawings(results: EvalResults) -> list[Drawing]:
     kinds = list(dict.fromkeys(kind for arm in arms.values() for kind in arm.kl_by_kind or ()))
     distances = Drawing("distances", 1 + 0.32 * len(arms), lambda f: _distances(f, arms))
     causes = Drawing("causes", 1.2 + 0.25 * len(kinds), lambda f: _causes(f, arms, kinds))
-    return [distances] * bool(arms) + [causes] * bool(kinds)
+    return [drawing for drawing, rows in ((distances, arms), (causes, kinds)) if rows]
 
 
 def _colour(row: int) -> str:

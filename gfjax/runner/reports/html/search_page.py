@@ -12,7 +12,13 @@ from gfjax.policy import Plan
 from gfjax.policy.yaml import inline
 from gfjax.runner.reports.html.heat_maps import draw_sensitivity
 from gfjax.runner.reports.html.page import COLOURS, Drawing, Page, short
-from gfjax.runner.reports.searches import MEASURES, estimate_notes, search_table, sensitivity_table
+from gfjax.runner.reports.searches import (
+    MEASURES,
+    bits_label,
+    estimate_notes,
+    search_table,
+    sensitivity_table,
+)
 from gfjax.runner.reports.tables import Terms
 from gfjax.runner.store.scores import ScanResults, SearchResults
 
@@ -66,7 +72,7 @@ def draw_frontier(results: SearchResults, figure: Figure) -> None:
     terms = Terms.of(results.task)
     unit = "nats" if terms.is_nats else terms.unit
     axes.set(
-        xlabel="bits a parameter" if results.weight_bytes else "bits",
+        xlabel=bits_label(results),
         ylabel=f"{MEASURES[key]} against the baseline, in {unit}",
     )
     _name(axes, uniform)

@@ -1,0 +1,77 @@
+"""The bytes that a model's parameters take, once their codes and scales are packed."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+
+from gfjax.optim.storage import Storage
+from gfjax.policy import Plan
+from gfjax.policy.cost import stored_bytes
+from gfjax.policy.evidence import WeightUse
+from gfjax.policy.paths import leaf_paths
+from gfjax.rounding.quantizer import FLOAT32, Quantizer
+
+
+class Copy(NamedTuple):
+    """A parameter as one use needs it: matrices [across, along] in a format."""
+
+    across: int
+    along: int
+    quantizer: Quantizer | None
+    role: str
+
+    def is_same(self, other: "Copy") -> bool:
+        """Whether both have the same values, whatever the parameter holds."""
+        quantizer = self.quantizer or FLOAT32
+        if quantizer != (other.quantizer or FLOAT32):
+            return False
+        if self.role == other.role:
+            return True
+        if quantizer.scale and (self.across, self.along) != (other.across, other.along):
+            return False
+        is_rounded_again = "params" in (self.role, other.role)
+        return not quantizer.scale if is_rounded_again else quantizer.rounding != "stochastic"
+
+
+class Part(NamedTuple):
+    """A parameter, or one layer's slice of a stacked one."""
+
+    path: str
+    size: int
+    stored_as: str  # its name in the plan of the stored roles
+    layers: list[str]  # that multiply by it, and that look it up
+    copies: list[Copy]  # two for a tied table whose uses need different values
+
+    @property
+    def bytes(self) -> int:
+        return sum(stored_bytes(self.size, *copy[:3]) for copy in self.copies)
+
+
+def parts_of(params: object, plan: Plan, storage: Storage) -> Iterator[Part]:
+    """At the end of training. Each use takes its role's format, or else the stored one."""
+    assert plan.evidence is not None
+    by_role = {"weights": plan.evidence.uses, "embeddings": plan.evidence.lookups}
+    for path, x in zip(leaf_paths(params), jax.tree.leaves(params), strict=True):
+        uses = {role: use for role, known in by_role.items() if (use := known.get(path))}
+        names = storage.names.get(path, ())
+        across, along = (1, 1, *x.shape[len(names) > 1 :])[-2:]
+        count = max([1, len(names), *(len(use.layers) for use in uses.values())])
+        for i in range(count):
+            name = _cycled(names, i) if names else path
+            kept = storage.plan.layers[name][-1].params if names else None
+            stored = Copy(across, along, kept and Quantizer(kept, kahan=False), "params")
+            layers = {role: _cycled(use.layers, i) for role, use in uses.items()}
+            copies = [_copy(plan, layers[role], role, uses[role]) or stored for role in uses]
+            if len(copies) == 2 and copies[0].is_same(copies[1]):
+                copies.pop()
+            yield Part(path, x.size // count, name, [*layers.values()], copies or [stored])
+
+
+def _cycled(names: Sequence[str], i: int) -> str:
+    return names[i % len(names)]
+
+
+def _copy(plan: Plan, layer: str, role: str, use: WeightUse) -> Copy | None:
+    quantizer = getattr(plan.layers[layer][-1], role)
+    return None if quantizer in (None, FLOAT32) else Copy(use.across, use.along, quantizer, role)
