@@ -9,6 +9,8 @@ from gfjax.errors import GfjaxError
 from gfjax.models.pretrained import Checkpoint
 from gfjax.runner.config.schema import Data
 from gfjax.runner.data.corpus import load_corpus, windows_of
+from gfjax.runner.model.experiment import load_config
+from gfjax.runner.store.runs import run_ids
 from tests.checkpoints import template, with_post_processor, write_checkpoint
 
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -88,6 +90,18 @@ def test_every_window_of_a_fine_tune_starts_with_one_bos(model, tmp_path):
     without = load_corpus(Data(path=str(path), bos=False), 3, model)
     assert set(without.batch(0, 0, 64)[:, 0]) == {2, 5, 6, 7}
     assert corpus.facts == without.facts | {"bos": 2}
+
+
+def test_only_a_fine_tune_that_gets_bos_has_a_new_id(model, tmp_path):
+    def ids(**data):
+        data["path"], pretrained = tmp_path / "text.txt", {"pretrained": tmp_path, "context": 8}
+        experiment = load_config({"data": data, "model": pretrained, "arms": {"a": "fp32"}})
+        facts = load_corpus(experiment.data, 8, experiment.origin.checkpoint).facts
+        return run_ids(experiment, facts, experiment.arms["a"])
+
+    by_default, with_bos, without = ids(), ids(bos=True), ids(bos=False)
+    with_post_processor(tmp_path, None)
+    assert by_default == with_bos != without == ids()
 
 
 def test_a_start_that_cannot_be_given_is_refused(tmp_path):

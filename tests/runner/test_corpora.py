@@ -146,6 +146,7 @@ ENDED = ARTICLE.splitlines(keepends=True)
 BY_LINE = {
     "wiki.parquet": {"wiki.parquet": parquet([row for line in ENDED for row in ("", line)])},
     "ended.jsonl": {"ended.jsonl": lines(ENDED)},
+    "odd.jsonl": {"odd.jsonl": lines([*ENDED[:3], ENDED[3].rstrip("\n"), *ENDED[4:]])},
     "crlf.jsonl": {"crlf.jsonl": lines(line.replace("\n", "\r\n") for line in ENDED)},
     "bare.jsonl": {"bare.jsonl": lines(ARTICLE.split("\n"))},
     "shards": {"shards/0.parquet": parquet(ENDED[:22]), "shards/1.parquet": parquet(ENDED[22:])},

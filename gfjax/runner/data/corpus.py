@@ -229,7 +229,7 @@ def windows_of(
         )
     check_forward_memory(checkpoint, context)
     wanted = max(tokens, _SPREAD_OVER) if spread else tokens
-    found = _beginning(checkpoint, as_path(path), field, dtype, wanted)
+    found = beginning_of(checkpoint, as_path(path), field, dtype, wanted)
     starts = _starts(found, context, first)
     if not len(starts):
         raise GfjaxError(
@@ -252,9 +252,10 @@ def _starts(tokens: np.ndarray, length: int, bos: int | None) -> np.ndarray:
     return np.array(starts, np.int64)
 
 
-def _beginning(
+def beginning_of(
     checkpoint: Checkpoint, path: Path, field: str | None, dtype: str | None, tokens: int
 ) -> np.ndarray:
+    """Up to so many of a corpus's first tokens."""
     files = files_at(path)
     if (stored := _stored(files, field, dtype, str(path))) is None:
         return first_tokens(files, field, checkpoint, tokens)

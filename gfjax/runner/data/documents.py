@@ -18,7 +18,9 @@ from gfjax.runner.data.kinds import JSON_LINES, PARQUET, TEXT, File
 PIECE = 2**20  # bytes. A long text is tokenized piece by piece, so run ids depend on it.
 Document = Iterable[str]  # its text, in the pieces that a file of it is read in
 _ROWS = 256  # of a Parquet table, at a time
-_JUDGED_ROWS, _LONGEST_LINE = 1000, 2**16  # run ids depend on them
+# Run ids depend on these.
+_JUDGED_ROWS, _LONGEST_LINE = 1000, 2**16
+_FEW = 0.05  # of the rows, which may be unlike the others
 
 
 def check_field(files: list[File], field: str | None, name: str) -> None:
@@ -60,16 +62,18 @@ class _Row(NamedTuple):
 
 def _rows(file: File, field: str) -> Iterator[_Row]:
     """The first rows show whether a file holds lines: they end as lines do, or many are blank."""
-    texts, start = _texts(file, field), []
+    texts, start, others = _texts(file, field), [], 0
     for text in itertools.islice(texts, _JUDGED_ROWS):
         start.append(text)
-        if not _is_one_line(text):
+        others += not _is_one_line(text)
+        if others > _FEW * _JUDGED_ROWS:
             break
     filled = [text for text in start if text.strip()]
     ends = [text.endswith("\n") for text in filled]
-    have_ends = any(ends) and all(ends[:-1])  # a text's last line may have none
-    have_gaps = len(start) - len(filled) >= max(5, len(start) / 20)
-    holds_lines = (have_ends or have_gaps) and all(map(_is_one_line, start))
+    # A text's last line may have no end.
+    have_ends = any(ends) and ends[:-1].count(False) <= _FEW * len(filled)
+    have_gaps = len(start) - len(filled) >= max(5, _FEW * len(start))
+    holds_lines = (have_ends or have_gaps) and others <= _FEW * len(filled)
     for text in itertools.chain(start, texts):
         if text or not have_ends:  # where rows bring their line ends, an empty one is no line
             yield _Row(text, holds_lines and _is_one_line(text))
