@@ -7,11 +7,12 @@ import itertools
 import json
 import math
 import os
+import shutil
 import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -104,10 +105,16 @@ def decoded(blocks: Iterable[bytes], name: str) -> Iterator[str]:
 
 
 def cache_folder() -> Path:
-    """For downloads, the tokens of long texts and compiled code. All of it can be made again."""
+    """For downloads, the tokens of long texts and compiled code. All of it can be made again.
+
+    A new one is private, since tokens and weights give away what they were made from.
+    """
     import platformdirs
 
-    return Path(os.environ.get("GFJAX_CACHE") or platformdirs.user_cache_dir("gfjax"))
+    folder = Path(os.environ.get("GFJAX_CACHE") or platformdirs.user_cache_dir("gfjax"))
+    with suppress(OSError):  # whoever writes there reports it
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
 
 
 def has_flock(folder: Path) -> bool:
@@ -142,13 +149,15 @@ def read_array(path: Path) -> np.ndarray:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that takes the place of `path` if the block ends well."""
+    """Yields a scratch path that takes the place and the mode of `path` if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
     try:
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
+        with suppress(OSError):  # it is new, or the file system has no modes
+            shutil.copymode(path, scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -87,10 +87,18 @@ class Files:
 
     def those_of(self, files: Iterable[str]) -> dict[str, Path]:
         """The ones that exist. Offline, the cache is all that there is."""
-        found: dict[str, Path] = {}
+        found, unknown = dict[str, Path](), []
         for file in files:
-            with contextlib.suppress(_UnreachableError):
+            try:
                 found |= {file: path} if (path := self.find(file)) else {}
+            except _UnreachableError:
+                unknown.append(file)
+        if unknown:
+            warnings.warn(
+                f"{self.name}: the hub did not answer, so these are left out if it has them: "
+                f"{', '.join(unknown)}. Repeat the command online to get them",
+                stacklevel=1,
+            )
         return found
 
     def get(self, file: str) -> Path:

@@ -17,7 +17,10 @@ from gfjax.rounding.quantizer import FLOAT32
 from gfjax.rounding.rounder import Rounder, choose_row, stack_rows
 from gfjax.transform.jaxprs import is_real
 
-_COMES_FIRST = re.compile(r"(?<!un)embed(?!_out)|wte|wpe|stem|input", re.IGNORECASE)
+_COMES_FIRST = re.compile(
+    r"(?<!un)embed(?!_out)|wte|wpe|stem|input|position|(?<![a-z])pre(?![a-z])", re.IGNORECASE
+)
+_COMES_LAST = re.compile(r"head|out|final|norm|ln_f|unembed|logits|classifier", re.IGNORECASE)
 
 
 @jax.tree_util.register_dataclass
@@ -174,6 +177,12 @@ def _places_by_name(paths: list[str], needs_depth: bool) -> dict[str, Sequence[t
             "a rule for stored values has a depth, and the parameters' names do not show one "
             "stack of numbered blocks; pass gf.plan(...) in place of the policy"
         )
+    for name in layers if needs_depth else ():
+        if not (keys[name] or _COMES_FIRST.search(name) or _COMES_LAST.search(name)):
+            raise GfjaxError(
+                f"a rule for stored values has a depth, and the name {name!r} does not show "
+                "whether that comes before the blocks; pass gf.plan(...) in place of the policy"
+            )
     layers.sort(key=lambda name: 1 if keys[name] else 0 if _COMES_FIRST.search(name) else 2)
     blocks = dict(zip(layers, block_indices(layers), strict=True))
     last = max(blocks.values())

@@ -208,6 +208,8 @@ def test_a_revision_pins_every_file(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     model = Checkpoint("someone/tiny", "old").model()
     np.testing.assert_array_equal(model.embed.embedding[...], other["wte.weight"])
+    with pytest.warns(UserWarning, match="left out if it has them: generation_config.json"):
+        gf.runner.export("someone/tiny", tmp_path / "out", policy={"weights": "bf16"})
     with pytest.raises(gf.GfjaxError, match="check the name and the revision"):
         gf.runner.evaluate("someone/tiny", "text.txt", [], revision="older")
 

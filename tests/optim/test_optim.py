@@ -157,6 +157,10 @@ def start(policy, params, tx=None):
     [
         (lambda p, w: start(gf.Rule("*", p, time=(0, 0.5)), w), "pass steps="),
         (lambda p, w: start(gf.Rule("*", p, depth=(0, 0.5)), w), r"pass gf\.plan"),
+        (
+            lambda p, w: start(gf.Rule("*", p, depth=(0, 0.5)), w | {"blocks": [w, w]}),
+            r"the name 'body' does not show.*pass gf\.plan",
+        ),
         (lambda p, w: start(gf.Rule("haed", p), w), "nearest names are 'head'"),
         (
             lambda p, w: start(gf.Precision(params=gf.Quantizer("bf16", rounding="stochastic")), w),
