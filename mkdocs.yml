@@ -18,6 +18,7 @@ nav:
       - datapath.md
   - How to:
       - simulate.md
+      - tables.md
       - tasks.md
       - corpora.md
       - tracking.md

@@ -27,7 +27,7 @@ BENCHMARKS = (
     "release",
 )
 # These take long, and so run only when named.
-WHOLE_COMMANDS = ("waits", "growth", "search", "sensitivity", "gptq")
+WHOLE_COMMANDS = ("waits", "growth", "tables", "search", "sensitivity", "gptq")
 COLUMNS = ("work", "against", "ratio", "quartiles", "must", "aim", "reached", "medians")
 
 

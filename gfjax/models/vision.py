@@ -6,6 +6,7 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from gfjax.errors import GfjaxError
@@ -16,6 +17,8 @@ from gfjax.nn import Linear
 
 _MOST_PATCHES = 64  # by default
 _CHANNELS = 4  # an axis that is no longer is taken for one of channels
+# The inputs' means and standard deviations: one of each, or one for each feature of a row.
+Moments = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,13 +27,13 @@ class VisionConfig(DecoderConfig):
 
     shape: Annotated[tuple[int, ...], "shape"]  # of one example
     patch: Annotated[int, "patch"]
-    moments: Annotated[tuple[float, float], "moments"]  # the inputs' mean and standard deviation
+    moments: Annotated[Moments, "moments"]
 
     @staticmethod
     def of(
         shape: tuple[int, ...],
         outputs: int,
-        moments: tuple[float, float],
+        moments: Moments,
         *,
         layers: int,
         width: int,
@@ -117,11 +120,15 @@ class VisionTransformer(Decoder):
         shape, size = self.decoder_config.shape, self.decoder_config.patch
         if examples.shape[1:] != shape:
             raise GfjaxError(f"expected a batch of examples {shape}; got shape {examples.shape}")
-        mean, std = self.decoder_config.moments
+        mean, std = (_per_example(values) for values in self.decoder_config.moments)
         x = (jnp.asarray(examples, jnp.float32) - mean) / std
         if len(shape) > 1:
             x = x.reshape(len(x), shape[0] // size, size, shape[1] // size, -1).swapaxes(2, 3)
         return x.reshape(len(x) * self.decoder_config.context, -1)
+
+
+def _per_example(values: tuple[float, ...]) -> float | np.ndarray:
+    return values[0] if len(values) == 1 else np.array([values], np.float32)
 
 
 class StackedVisionTransformer(VisionTransformer, StackedDecoder):

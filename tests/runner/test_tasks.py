@@ -67,7 +67,7 @@ def plain_vision_transformer(p, x, moments):
     def norm(x, name):
         return jax.nn.standardize(x, epsilon=1e-6) * p[f"{name}.scale"]
 
-    x = (x - moments[0]) / moments[1]
+    x = (x - moments.mean[0]) / moments.std[0]
     x = jnp.stack([x[:, i : i + 4, j : j + 4].reshape(-1, 16) for i in (0, 4) for j in (0, 4)], 1)
     x = x @ p["embed.kernel"] + p["embed.bias"] + p["positions.embedding"]
     qkv = norm(x, "blocks.0.attn.norm") @ p["blocks.0.attn.qkv.kernel"]
@@ -140,21 +140,26 @@ def test_a_regression_recovers_a_planted_map_as_a_plain_loop_would(regression, t
     out, regression["train"]["telemetry_every"] = tmp_path / "out", 200
     results = run(regression, out, export=["csv"])
     model, e4m3 = gf.runner.load_model(out), results["arms"]["e4m3"]
-    assert np.allclose(model.kernel[...], PLANTED, atol=1e-3)
-    assert np.allclose(model.bias[...], 0.5, atol=1e-3)
+    with jax.numpy_rank_promotion("allow"):
+        assert np.allclose(model(np.eye(7, 6)), np.eye(7, 6) @ PLANTED + 0.5, atol=1e-3)
+    arrays = load_config(regression).arrays
+    trained = np.unique(arrays.batch(0, 0, 5000)["y"], axis=0)
+    mean, std = trained.mean(0), trained.std(0)
 
     def loss(params, x, y):
-        return optax.squared_error(x @ params["kernel"] + params["bias"], y).mean()
+        """Its value is in y's units, and its gradient that of the standardised targets."""
+        errors = optax.squared_error(x @ params["kernel"] + params["bias"], (y - mean) / std)
+        return (errors + jax.lax.stop_gradient(errors * std**2 - errors)).mean()
 
     initial = nnx.to_pure_dict(nnx.state(linear((6,), 2, nnx.Rngs(1))))
     expected = optax_losses(regression, 1, initial, loss)
     assert losses_of(out, results, "fp32", 1)[:5] == pytest.approx(expected, rel=1e-5)
 
-    x, errors = load_config(regression).arrays.held_out["x"], []
+    x, errors = arrays.held_out["x"], []
     for seed in (0, 1):
         kernel = np.asarray(gf.runner.load_model(out, seed=seed).kernel[...])
         rounded = np.asarray(gf.quantize(x, "e4m3")) @ np.asarray(gf.quantize(kernel, "e4m3"))
-        errors.append(np.square(rounded - x @ kernel).mean())
+        errors.append(np.square((rounded - x @ kernel) * std).mean())
     assert e4m3["kl"] is None and e4m3["output_mse"] == pytest.approx(np.mean(errors), rel=1e-4)
     assert results["margin"] == pytest.approx(
         np.mean(results["arms"]["fp32"]["val_loss"]) / 100, 0.05

@@ -31,17 +31,16 @@ from gfjax.runner.store.metrics import columns_of
 from gfjax.runner.store.provenance import is_unchanged
 from gfjax.runner.store.results import Probe, RunRecord, RunResults, final_numbers
 from gfjax.runner.store.runs import Manifest, RunStore, probe_id
+from gfjax.runner.training.constant import constant_loss
 from gfjax.runner.training.learning import formats_from
 from gfjax.runner.training.probes import Evaluator
-
-RESOLVE = (0.1, 0.01, 0.001)
 
 
 def report(
     folder: PathLike,
     *,
     baseline: str | None = None,
-    resolve: Sequence[float] = RESOLVE,
+    resolve: Sequence[float] | None = None,
     export: Sequence[str] = (),
     progress: bool = True,
     margin: float | None = None,
@@ -52,6 +51,7 @@ def report(
         folder: The `out` of an earlier `run`, finished or not. The data is not needed.
         baseline: The arm to compare with. By default the first.
         resolve: Differences in the loss, for each of which to say how many seeds it takes.
+            By default 0.1, 0.01 and 0.001; in a regression, times the targets' variance.
         export: As for `run`.
         progress: As for `run`.
         margin: As for `run`, for this report alone. By default the one that `run` had.
@@ -60,7 +60,8 @@ def report(
     Traceback (most recent call last):
     gfjax.errors.GfjaxError: ... holds no experiment; name the folder that `gfjax run` wrote
     """
-    sizes, kinds = [positive("resolve", size) for size in resolve], export_kinds(export)
+    sizes = None if resolve is None else [positive("resolve", size) for size in resolve]
+    kinds = export_kinds(export)
     store, display = RunStore(folder), Progress(progress)
     store.experiment()
     with store.held(display.say):
@@ -73,7 +74,8 @@ def report(
 def load_model(folder: PathLike, arm: str | None = None, *, seed: int | None = None) -> nnx.Module:
     """A run's trained model, as an NNX module that computes in float32.
 
-    Give it a precision with `gf.nn.set_policy` or `gf.simulate`. `run` has an example.
+    Give it a precision with `gf.nn.set_policy` or `gf.simulate`. `run` has an example. It takes
+    features as the data has them, and a regression's predicts in the targets' own units.
 
     Args:
         folder: The `out` of an earlier `run`. Nothing in it is changed.
@@ -128,7 +130,7 @@ def conclude(
     store: RunStore,
     experiment: Experiment,
     baseline: str | None,
-    resolve: Sequence[float],
+    resolve: Sequence[float] | None,
     export: Collection[str],
     display: Progress,
 ) -> RunResults:
@@ -141,7 +143,10 @@ def conclude(
         raise unknown("arm", baseline, experiment.arms)
     records = {name: list(map(store.outcome, runs)) for name, runs in manifest["runs"].items()}
     probes = _probe_all(experiment, manifest, baseline, store, display)
-    results = summarise(experiment, manifest, baseline, records, probes, resolve)
+    constant = constant_loss(
+        experiment.architecture(outputs_of(manifest["data"])), store.held_out()
+    )
+    results = summarise(experiment, manifest, baseline, records, probes, resolve, constant)
     rows = metric_rows(experiment, records)
     page = run_page(experiment, results, rows, _samples(store, results))
     metrics = csv_text([columns_of(experiment.task), *(row.values() for row in rows)])

@@ -7,9 +7,10 @@ from typing import Any
 
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, as_path
-from gfjax.runner.commands.report import RESOLVE, conclude
+from gfjax.runner.commands.report import conclude
 from gfjax.runner.config.schema import export_kinds, positive, read_share
 from gfjax.runner.data.dataset import outputs_of
+from gfjax.runner.data.tables import how_read
 from gfjax.runner.devices import heed_sigterm, is_first, on_first
 from gfjax.runner.model.experiment import ConfigLike, load_config
 from gfjax.runner.model.functions import remember_functions
@@ -83,6 +84,8 @@ def run(
     for name, arm in experiment.arms.items():
         display.warn(name, arm.plan)
     dataset, placement = prepare(experiment)
+    for line in how_read(dataset.facts):
+        display.say(line)
     architecture = experiment.architecture(outputs_of(dataset.facts))
     ids = on_first(choose_runs, store, experiment, dataset.facts)
     manifest: Manifest = {
@@ -108,7 +111,7 @@ def run(
         with store.held(display.say):
             store.begin(manifest, dataset.held_out)  # another config may have begun meanwhile
             stored = load_config(manifest["config"], facts=dataset.facts, loaded=experiment)
-            return conclude(store, stored, None, RESOLVE, kinds, display)
+            return conclude(store, stored, None, None, kinds, display)
 
     on_first(begin)
     remember_functions(store.path)

@@ -118,7 +118,8 @@ def _compared(results: Row, name: str) -> Row:
     if name == results["baseline"]:
         return row | {"verdict": "baseline"}
     delta = Delta(**arm.get("delta", {}))
-    judged = {"verdict": arm.get("verdict"), "equivalent": delta.is_within(margin)}
+    equivalent = delta.is_within(margin) and results.get("beats_constant", True)
+    judged = {"verdict": arm.get("verdict"), "equivalent": equivalent}
     if judged["verdict"]:
         judged["verdict"] = shown_verdict(TrainedArm.model_construct(**judged))
     row |= {"delta": delta.mean, "low": delta.low, "high": delta.high} | judged

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from gfjax.errors import GfjaxError, check_choice, unknown
 
@@ -17,6 +17,15 @@ NonNegative = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 MARGIN = 0.01  # the largest difference in the loss that does not matter
 EXPORTS = ("csv", "tex", "svg", "pdf")
+
+
+def _as_names(given: object) -> object:
+    """One name or a list. YAML reads a name such as 2024 as a number."""
+    names = given if isinstance(given, list) else [given]
+    return [str(name) if isinstance(name, int | float) else name for name in names]
+
+
+Columns = Annotated[list[str], BeforeValidator(_as_names)]
 
 
 class Section(BaseModel):
@@ -38,6 +47,8 @@ class Data(Section):
     field: str | None = None  # the column that holds the text of a record; `text` by default
     dtype: str | None = None  # of the tokens in a .bin file that has no header
     bos: bool | None = None  # whether windows start with a BOS token; by default the tokenizer says
+    target: Columns | None = None  # of a table
+    ignore: Columns | None = None
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     eval_tokens: Count = 16384
     eval_examples: Count | None = None
@@ -52,6 +63,10 @@ class Data(Section):
             )
         if self.sha256 is not None and self.path is None and self.url is None:
             raise GfjaxError("sha256 needs a path or a url to check")
+        if self.target is not None and not (self.target and all(map(str.strip, self.target))):
+            raise GfjaxError("target is the name of the column to predict, or a list of names")
+        if self.ignore and self.target is None:
+            raise GfjaxError("ignore names columns of a table, so it needs a target beside it")
         return self
 
 
@@ -97,7 +112,7 @@ class Model(Section):
 
 # The keys that have a meaning for only one kind of data, by section.
 TEXT_KEYS = {"data": {"field", "dtype", "bos", "eval_tokens"}, "model": {"context", "pretrained"}}
-ARRAY_KEYS = {"data": {"eval_examples"}, "model": {"patch", "outputs"}}
+ARRAY_KEYS = {"data": {"eval_examples", "target", "ignore"}, "model": {"patch", "outputs"}}
 
 
 def is_function(name: str) -> bool:

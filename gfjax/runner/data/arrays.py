@@ -1,5 +1,6 @@
 """Examples in arrays `x` and `y`: their checks, their split, and the batches that a seed draws."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator
@@ -10,8 +11,11 @@ import numpy as np
 from gfjax.errors import GfjaxError, located
 from gfjax.runner.config.schema import Data
 from gfjax.runner.data.archives import read_arrays
-from gfjax.runner.data.dataset import ArrayFacts
+from gfjax.runner.data.dataset import STANDARD_Y, ArrayFacts
 from gfjax.runner.data.download import check_sha256, fetch
+from gfjax.runner.data.kinds import CSV, PARQUET, File
+from gfjax.runner.data.moments import column_moments, pooled, stored
+from gfjax.runner.data.tables import Table
 from gfjax.runner.data.tokens import release
 
 MAX_CLASSES = 2**20
@@ -61,7 +65,8 @@ class Arrays:
 
     def __init__(self, data: Data, task: str, outputs: int | None, tokens: bool = False) -> None:
         name = data.url or str(data.path)
-        found = read_arrays(_local(data), name)
+        found, self._table = _read(File(_local(data), name), data, task)
+        self.has_own_split = "y_val" in found
         with located(name):
             inputs = {
                 key: x[:, None] if x.ndim == 1 else x for key, x in found.items() if key[0] == "x"
@@ -72,35 +77,53 @@ class Arrays:
             targets = {key: y for key, y in found.items() if key[0] == "y"}
             self._targets, outputs = _targets(targets, task, outputs)
             self._y, *y_val = self._targets
-            sha256, mean, std = _scan([self._x, self._y, *x_val, *y_val])
+            sha256 = _hash([self._x, self._y, *x_val, *y_val])
             held = np.arange(len(found["y_val"])) if y_val else _split(len(found["y"]), data)
             if y_val and data.val_fraction != Data().val_fraction:
                 raise GfjaxError("it has x_val and y_val, so leave data.val_fraction out")
-        self._record = np.dtype(
-            [("x", self._x.dtype, self._x.shape), ("y", self._y.dtype, self._y.shape)]
-        )
+        left_out = held[:0] if y_val else held
         # Training example i is the row i, plus one for each held-out row that comes before it.
-        self._skips = held[:0] if y_val else held - np.arange(len(held))
-        wanted = data.eval_examples or max(min(_SCORED, _SCORED_BYTES // self._record.itemsize), 1)
-        scored = held[_one_of_each_stretch(len(held), min(wanted, len(held)))]
+        self._skips = left_out - np.arange(len(left_out))
+        mean, variance = column_moments(self._x.blocks(), left_out)
+        shape = self._x.shape
+        if self._table and self._table.has_words.any():  # one-hot features stay 0 and 1
+            mean, variance = self._table.by_feature(mean, 0), self._table.by_feature(variance, 1)
+            shape, sha256 = mean.shape, self._table.with_encoding(sha256)
+        fields = [("x", self._x.dtype, shape), ("y", self._y.dtype, self._y.shape)]
+        fitting = max(_SCORED_BYTES // np.dtype(fields).itemsize, 1)
+        count = min(data.eval_examples or min(_SCORED, fitting), len(held))
+        overall_mean, overall_std = pooled(mean, variance)
+        self.facts: ArrayFacts = {
+            "source": name,
+            "sha256": sha256,
+            "shape": list(shape),
+            "dtype": self._x.dtype.name,
+            "mean": overall_mean,
+            "std": overall_std,
+            "target_shape": list(self._y.shape),
+            "target_dtype": self._y.dtype.name,
+            "outputs": outputs,
+            "train_examples": len(found["y"]) - len(left_out),
+            "held_out_examples": len(held),
+            "eval_examples": count,
+        }
+        if len(shape) == 1:
+            self.facts["feature_moments"] = stored(mean, variance)
+        if self._table:
+            self.facts["table"] = self._table.facts
+        if task == "regress":
+            # In float64, since float32 would lose what varies in targets that lie far from zero.
+            exact = [_Column(key, y, np.float64) for key, y in targets.items()]
+            self.facts["target_moments"] = stored(*column_moments(exact[0].blocks(), left_out))
+            self.facts["target_sha256"] = _hash(exact)
+            self._y, *y_val = exact
+            fields.append((STANDARD_Y, np.dtype(np.float32), self._y.shape))
+        self._record = np.dtype(fields)
+        scored = held[_one_of_each_stretch(len(held), count)]
         # Shuffled, since a probe reads only the first few, and the file may be sorted by class.
         scored = scored[np.random.PCG64(1).random_raw(len(scored)).argsort(kind="stable")]
         x, y = x_val + y_val or (self._x, self._y)
         self.held_out = self._records(x, y, scored)
-        self.facts: ArrayFacts = {
-            "source": name,
-            "sha256": sha256,
-            "shape": list(self._x.shape),
-            "dtype": self._x.dtype.name,
-            "mean": mean,
-            "std": std,
-            "target_shape": list(self._y.shape),
-            "target_dtype": self._y.dtype.name,
-            "outputs": outputs,
-            "train_examples": len(found["y"]) - len(self._skips),
-            "held_out_examples": len(held),
-            "eval_examples": len(scored),
-        }
 
     def batch(self, seed: int, step: int, size: int) -> np.ndarray:
         """Drawn with replacement, so that it depends on nothing but the seed and the step."""
@@ -109,10 +132,14 @@ class Arrays:
         return self._records(self._x, self._y, chosen + self._skips.searchsorted(chosen, "right"))
 
     def _records(self, x: _Column, y: _Column, rows: np.ndarray) -> np.ndarray:
-        records = np.empty(len(rows), self._record)
+        records, moments = np.empty(len(rows), self._record), self.facts.get("target_moments")
         for i in range(0, len(rows), 256):  # since the system maps many pages round each row
-            records["x"][i : i + 256] = x[rows[i : i + 256]]
-            records["y"][i : i + 256] = y[rows[i : i + 256]]
+            part, inputs, targets = records[i : i + 256], x[rows[i : i + 256]], y[rows[i : i + 256]]
+            part["x"] = self._table.encoded(inputs) if self._table else inputs
+            part["y"] = targets
+            if moments:
+                standard = (targets.reshape(len(part), -1) - moments["mean"]) / moments["std"]
+                part[STANDARD_Y] = standard.reshape(targets.shape)
         return records
 
     def check_labels(self, classes: int) -> None:
@@ -129,29 +156,30 @@ def _local(data: Data) -> Path:
         return fetch(data.url, data.sha256)
     if data.path is None:
         raise GfjaxError(
-            "this task needs data.path: a file that numpy.savez wrote, with arrays `x` and `y`"
+            "this task needs data.path: a table, or a file that numpy.savez wrote with arrays "
+            "`x` and `y`"
         )
     if data.sha256 is not None:
         check_sha256(Path(data.path), data.sha256, data.path)
     return Path(data.path)
 
 
-def _scan(columns: list[_Column]) -> tuple[str, float, float]:
-    """Their hash, and the first one's mean and standard deviation, to a thousandth of that."""
-    digest, sizes, means, variances = hashlib.sha256(), [], [], []
+def _read(file: File, data: Data, task: str) -> tuple[dict[str, np.ndarray], Table | None]:
+    if data.target is not None:
+        table = Table(file, data, task, functools.partial(_split, data=data))
+        return {"x": table.x, "y": table.y}, table
+    if file.named_kind in (CSV, PARQUET) and not file.path.is_dir():
+        raise GfjaxError(f"{file.name} is a table; name the column to predict in data.target")
+    return read_arrays(file.path, file.name), None
+
+
+def _hash(columns: list[_Column]) -> str:
+    digest = hashlib.sha256()
     for column in columns:
         digest.update(repr((column.values.shape, column.dtype.name)).encode())
         for _, block in column.blocks():
             digest.update(block.data)
-            if column is columns[0]:
-                sizes.append(block.size)
-                means.append(block.mean(dtype=np.float64))
-                variances.append(block.var(dtype=np.float64))
-    mean = float(np.average(means, weights=sizes))
-    std = math.sqrt(np.average(np.square(np.subtract(means, mean)) + variances, weights=sizes)) or 1
-    # Rounded, so that the order in which a machine adds plays no part.
-    places = 3 - math.floor(math.log10(std))
-    return digest.hexdigest(), round(mean, places), round(std, places)
+    return digest.hexdigest()
 
 
 def _targets(

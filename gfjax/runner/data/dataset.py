@@ -1,12 +1,40 @@
 """`Dataset`: what the runner asks of its data, be that a corpus or arrays."""
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, NotRequired, Protocol, cast
 
 import jax
 import numpy as np
 from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
 
 from gfjax.runner.data.corpus import CorpusFacts
+
+
+class ColumnFacts(TypedDict):
+    name: str
+    kind: str
+    words: NotRequired[list[str]]  # in the order of their features, or of the logits
+
+
+class TableFacts(TypedDict):
+    features: list[ColumnFacts]
+    targets: list[ColumnFacts]
+    ignored: list[str]
+
+
+class Moments(NamedTuple):
+    """The mean and the standard deviation over the training rows: of each column, or of all."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    @staticmethod
+    def of(stored: "StoredMoments") -> "Moments":
+        return Moments(tuple(stored["mean"]), tuple(stored["std"]))
+
+
+class StoredMoments(TypedDict):
+    mean: list[float]
+    std: list[float]
 
 
 class ArrayFacts(TypedDict):
@@ -16,7 +44,7 @@ class ArrayFacts(TypedDict):
     sha256: str
     shape: list[int]
     dtype: str
-    mean: float  # of all of x
+    mean: float  # of the training rows' x
     std: float
     target_shape: list[int]
     target_dtype: str
@@ -24,9 +52,14 @@ class ArrayFacts(TypedDict):
     train_examples: int
     held_out_examples: int
     eval_examples: int
+    feature_moments: NotRequired[StoredMoments]  # where an example is a row
+    target_moments: NotRequired[StoredMoments]  # of a regression
+    target_sha256: NotRequired[str]  # of its targets in float64, as they are standardised
+    table: NotRequired[TableFacts]
 
 
 Facts = CorpusFacts | ArrayFacts
+STANDARD_Y = "standard_y"  # the field of a regression's records that the model is trained on
 
 
 class Dataset(Protocol):
@@ -47,7 +80,13 @@ class Example(NamedTuple):
     inputs: jax.ShapeDtypeStruct
     targets: jax.ShapeDtypeStruct
     outputs: int  # for text, the vocabulary
-    moments: tuple[float, float] = 0.0, 1.0  # the inputs' mean and standard deviation
+    moments: Moments = Moments()  # the inputs'
+    target_moments: Moments | None = None  # if the model is trained on standardised targets
+
+    @property
+    def loss_unit(self) -> float:
+        """What a compiled program's loss of 1 comes to: for a regression, the mean variance."""
+        return float(np.square(self.target_moments.std).mean()) if self.target_moments else 1.0
 
     @staticmethod
     def of_text(context: int, vocab: int) -> "Example":
@@ -56,11 +95,13 @@ class Example(NamedTuple):
 
     @staticmethod
     def of_arrays(facts: ArrayFacts) -> "Example":
+        moments = facts.get("feature_moments", {"mean": [facts["mean"]], "std": [facts["std"]]})
         return Example(
             jax.ShapeDtypeStruct(facts["shape"], facts["dtype"]),
             jax.ShapeDtypeStruct(facts["target_shape"], facts["target_dtype"]),
             facts["outputs"],
-            (facts["mean"], facts["std"]),
+            Moments.of(moments),
+            Moments.of(facts["target_moments"]) if "target_moments" in facts else None,
         )
 
 
@@ -74,4 +115,6 @@ def batched(one: jax.ShapeDtypeStruct, size: int) -> jax.ShapeDtypeStruct:
 
 def as_arrays(examples: np.ndarray) -> Any:
     """As a compiled program takes them: records become a pair of arrays."""
-    return (examples["x"], examples["y"]) if examples.dtype.names else examples
+    if examples.dtype.names is None:
+        return examples
+    return examples["x"], examples[STANDARD_Y if STANDARD_Y in examples.dtype.names else "y"]

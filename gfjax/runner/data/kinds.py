@@ -1,4 +1,4 @@
-"""What a file of a corpus is. Its suffix picks the reader, and its first bytes must agree."""
+"""What a file of data is. Its suffix picks the reader, and its first bytes must agree."""
 
 import csv
 import dataclasses
@@ -11,6 +11,7 @@ from gfjax.errors import GfjaxError
 from gfjax.files import blocks_of
 
 TEXT, JSON_LINES, PARQUET = "plain text", "JSON Lines", "a Parquet table"
+CSV = "a CSV table"
 NPY, BIN = "a NumPy .npy array", "a .bin file of tokens"
 GZIP, XZ, ZSTD = "compressed with gzip", "compressed with xz", "compressed with zstd"
 
@@ -20,6 +21,7 @@ _ARRAYS = (
     "for examples `x` and `y`, set `task: classify` or `task: regress`; for tokens, save them as "
     "one row of integers with numpy.save"
 )
+_TABLES = "To predict a column, set `task: classify` or `task: regress`, and data.target"
 _NO_PICKLE = "gfjax loads no pickle, so give text, or tokens saved with numpy.save"
 # Each kind's signature, its suffixes, and the fix for a file that turns out to be of it.
 _KINDS = {
@@ -31,6 +33,11 @@ _KINDS = {
     "a pickle": (rb"\x80[\x04\x05]\x95.{4}\x00{4}|\x80[\x02\x03][]}]q\x00", "", _NO_PICKLE),
     "a model's weights": (rb'(GGUF|tjgg).\x00{3}|lmgg..\x00{2}|.{4}\x00{4}\{"', "", "give text"),
     "a NumPy .npz archive": (rb"PK\x03\x04.{26}[^\x00]*?\.npy", ".npz", _ARRAYS),
+    "an Excel workbook": (
+        rb"PK\x03\x04.{26}(\[Content_Types|xl/|docProps/)|\xd0\xcf\x11\xe0",
+        ".xlsx .xls",
+        "save the sheet as CSV",
+    ),
     "a zip archive": (rb"PK\x03\x04", "", _UNPACK),
     "a tar archive": (rb".{257}ustar(\x00|  \x00)", "", _UNPACK),
     PARQUET: (rb"PAR1[\x00-\x08\x15]", ".parquet", "end its name in .parquet"),
@@ -45,7 +52,7 @@ _KINDS = {
         "end its name in .jsonl, before any .gz or the like",
     ),
     "JSON": (None, "", "save one record to a line in a .jsonl file, as `jq -c '.[]'` does"),
-    "a CSV table": (None, ".csv .tsv", _EXTRACT),
+    CSV: (None, ".csv .tsv", f"{_EXTRACT}. {_TABLES}"),
 }
 _BY_SUFFIX = {suffix: kind for kind, (_, ends, _) in _KINDS.items() for suffix in ends.split()}
 _LFS = re.compile(rb"(\xef\xbb\xbf)?version \S+/spec/v1\s+oid sha256:")
@@ -74,13 +81,17 @@ class File:
         """Its name without the suffix of a compression."""
         return self._named.with_suffix("") if self.compression else self._named
 
+    @property
+    def named_kind(self) -> str:
+        return _BY_SUFFIX.get(self.unpacked.suffix.lower(), TEXT)
+
     @functools.cached_property
     def kind(self) -> str:
         """One that has a reader. Any other is refused."""
         start = self.start()
         if _signed(start) == NPY:  # whatever its name
             return NPY
-        kind = _BY_SUFFIX.get(self.unpacked.suffix.lower(), TEXT)
+        kind = self.named_kind
         if kind not in (TEXT, JSON_LINES, PARQUET, NPY, BIN):
             raise self._mistaken(kind, TEXT)
         self.check_signature(start, self.compression or kind)
@@ -133,5 +144,5 @@ def _structure(start: str) -> str | None:
         header, *rows = list(filter(None, csv.reader(lines, delimiter=delimiter)))[:-1] or [[]]
         has_text = len(header) > 1 and _TEXT_COLUMNS & set(map(str.lower, header))
         if has_text and rows and all(len(row) == len(header) for row in rows):
-            return "a CSV table"
+            return CSV
     return None

@@ -28,6 +28,7 @@ from gfjax.policy.evidence import TRAINING, Evidence
 from gfjax.policy.paths import dotted
 from gfjax.runner.data.dataset import Example, batched
 from gfjax.runner.model.calling import call, remove_arguments
+from gfjax.runner.model.regression import predict_in_own_units, weighted_by_variance
 from gfjax.runner.model.sources import Source
 from gfjax.runner.model.stacking import Stacking
 from gfjax.runner.model.task import LANGUAGE, Task
@@ -94,7 +95,7 @@ class Architecture:
         task = None if self.task.own else self.task
         return (
             task,
-            self.example if self._is_ours else self.example.targets,
+            self.example if self._is_ours else (self.example.targets, self.example.target_moments),
             tuple(map(self.computation, self.batches)) or self.source.identity,
         )
 
@@ -152,11 +153,11 @@ class Architecture:
             losses, backward = jax.vjp(lambda x: self.task.losses(x, targets), outputs)
             return self.task.losses(outputs, targets), backward(losses)
 
-        given = self._outputs(batch), batched(self.example.targets, batch)
+        given = self.outputs(batch), batched(self.example.targets, batch)
         jaxpr, own = jax.make_jaxpr(passes)(*given), self.task.own
         return [program_hash(jaxpr), own and calls_python(jaxpr) and own.sources]
 
-    def _outputs(self, batch: int) -> Any:
+    def outputs(self, batch: int) -> Any:
         if self._is_ours:
             return jax.ShapeDtypeStruct((batch, self.example.outputs), jnp.float32)
         outputs = self._abstractly(call, batch)
@@ -226,7 +227,7 @@ class Architecture:
         """How many it gives, once they suit the task. A model may insist on the true vocabulary."""
         if not self.is_traced:
             return self.example.outputs
-        outputs = self._outputs(2)
+        outputs = self.outputs(2)
         self.task.check_outputs(outputs, self.example)
         return math.prod(jax.tree.leaves(outputs)[0].shape[1:][-1:])
 
@@ -287,6 +288,8 @@ class Architecture:
         """The model as it was built, from weights that are not stacked."""
         model = self._restored(self._split, weights, training=False)
         remove_arguments(model)
+        if self.example.target_moments:
+            predict_in_own_units(model, self.example.target_moments)
         return model
 
     def _restored(self, split: Split, weights: Weights, training: bool) -> nnx.Module:
@@ -313,7 +316,14 @@ class Architecture:
             outputs = LayerProgram(call, model, inputs).run(rounders)
         else:
             outputs = Program(call, (model, inputs), {}).run(rounders)
-        return self.task.losses(outputs, targets), outputs
+        return self.losses_of(outputs, targets), outputs
+
+    def losses_of(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+        """In multiples of `example.loss_unit`."""
+        losses, moments = self.task.losses(outputs, targets), self.example.target_moments
+        if moments is None or len(moments.std) == 1:
+            return losses
+        return weighted_by_variance(losses, outputs, targets, moments)
 
     def weights_of(self, model: nnx.Module) -> Weights:
         states = nnx.state(model, nnx.Param, AmaxHistory, PrecisionState, ...)

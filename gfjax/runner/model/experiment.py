@@ -208,8 +208,8 @@ def _check_kind(task: str, **sections: Section) -> None:
             if getattr(section, key) is not None:
                 fix = ", or set `task` to classify or regress" * is_text
                 raise GfjaxError(
-                    f"{name}.{key} is for {'arrays' if is_text else 'text'}, and has no meaning "
-                    f"for the task {task}; leave it out{fix}"
+                    f"{name}.{key} is for {'arrays or tables' if is_text else 'text'}, and has no "
+                    f"meaning for the task {task}; leave it out{fix}"
                 )
 
 

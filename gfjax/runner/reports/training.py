@@ -35,9 +35,11 @@ from gfjax.runner.store.results import (
     TrainedArm,
 )
 from gfjax.runner.store.runs import Manifest
+from gfjax.runner.training.constant import beats_constant
 
 Runs = list[RunRecord | None]  # by seed; None if not finished
 Arms = dict[str, TrainedArm]
+_RESOLVE = (0.1, 0.01, 0.001)  # these and the next are multiples of `Example.loss_unit`
 _PLAIN_GAP = 0.1  # if every seed puts an arm so far behind, that is said whatever the interval
 _MOMENTS = {"mu": "Adam's first moment", "nu": "Adam's second moment", "trace": "the momentum"}
 
@@ -48,10 +50,16 @@ def summarise(
     baseline: str,
     records: dict[str, Runs],
     probes: dict[str, list[Probe]],
-    sizes: Sequence[float],
+    sizes: Sequence[float] | None,
+    constant: float | None,
 ) -> RunResults:
     architecture = experiment.architecture(outputs_of(manifest["data"]))
-    margin = experiment.margin or _relative_margin(records[baseline])
+    unit = experiment.example.loss_unit
+    losses = [run.val_loss for run in records[baseline] if run and run.val_loss is not None]
+    loss = statistics.fmean(losses or [0])
+    margin = experiment.margin or unit * _relative_margin(loss / unit)
+    sizes = [unit * size for size in _RESOLVE] if sizes is None else sizes
+    has_learned = beats_constant(loss, constant) if losses and constant is not None else None
     arms, by_seed = {}, TrainedArm.model_fields.keys() & Outcome.model_fields.keys() - {"status"}
     for name, runs in records.items():
         own = experiment.arms[name]
@@ -65,7 +73,7 @@ def summarise(
             status="diverged" if "diverged" in statuses else "ok" if all(runs) else "incomplete",
             delta=delta,
             verdict=difference.verdict,
-            equivalent=delta.is_within(margin),
+            equivalent=delta.is_within(margin) and has_learned is not False,
             seeds_needed={f"{size:g}": seeds_needed(gaps, size) for size in wanted},
             kl=_mean([probe.kl for probe in probes[name]]),
             output_mse=_mean([probe.output_mse for probe in probes[name]]),
@@ -81,13 +89,15 @@ def summarise(
             arms[name].accuracy_delta = _delta(_difference(records[baseline], runs, "accuracy")[0])
     finished = [run for runs in records.values() for run in runs if run]
     environments = [Environment(versions=run.versions, device=run.device) for run in finished]
-    return RunResults(
+    results = RunResults(
         name=manifest["name"],
         task=experiment.task.name,
         baseline=baseline,
         seeds=list(experiment.seeds),
         margin=margin,
-        finding=finding(baseline, arms, margin, experiment.task.name),
+        constant_loss=constant,
+        beats_constant=has_learned,
+        finding="",
         remarks=remarks(arms),
         arms=arms,
         sweeps=manifest["sweeps"],
@@ -95,12 +105,13 @@ def summarise(
         config=manifest["config"],
         environments=list({repr(each): each for each in environments}.values()),
     )
+    results.finding = finding(results, unit)
+    return results
 
 
-def _relative_margin(baseline: Runs) -> float:
+def _relative_margin(loss: float) -> float:
     """1% of the loss, as 0.01 nats are 1% of a perplexity."""
-    losses = [run.val_loss for run in baseline if run and run.val_loss is not None]
-    return float(f"{MARGIN * abs(statistics.fmean(losses or [0])):.2g}") or MARGIN
+    return float(f"{MARGIN * abs(loss):.2g}") or MARGIN
 
 
 def _delta(difference: Paired) -> Delta:
@@ -138,11 +149,12 @@ def _first_divergence(arm: TrainedArm) -> int:
     return min(step for step in arm.diverged_at if step)
 
 
-def finding(baseline: str, arms: Arms, margin: float, task: str = "language") -> str:
-    """What the experiment found, in plain sentences."""
-    terms = Terms.of(task)
+def finding(results: RunResults, unit: float) -> str:
+    """What the experiment found, in plain sentences. `unit` is `Example.loss_unit`."""
+    baseline, arms, margin = results.baseline, results.arms, results.margin
+    terms = Terms.of(results.task)
     others = {name: arm for name, arm in arms.items() if name != baseline}
-    sentences = []
+    sentences = [_not_learned(results)] if results.beats_constant is False else []
     for verdict in ("worse", "better"):
         gaps = {n: abs(a.delta.mean or 0) for n, a in others.items() if a.verdict == verdict}
         if len(gaps) > MOST_NAMED:
@@ -166,7 +178,7 @@ def finding(baseline: str, arms: Arms, margin: float, task: str = "language") ->
                 f"{name} diverged in {failed} of {total} runs, first at step "
                 f"{_first_divergence(arm)}{where(first)}{ending}."
             )
-    sentences += [*_undecided(baseline, arms, margin), *_accuracies(baseline, others)]
+    sentences += [*_undecided(results, unit), *_accuracies(baseline, others)]
     if lone := [n for n, a in others.items() if a.verdict is None and a.delta.mean is not None]:
         sentences.append(
             f"One seed gives no interval, so there is no verdict on {listed(lone)} against "
@@ -177,18 +189,29 @@ def finding(baseline: str, arms: Arms, margin: float, task: str = "language") ->
     return " ".join(sentences) or f"{baseline} is the only arm, so there is nothing to compare."
 
 
-def _undecided(baseline: str, arms: Arms, margin: float) -> Iterator[str]:
+def _not_learned(results: RunResults) -> str:
+    losses = [loss for loss in results.arms[results.baseline].val_loss if loss is not None]
+    return (
+        f"{results.baseline} does no better than a constant prediction, with a loss of "
+        f"{statistics.fmean(losses):.4g} against {results.constant_loss:.4g}, so these runs cannot "
+        "show that a format is harmless. Check the data, train.steps and train.lr."
+    )
+
+
+def _undecided(results: RunResults, unit: float) -> Iterator[str]:
     """Of the arms whose interval holds zero."""
+    baseline, arms, margin = results.baseline, results.arms, results.margin
     verdicts = {name: shown_verdict(arm) for name, arm in arms.items() if name != baseline}
     if alike := [name for name, verdict in verdicts.items() if verdict == "within noise"]:
         yield (
             f"{listed(alike)} {'ends' if len(alike) == 1 else 'end'} within noise of {baseline}: "
             f"these runs cannot tell them apart, and rule out a difference above {margin:g}."
         )
-    if unclear := [name for name, verdict in verdicts.items() if verdict == INCONCLUSIVE]:
+    unclear = [name for name, verdict in verdicts.items() if verdict == INCONCLUSIVE]
+    if unclear and results.beats_constant is not False:
         yield inconclusive(unclear, baseline, margin, "seeds")
     for name in unclear:
-        if min(each := arms[name].gaps(arms[baseline])) > _PLAIN_GAP:
+        if min(each := arms[name].gaps(arms[baseline])) > _PLAIN_GAP * unit:
             gaps = f"{min(each):.2g} to {max(each):.2g}"
             yield f"With every seed, {name} ends {gaps} above {baseline}."
 

@@ -142,6 +142,8 @@ class RunResults(BaseModel):
     baseline: str
     seeds: list[int]
     margin: float = MARGIN
+    constant_loss: Finite = OPTIONAL  # of the best constant prediction, unless the task is language
+    beats_constant: bool | None = OPTIONAL  # whether the baseline does
     finding: str
     remarks: list[str]
     arms: dict[str, TrainedArm]

@@ -26,7 +26,7 @@ from gfjax.runner.store.results import RunRecord
 OUTSIDE_IDS = ("log_every", "checkpoint_every", "telemetry_every")  # of the training settings
 _HASHED_FACTS = (
     *("sha256", "train_tokens", "eval_tokens", "bos"),
-    *("train_examples", "eval_examples", "outputs"),
+    *("train_examples", "eval_examples", "outputs", "target_sha256"),
 )
 
 

@@ -154,7 +154,8 @@ class TrainingRun:
         arguments = (settings, self.placement.batch(padded, axis=1), *rest)
         phase = bisect.bisect(self._ends, step)
         state, losses = yield Request(phase, state, self._precisions(step), arguments)
-        return self.placement.state(state), np.asarray(on_host(losses))[: end - step]
+        own_units = np.asarray(on_host(losses), np.float64) * self.architecture.example.loss_unit
+        return self.placement.state(state), own_units[: end - step]
 
     def _next(self, state: TrainState, step: int) -> NextStep:
         batch = self.placement.batch(as_arrays(self._batch(step)))

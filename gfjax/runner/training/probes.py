@@ -98,7 +98,8 @@ class Evaluator:
             losses.append(own)
             guesses += [each.argmax(1) for each in logits]
         with np.errstate(invalid="ignore"):
-            scores = {"val_loss": float(np.concatenate(losses).mean(dtype=np.float64))}
+            loss = float(np.concatenate(losses).mean(dtype=np.float64))
+        scores = {"val_loss": loss * self.architecture.example.loss_unit}
         if classifies:
             right = float(np.mean(np.concatenate(guesses) == self.examples["y"]))
             scores["val_accuracy"] = right if math.isfinite(scores["val_loss"]) else math.nan
@@ -128,7 +129,10 @@ class Evaluator:
         each = example.targets.size if self.architecture.task.has_logits else 1
         count = min(len(self.examples), max(predictions // each, 1))
         passes = self._passes(state.weights, precisions, count, outputs=True)
-        return Probed([outputs for _, outputs in passes], gradient)
+        outputs = [own for _, own in passes]
+        if moments := example.target_moments:  # the mean would cancel in every difference
+            outputs = [own.reshape(len(own), -1) * moments.std for own in outputs]
+        return Probed(outputs, gradient)
 
 
 def as_sample(vectors: Tallies) -> Sample:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
 from gfjax.runner.data.dataset import outputs_of
+from gfjax.runner.data.tables import how_read
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.learned import final_policy
 from gfjax.runner.reports.html import ranges
@@ -63,6 +64,7 @@ def run_page(
             "baseline": experiment.arms[results.baseline],
             "terms": Terms.of(results.task),
             "ranges": shown,
+            "columns": how_read(results.data),
             "config": json.dumps(results.config, indent=2, ensure_ascii=False),
         },
     )
