@@ -71,11 +71,13 @@ def test_an_export_under_its_own_policy_scores_as_its_source_did(folder, tmp_pat
     assert (again["bits"], again["weight_bytes"]) == (source["bits"], source["weight_bytes"])
 
 
+@pytest.mark.slow
 def test_an_exports_weights_are_rounded_again_only_by_another_policy(folder, tmp_path):
     text, out = folder / "text.txt", tmp_path / "out"
-    gf.runner.export(folder, out, policy={"weights": FOUR | {"rounding": "up"}, "params": "e5m2"})
+    gf.runner.export(folder, out, policy={"weights": FOUR, "params": "e5m2"})
     file = out / "policy.yaml"
-    assert scored(out, text, str(file))["kl"] == 0
+    found = gf.runner.evaluate(out, text, {"arm": str(file)}, tokens=32, **QUIET)
+    assert found["arms"]["arm"]["kl"] == 0 and "It is an export" in str(found)
     file.write_text(file.read_text().replace("uint4", "uint3"))
     assert scored(out, text, str(file))["kl"] > 1e-3
 

@@ -131,8 +131,9 @@ def test_a_functions_table_is_searched_by_the_role_embeddings(tmp_path):
 
 
 def test_intervals_stay_where_their_figures_can_lie(folder):
-    found = gf.runner.evaluate(folder, folder / "text.txt", ["e5m1"], tokens=32, **QUIET)
-    arm = found["arms"]["e5m1"]
+    (folder / "mixed.txt").write_text(" ".join(TEXT.split()[:16] + ["w7"] * 16))
+    found = gf.runner.evaluate(folder, folder / "mixed.txt", ["e5m2"], **QUIET)
+    arm = found["arms"]["e5m2"]
     for key, largest in (("kl", np.inf), ("top1", 1)):
         plain = stats.ttest_1samp(arm["by_window"][key], 0).confidence_interval()
         assert plain.low < 0 or plain.high > largest

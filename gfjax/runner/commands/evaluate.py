@@ -31,7 +31,7 @@ from gfjax.runner.model.pretrained import Pretrained, Weights, for_window, resol
 from gfjax.runner.progress import Progress
 from gfjax.runner.reports.display import shown
 from gfjax.runner.reports.evaluation import BASELINE, eval_finding
-from gfjax.runner.store.exports import still_to_apply
+from gfjax.runner.store.exports import exported_with, still_to_apply
 from gfjax.runner.store.folder import Folder, environment
 from gfjax.runner.store.results import Delta, Interval
 from gfjax.runner.store.scores import CalibrationText, EvalResults, ScoredArm
@@ -109,14 +109,14 @@ def evaluate(
     checkpoint, display = Checkpoint(model, revision), Progress(progress)
     bos = checkpoint.starts_with_bos(bos)
     prompt = None if sample is None else _prompt(checkpoint, sample, bos)
-    plans, sizes, to_apply = {}, {}, {}
+    plans, sizes, applied = {}, {}, exported_with(checkpoint)
     for name, policy in read.items():
         with located(f"policy {name!r}"):
             resolved = resolve(policy, checkpoint)
         plans[name] = resolved.plan
         sizes[name] = resolved.weight_bytes(nnx.state(checkpoint.abstract))
         display.warn(name, resolved.plan)
-        to_apply[name] = still_to_apply(policy, checkpoint) if policy.rules else policy
+    to_apply = {name: still_to_apply(policy, applied) for name, policy in read.items()}
     windows = windows_of(checkpoint, text, tokens, context, bos=bos, field=field, dtype=dtype)
     pretrained = Pretrained(checkpoint, windows)
     options = CalibrationOptions(
@@ -165,6 +165,7 @@ def evaluate(
         prompt=sample,
         calibration=calibration_record(seen) if seen else None,
         source_bytes=pretrained.source_bytes,
+        exported=bool(applied.rules),
         windows=len(windows),
         context=windows.shape[1],
         tokens=windows.size,

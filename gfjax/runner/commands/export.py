@@ -25,7 +25,15 @@ from gfjax.runner.model.prepared import Prepared
 from gfjax.runner.model.pretrained import Pretrained, for_window, resolve
 from gfjax.runner.model.sizes import parts_of
 from gfjax.runner.progress import Progress
-from gfjax.runner.store.exports import CARRIED, FACTS, POLICY, check_free, filling, still_to_apply
+from gfjax.runner.store.exports import (
+    CARRIED,
+    FACTS,
+    POLICY,
+    check_free,
+    exported_with,
+    filling,
+    still_to_apply,
+)
 from gfjax.runner.store.folder import MANIFEST, environment
 from gfjax.runner.store.results import final_numbers
 from gfjax.runner.store.runs import RunStore
@@ -63,7 +71,7 @@ def export(
         arm: For a fine-tune: the arm whose final weights to take.
         seed: That arm's. By default the first.
         calibration, calibration_tokens, calibration_field, calibration_dtype: As for `evaluate`.
-        context, bos, revision, progress: As for `evaluate`.
+        context, bos, revision, progress: As for `evaluate`. A fine-tune's own `bos` is the default.
 
     Returns:
         `weight_bytes`, which is the model's size once its codes are packed; `not_carried`, the
@@ -85,13 +93,14 @@ def export(
     if arm is None:
         checkpoint, trained_with, fine_tuned = Checkpoint(model, revision), Policy(), None
     else:
-        checkpoint, trained_with, fine_tuned = _fine_tune(model, arm, seed)
+        checkpoint, trained_with, fine_tuned, had_bos = _fine_tune(model, arm, seed)
+        bos = had_bos if bos is None else bos
     if policy is None:
         whole, sized = trained_with, trained_with.about(CARRIED)
         to_apply = whole.about(("weights", "embeddings"))  # training has applied `params`
     else:
         whole = sized = read_policy(str(policy), policy)
-        to_apply = still_to_apply(whole, checkpoint) if arm is None else whole
+        to_apply = still_to_apply(whole, exported_with(checkpoint)) if arm is None else whole
     resolved = resolve(sized, checkpoint)
     if policy is not None:
         display.warn("the policy", resolved.plan)
@@ -135,15 +144,18 @@ def export(
     return facts
 
 
-def _fine_tune(folder: PathLike, arm: str, seed: int | None) -> tuple[Checkpoint, Policy, Any]:
-    experiment, _, _, outcome = finished_run(RunStore(folder), arm, seed)
+def _fine_tune(
+    folder: PathLike, arm: str, seed: int | None
+) -> tuple[Checkpoint, Policy, Any, bool]:
+    """With its weights, and whether it was trained on windows that start with BOS."""
+    experiment, manifest, _, outcome = finished_run(RunStore(folder), arm, seed)
     if (checkpoint := experiment.origin.checkpoint) is None:
         raise GfjaxError(
             f"{folder} is no fine-tune of a pretrained model, so transformers has no architecture "
             "for it; gf.runner.load_model gives its weights"
         )
     policy = final_policy(experiment.arms[arm].plan, final_numbers(outcome.learned))
-    return checkpoint, policy, load_model(folder, arm, seed=seed)
+    return checkpoint, policy, load_model(folder, arm, seed=seed), "bos" in manifest["data"]
 
 
 def _rounded(decoder: Decoder, plan: Plan, ready: Prepared, untie: bool) -> Tensors:

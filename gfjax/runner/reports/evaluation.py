@@ -46,9 +46,9 @@ def _cause(by_kind: dict[str, float | None] | None) -> str:
 
 def basis_lines(results: EvalResults) -> list[str]:
     """What the figures rest on."""
-    first = "each" if results.bos else "none"
     windows = f"{counted(results.windows, 'window')} of {results.context}"
-    lines = [f"The text gave {results.tokens:,} tokens: {windows}, {first} with a BOS token added."]
+    bos = "each starts with the BOS token" if results.bos else "no BOS token was added"
+    lines = [f"The text gave {results.tokens:,} tokens, in {windows}; {bos}."]
     if seen := results.calibration:
         lines.append(f"The calibration took {seen.tokens:,} tokens of {seen.text}.")
     size, wide = results.source_bytes, results.arms[BASELINE].weight_bytes
@@ -56,6 +56,11 @@ def basis_lines(results: EvalResults) -> list[str]:
         lines.append(
             f"The checkpoint stores its weights in {size / 1e6:.4g} MB, {32 * size / wide:.3g} "
             "bits a parameter. The table counts 32 for each that a policy does not round."
+        )
+    if results.exported:
+        lines.append(
+            f"It is an export, so {BASELINE} has its rounded weights too. To see what their "
+            "rounding cost, score its source."
         )
     return lines
 

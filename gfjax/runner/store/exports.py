@@ -61,12 +61,12 @@ def _move_files(source: Path, target: Path) -> None:
         undo.pop_all()
 
 
-def still_to_apply(policy: Policy, checkpoint: Checkpoint) -> Policy:
-    """The policy, less its first rules for the weights if the checkpoint was exported with those.
+def still_to_apply(policy: Policy, applied_already: Policy) -> Policy:
+    """The policy, less its first rules for the weights if an export has applied those.
 
     To round again would move the weights: few roundings with a scale are idempotent.
     """
-    done, carried = _exported_with(checkpoint).about(CARRIED).rules, policy.about(CARRIED).rules
+    done, carried = applied_already.about(CARRIED).rules, policy.about(CARRIED).rules
     if not done or carried[: len(done)] != done:
         return policy
     # An aligned adder takes a weight's elements and scales apart, which only rounding gives it.
@@ -76,8 +76,8 @@ def still_to_apply(policy: Policy, checkpoint: Checkpoint) -> Policy:
     return policy.with_rules([*policy.about(set(SETTINGS) - applied).rules, *later.rules])
 
 
-def _exported_with(checkpoint: Checkpoint) -> Policy:
-    """The facts have it too, since policy.yaml invites changes. Earlier exports have only that."""
+def exported_with(checkpoint: Checkpoint) -> Policy:
+    """Empty if it is no export. policy.yaml invites changes, so it serves only for early ones."""
     with located(checkpoint.name):
         if not checkpoint.files.those_of([FACTS]):
             return Policy()

@@ -54,6 +54,7 @@ class EvalResults(Environment):
     prompt: str | None = None
     calibration: CalibrationText | None = None
     source_bytes: int | None = None  # of the weights, as the checkpoint stores them
+    exported: bool = False  # whether the checkpoint is an export, whose baseline is rounded too
     windows: int
     context: int
     tokens: int
