@@ -11,7 +11,7 @@ from gfjax.errors import GfjaxError, check_count, located, warn_of
 from gfjax.files import PathLike, as_path
 from gfjax.models.pretrained import Checkpoint
 from gfjax.policy import Policy
-from gfjax.runner.data.corpus import _beginning, check_forward_memory, windows_of
+from gfjax.runner.data.corpus import beginning_of, check_forward_memory, windows_of
 from gfjax.runner.model.prepared import needs_text
 
 CALIBRATION_TOKENS = 4096
@@ -64,7 +64,7 @@ class CalibrationOptions:
         context = check_count("context", context, 2, longest)
         check_forward_memory(checkpoint, context)
         wanted = max(asked, context)
-        text = _beginning(checkpoint, as_path(path), self.field, self.dtype, wanted)
+        text = beginning_of(checkpoint, as_path(path), self.field, self.dtype, wanted)
         if self.tokens is not None:
             _check_enough(asked, len(text), context, bos)
         if not len(text):
