@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from gfjax.rounding.codec import decode, decode_scaled, encode, encode_scaled
     from gfjax.rounding.learned import LearnedFormat
     from gfjax.rounding.quantize import quantize, quantize_gradient
-    from gfjax.rounding.quantizer import Quantizer, Scale
+    from gfjax.rounding.quantizer import Quantizer
+    from gfjax.rounding.scale import Scale
     from gfjax.transform import plan, simulate
 
 __version__ = "0.1.0"
@@ -77,7 +78,8 @@ _HOMES = {
     "rounding.codec": ("decode", "encode", "decode_scaled", "encode_scaled"),
     "rounding.learned": ("LearnedFormat",),
     "rounding.quantize": ("quantize", "quantize_gradient"),
-    "rounding.quantizer": ("Quantizer", "Scale"),
+    "rounding.quantizer": ("Quantizer",),
+    "rounding.scale": ("Scale",),
     "transform": ("plan", "simulate"),
 }
 

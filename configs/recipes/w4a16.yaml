@@ -1,4 +1,5 @@
-# Weights in 4 bits, with a scale and a zero point for each 128, as GPTQ and AWQ checkpoints have them.
+# Weights in 4 bits, with a scale and a zero point for each 128. This is the asymmetric kind, which AWQ
+# checkpoints have. `w4a16-sym` is the symmetric one, which most GPTQ checkpoints have.
 # Activations are bfloat16. The embedding and the head are left alone.
 #
 # This rounds to nearest. For GPTQ, copy the file and add `rounding: gptq` to the weights' format.

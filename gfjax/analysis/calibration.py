@@ -4,26 +4,25 @@ import dataclasses
 import glob
 import numbers
 import operator
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gfjax.analysis.histogram import Histogram
 from gfjax.analysis.schedules import precision_of
 from gfjax.errors import GfjaxError, located, warn_of
 from gfjax.policy import Plan, Policy, PolicyLike, Precision, Rounders, Rule, as_policy
 from gfjax.policy.policy import within
-from gfjax.rounding.quantize import quantize
+from gfjax.policy.precision import BOTH_WAYS
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 from gfjax.rounding.rounder import Rounder, Tap
+from gfjax.rounding.scale import GivenScale, Scale
 from gfjax.transform.calls import Argnums
-
-Place = tuple[str, str]  # a layer and a role
-_DROPPED = 12  # of a float32's bits, in a histogram. Its bins are then 0.05% wide or less.
-_CANDIDATES = 2 ** (np.arange(-256, 17, dtype=np.float32) / 32)  # times amax, for `mse`
 
 
 def calibrate(
@@ -36,8 +35,9 @@ def calibrate(
 ) -> Policy:
     """The policy with a number in place of each `scale="calibrated"`, layer by layer.
 
-    The function runs in float32 on each batch, and each layer's values choose its one scale.
-    No gradient is computed, so the role `gradients` gets `scale="tensor"` instead.
+    The function runs in float32 on each batch. Each operand of a layer gets one scale from its own
+    values, and so does each expert of a ragged dot. `uintN` gets a zero point too.
+    No gradient is computed, so gradients get `scale="tensor"` instead.
 
     Args:
         f: Anything that `gf.simulate` accepts. A model of `gf.nn` layers has their names.
@@ -45,7 +45,7 @@ def calibrate(
         batches: Tuples of the function's arguments. Use other data than you will score.
         rule: What the format's largest value stands for. `max`: the largest magnitude. A
             number, such as 99.9: that percentile of the magnitudes. `mse`: whichever gives the
-            least squared error.
+            least squared error. For `uintN`, each end of the range is chosen so.
         weight_argnums: As for `gf.simulate`.
 
     >>> model = lambda params, x: x @ params["dense"]["kernel"]
@@ -107,66 +107,33 @@ def _with(rule: Rule, settings: Mapping[str, Any]) -> Rule:
     return Rule(rule.layers, Precision(**settings), **scope)
 
 
+class Place(NamedTuple):
+    layer: str
+    role: str
+    is_right: bool = False  # in a matmul whose operands have one role
+    expert: int | None = None  # in a ragged dot
+
+
 class Listener:
     """Shows a function on the host the values that some roles meet, in a float32 pass."""
 
     def __init__(self, hear: Callable[[Place, np.ndarray], None]) -> None:
-        self.hear, self._places, self._lock = hear, list[Place](), threading.Lock()
+        self.hear, self._places, self._lock = hear, list[tuple[str, str]](), threading.Lock()
 
-    def __call__(self, number: np.ndarray, x: np.ndarray) -> None:
+    def __call__(self, tap: Tap, x: np.ndarray) -> None:
+        x, expert = np.asarray(x, np.float32), tap.expert
+        place = Place(*self._places[int(np.asarray(tap.forward))], tap.is_right)
+        if expert:
+            place, x = place._replace(expert=int(expert.number)), expert.data(x)
         with self._lock:
-            self.hear(self._places[int(number)], np.asarray(x, np.float32))
+            self.hear(place, x)
 
-    def tapped(self, place: Place, rounder: Rounder | None) -> Rounder:
-        """The place is run-time data, so that equal blocks share a program."""
+    def tapped(self, place: tuple[str, str], rounder: Rounder | None) -> Rounder:
+        """The layer and the role are run-time data, so that equal blocks share a program."""
         if place not in self._places:
             self._places.append(place)
         tap = Tap(jnp.float32(self._places.index(place)), None, None, self)
         return dataclasses.replace(rounder or Rounder.of(FLOAT32), tap=tap)
-
-
-class _Values:
-    """The extremes of all that a role has met, and a histogram with only the bins in use."""
-
-    def __init__(self) -> None:
-        self.low = self.amax = np.float32(0)
-        self.bins, self.counts = np.zeros((2, 0), np.intp)
-
-    def add(self, x: np.ndarray, histogram: bool) -> None:
-        self.low = np.minimum(self.low, x.min(initial=0))
-        self.amax = np.max([self.amax, -self.low, x.max(initial=0)])
-        if histogram:
-            counts = np.bincount(
-                x.ravel().view(np.uint32) >> _DROPPED, minlength=2 ** (32 - _DROPPED)
-            )
-            counts[self.bins] += self.counts
-            self.bins = np.flatnonzero(counts)
-            self.counts = counts[self.bins]
-
-    def scale(self, quantizer: Quantizer, rule: str | float) -> np.float32:
-        if not np.isfinite(self.amax):
-            raise GfjaxError("it meets Inf or NaN in float32, so no scale suits it; check the data")
-        if self.low < 0 and quantizer.format.has_zero_point:
-            raise GfjaxError(
-                f"it meets negative values, and under a fixed scale {quantizer.format} has none; "
-                "use a signed format, such as int8"
-            )
-        largest = np.float32(quantizer.format.largest)
-        x = ((self.bins.astype(np.uint32) << _DROPPED) | 1 << _DROPPED - 1).view(np.float32)
-        top = self.amax
-        if rule == "mse" and top:
-            spare = (0, (1 << len(x).bit_length()) - len(x))  # so that few shapes are compiled
-            x, counts = np.pad(x / top, spare), np.pad(self.counts, spare)
-            plain = Quantizer(quantizer.format, overflow="saturate")
-            steps = _CANDIDATES[:, None] / largest
-            lost = np.asarray(quantize(x / steps, plain)) * steps - x
-            top *= _CANDIDATES[np.argmin(np.square(lost) @ counts)]
-        elif not isinstance(rule, str) and rule < 100 and top:
-            found = np.percentile(np.abs(x), rule, method="inverted_cdf", weights=self.counts)
-            if found < 2.0**-126:
-                raise GfjaxError(f"{rule:g}% of its values are zero; use a higher percentile")
-            top = min(np.float32(found), top)
-        return max(top / largest, np.float32(2.0**-126)) if top else np.float32(1)
 
 
 class Calibration:
@@ -178,13 +145,13 @@ class Calibration:
             raise GfjaxError(
                 f"rule is 'max', 'mse', or a percentile above 1, such as 99.9; got {rule!r}"
             )
-        self.policy, self._rule, self._values = policy, rule, dict[Place, _Values]()
+        self.policy, self._rule, self._values = policy, rule, dict[Place, Histogram]()
         settings = (item for each in policy.rules for item in each.precision.settings.items())
         self.roles = {role for role, value in settings if _is_calibrated(value)} - {"gradients"}
         self._listener = Listener(self._hear)
 
     def _hear(self, place: Place, x: np.ndarray) -> None:
-        self._values.setdefault(place, _Values()).add(x, histogram=self._rule != "max")
+        self._values.setdefault(place, Histogram()).add(x, binned=self._rule != "max")
 
     def rounders(self, plan: Plan) -> dict[str, Rounders]:
         def of(layer: str, precisions: Sequence[Precision]) -> Rounders:
@@ -206,25 +173,75 @@ class Calibration:
             kept = {k: v for k, v in settings.items() if k not in open_roles}
             if gradients := open_roles.pop("gradients", None):
                 kept["gradients"] = Quantizer(gradients, scale="tensor")
-            rules += [_with(rule, kept)] * bool(kept)
+            if kept:
+                rules.append(_with(rule, kept))
             for role, quantizer in open_roles.items():
                 for layer in self._layers(plan, rule, role):
                     with located(f"{role} of {layer}"):
-                        scale = self._values[layer, role].scale(quantizer, self._rule)
-                    precision = precision_of(role, Quantizer(quantizer, scale=scale))
+                        precision = precision_of(role, self._fixed(quantizer, layer, role, plan))
                     rules.append(Rule(glob.escape(layer) or "*", precision, time=rule.time))
         return self.policy.with_rules(rules)
+
+    def _fixed(self, quantizer: Quantizer, layer: str, role: str, plan: Plan) -> Quantizer:
+        assert plan.evidence is not None
+        scale = self._scale(quantizer, Place(layer, role))
+        if role in BOTH_WAYS:
+            scale = scale.replace(cotangent=Scale("tensor"))
+        fixed = Quantizer(quantizer, scale=scale)
+        pairs = [w for w in plan.evidence.workload.get(layer, ()) if w.left == w.right == role]
+        if len(pairs) > 1 and layer in plan.evidence.custom:
+            raise GfjaxError(
+                "a function with a custom derivative rule is one layer, so the operands of its "
+                f"{len(pairs)} matmuls would share their scales; use scale='tensor' there"
+            )
+        if not pairs:
+            return fixed
+        right = self._scale(quantizer, Place(layer, role, is_right=True))
+        return fixed.with_right(Quantizer(quantizer, scale=right))
+
+    def _scale(self, quantizer: Quantizer, operand: Place) -> GivenScale:
+        """Experts are numbered from 0, and each is heard even if it gets no row."""
+        own = {p.expert: h for p, h in self._values.items() if p._replace(expert=None) == operand}
+        if None in own or not own:
+            whole = self._or_its_kind(Histogram.of(own.values()), operand)
+            scale, zero = whole.fit(quantizer, self._rule)
+            return GivenScale(scale, zero=zero)
+        experts = [own[number] for number in range(len(own))]
+        if unreached := [number for number, each in enumerate(experts) if not each.amax]:
+            whole = self._or_its_kind(Histogram.of(experts), operand)
+            experts = [each if each.amax else whole for each in experts]
+            if operand.role != "weights":
+                names = f"expert{'s' if unreached[1:] else ''} {', '.join(map(str, unreached))}"
+                message = f"no calibration row reached {names} of {operand.layer}"
+                warn_of([f"{message}, whose other rows give the scale of the {operand.role}"])
+        scales, zeros = zip(*(each.fit(quantizer, self._rule) for each in experts), strict=True)
+        return GivenScale(scales, zero=zeros, by_expert=True)
+
+    def _or_its_kind(self, seen: Histogram, operand: Place) -> Histogram:
+        """Zeros say nothing of the data to come, as for an expert that a mask has switched off."""
+        if seen.amax or operand.role in ("weights", "embeddings"):
+            return seen
+
+        def kind(place: Place) -> Place:
+            return place._replace(layer=re.sub(r"\d+", "*", place.layer), expert=None)
+
+        others = Histogram.of(h for p, h in self._values.items() if kind(p) == kind(operand))
+        source = f"that of all of {kind(operand).layer}" if others.amax else "1"
+        message = f"the {operand.role} of {operand.layer} were all zero in calibration"
+        warn_of([f"{message}, so their scale is {source}"])
+        return others
 
     def _layers(self, plan: Plan, rule: Rule, role: str) -> list[str]:
         """Those in which the rule's role is in force. Ancestors come first, as globs cover more."""
         assert plan.evidence is not None
         found, count = [], max(plan.blocks) + 1
+        heard = {(place.layer, place.role) for place in self._values}
         for layer, block in zip(plan.layers, plan.blocks, strict=True):
             final = (self.policy.precision(layer, depth=block / count, time=t) for t in plan.starts)
             is_open = getattr(rule.precision, role) in [getattr(each, role) for each in final]
             if not (is_open and rule.matches(layer) and within(block / count, rule.depth)):
                 continue
-            if (layer, role) in self._values:
+            if (layer, role) in heard:
                 found.append(layer)
             elif role in plan.evidence.roles[layer] & {"weights", "activations"}:
                 raise GfjaxError(

@@ -77,7 +77,10 @@ def tally(x: jax.Array, rounder: Rounder, axes: Axes | None) -> jax.Array:
     table = table.at[index].add(
         jnp.stack(amounts).reshape(3, -1), mode="promise_in_bounds", wrap_negative_indices=False
     )
-    return table.reshape(runs, SIZE).sum(0)
+    table = table.reshape(runs, SIZE).sum(0)
+    if rounder.tap and rounder.tap.expert:  # its padding has been counted among the zeros
+        table = table.at[_BINS - 1].add(-rounder.tap.expert.padding(x))
+    return table
 
 
 def read(vector: np.ndarray | jax.Array) -> dict[str, Any]:

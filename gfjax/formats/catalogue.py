@@ -49,7 +49,7 @@ SCALED = {
 }
 NAMES = (*CATALOGUE, *ALIASES, *INTEGERS, *TABLES, *SCALED)
 HINT = (
-    "`gfjax formats` lists the names; eXmY, intN, uintN and positN work too. "
+    "`gfjax formats` lists the names; eXmY, intN, intN_full, uintN and positN work too. "
     f"For a scale's format alone, there are also ue8m0 and {', '.join(UNSIGNED)}."
 )
 SIGNED_E8M0 = (
@@ -67,8 +67,8 @@ def get_format(fmt: FormatLike) -> Format:
     """The format with this name, in any letter case, or of this dtype.
 
     Beside the catalogue's names, `eXmY` is the IEEE-style format with X exponent and Y mantissa
-    bits, unless it is one of the five OCP names, and `intN` holds ±(2^(N-1) - 1). `uintN` holds
-    0 to 2^N - 1, and `positN` is the 2022 standard's posit. The name of a
+    bits, unless it is one of the five OCP names, and `intN` holds ±(2^(N-1) - 1). `intN_full` holds
+    -2^(N-1) too, `uintN` 0 to 2^N - 1, and `positN` is the 2022 standard's posit. The name of a
     scaled quantizer, such as `mxfp4`, gives the format of its elements.
 
     Args:
@@ -101,6 +101,8 @@ def find_format(name: str) -> Format | None:
         return known
     if match := re.fullmatch(r"(int|uint|posit)([0-9]{1,3})", name):
         return _BY_WIDTH[match[1]](int(match[2])).named(f"{match[1]}{int(match[2])}")
+    if match := re.fullmatch(r"int([0-9]{1,3})_full", name):
+        return Integer(int(match[1]), full_range=True).named(f"int{int(match[1])}_full")
     match = re.fullmatch(r"e([0-9]{1,3})m([0-9]{1,3})", name)
     widths = (int(match[1]), int(match[2])) if match else _TOO_WIDE.get(name)
     with located(name):
@@ -118,5 +120,5 @@ def name_or_format(fmt: Format) -> str | Format:
 
 def is_reserved(name: str) -> bool:
     """The first release's names. A user's own format may take that of any later one."""
-    is_later = re.fullmatch(r"(uint|posit)[0-9]+|nf4(_element)?", name)
+    is_later = re.fullmatch(r"(uint|posit)[0-9]+|int[0-9]+_full|nf4(_element)?", name)
     return not is_later and find_format(name) is not None

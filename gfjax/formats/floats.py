@@ -135,6 +135,10 @@ class Format(Setting, NumberFormat):
         return self.signed + self.exp_bits + self.man_bits
 
     @property
+    def top(self) -> float:
+        return self.largest
+
+    @property
     def span(self) -> tuple[float, float] | None:
         return None
 

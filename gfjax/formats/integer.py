@@ -32,6 +32,12 @@ class Integer(Format):
         super().__init__(1, bits - 2, bias=3 - bits + point, specials="finite")
 
     @property
+    def top(self) -> float:
+        """In `intN_full` it is half the range's width, as in compressed-tensors."""
+        is_full = self.full_range and self.smallest == 1
+        return self.largest + 0.5 if is_full else self.largest
+
+    @property
     def layout(self) -> Layout:
         return {"bits": self.bits, "point": self.bias + self.bits - 3, "lopsided": self.full_range}
 
@@ -58,7 +64,7 @@ class Integer(Format):
 
 @dataclass(frozen=True, init=False, repr=False)
 class UnsignedInteger(Integer):
-    """The codes 0 to 2^bits - 1, less a zero point. That is 0 unless the values choose the scale.
+    """The codes 0 to 2^bits - 1, less a zero point. Without a scale, that is 0.
 
     Its float fields are those of the signed integers that hold every such difference.
     """
@@ -90,6 +96,8 @@ class UnsignedInteger(Integer):
 _ROWS = {
     "int4": Integer(4),
     "int8": Integer(8),
+    "int4_full": Integer(4, full_range=True),
+    "int8_full": Integer(8, full_range=True),
     "uint4": UnsignedInteger(4),
     "uint8": UnsignedInteger(8),
     "mxint8_element": Integer(8, point=6, full_range=True),

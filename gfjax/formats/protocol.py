@@ -29,6 +29,10 @@ class NumberFormat(Protocol):
         """The largest finite value."""
 
     @property
+    def top(self) -> float:
+        """What a float scale takes the largest magnitude to."""
+
+    @property
     def subnormal_limit(self) -> float:
         """Telemetry counts the nonzero magnitudes below this as subnormal."""
 

@@ -8,7 +8,8 @@ from gfjax.formats import Format
 from gfjax.policy.accumulator import Accumulator, check_promote
 from gfjax.policy.chips import ChipRow, rows_of
 from gfjax.rounding.grid import Kernel, kernel_of
-from gfjax.rounding.quantizer import Quantizer, Scale
+from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.scale import Scale
 
 NO_FLOOR = -500  # below the exponent of any product
 

@@ -9,7 +9,8 @@ from gfjax.policy.accumulator import Accumulator
 from gfjax.policy.precision import ByField, Precision
 from gfjax.policy.syntax import POLICY_SCHEMA
 from gfjax.policy.yaml import inline
-from gfjax.rounding.quantizer import GivenScale, Quantizer, Scale, is_traced
+from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.scale import GivenScale, Scale
 
 _DEFAULT_SCOPE = [("depth", [0, 1]), ("time", [0, 1]), ("optional", False)]
 
@@ -49,9 +50,9 @@ def as_data(value: object, named: bool = True) -> Any:
             return value.name
         return {"name": value.name} | value.layout if named else value.layout
     if isinstance(value, GivenScale):
-        if is_traced(value.value):
-            raise GfjaxError("a traced scale has no value to store; save the policy outside `jit`")
-        return "learned" if value.is_learned else value.value.tolist()
+        if value.is_learned:
+            return "learned"
+        return value.as_data() if value.has_parts else value.as_data()["value"]
     if callable(value):
         raise GfjaxError(
             "a gradient estimator of your own cannot be stored, so a run could not be repeated; "
@@ -64,6 +65,8 @@ def as_data(value: object, named: bool = True) -> Any:
         if named and str(value) in catalogue.SCALED and value == Quantizer(str(value)):
             return str(value)
         fmt, options = as_data(value.format, named), _fields(value.options, named)
+        if value.zero is not None and not value.options["scale"].has_parts:
+            options["zero"] = value.options["scale"].as_data()["zero"]
         return {"format": fmt} | options if options else fmt
     if isinstance(value, Scale) and value.is_calibrated:
         return "calibrated"

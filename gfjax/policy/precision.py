@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
-
 from gfjax.display import Arguments, Rows, Setting, View
 from gfjax.errors import GfjaxError, check_choice, located
 from gfjax.policy.accumulator import Accumulator, AccumulatorLike, as_accumulator
@@ -14,6 +12,7 @@ from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quant
 OPERANDS = ("weights", "activations", "gradients")
 STORED = ("params", "optimizer")
 CACHED = ("keys", "values")
+BOTH_WAYS = ("outputs", "residual", "arithmetic")  # they round a value, and its cotangent
 BACKWARD_MATMULS = ("input_grad", "weight_grad")
 # The wider shorthand comes first, so that the narrower one overrides it.
 SHORTHANDS = {
@@ -286,11 +285,15 @@ def _for_role(role: str, given: Any, name: str) -> Quantizer | Accumulator | ByF
     if (own := quantizer.learnable) and role not in ("weights", "activations"):
         if own.is_learned:
             raise GfjaxError(f"a run learns formats for `weights` and `activations`, not `{role}`")
-        if np.ndim(own.value) and role not in (*CACHED, "params", "embeddings"):
+        if own.is_array and role not in (*CACHED, "params", "embeddings"):
             raise GfjaxError(
                 f"an array of scales fits one tensor, and `{role}` rounds gradients or state; "
                 "give it to `weights` or `activations`, or use one number"
             )
+    if getattr(scale, "right", None) and role not in ("weights", "activations"):
+        raise GfjaxError(f"`right` is for a matmul's operand, and `{role}` has no such side")
+    if getattr(scale, "cotangent", None) and role not in BOTH_WAYS:
+        raise GfjaxError(f"`{role}` rounds in one pass alone; leave `cotangent` out")
     if role == "arithmetic" and scale and not (scale.is_given or scale.is_calibrated):
         raise GfjaxError(
             f"intermediate results are single numbers, so {quantizer} has no block to scale; "

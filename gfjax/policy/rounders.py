@@ -135,7 +135,7 @@ class Rounders(NamedTuple):
     def without_weights(self) -> "Rounders":
         """For a product of two activations, whose backward matmuls both give input gradients."""
         return self._replace(
-            weights=self.activations and self.activations.fork(3),
+            weights=self.activations and self.activations.as_right(),
             accumulator=self.accumulator and self.accumulator.without_weights(),
             carriers=self.carriers and self.carriers.between("activations", "activations"),
             input_grad=self.input_grad and self.input_grad.without_weights(),

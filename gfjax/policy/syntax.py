@@ -20,11 +20,12 @@ from gfjax.policy.precision import (
     as_precision,
 )
 from gfjax.rounding.learned import to_be_learned
-from gfjax.rounding.quantizer import OPTIONS, Quantizer, Scale
+from gfjax.rounding.quantizer import OPTIONS, Quantizer
+from gfjax.rounding.scale import GIVEN_KEYS, GivenScale, Scale
 
 POLICY_SCHEMA = 1
 MAX_RULES = 5_000
-QUANTIZER_KEYS = ("format", *OPTIONS, *LAYOUT_KEYS, "name", "learned", "codebook")
+QUANTIZER_KEYS = ("format", *OPTIONS, "zero", *LAYOUT_KEYS, "name", "learned", "codebook")
 ACCUMULATOR_KEYS = ("chunk", "inner", "product", "align", "promote")
 ROLE_KEYS = (*SHORTHANDS, *SETTINGS)
 SCOPE_KEYS = ("layers", "depth", "time", "optional")
@@ -92,7 +93,7 @@ class PrecisionSyntax:
         if not isinstance(data, Mapping):
             return Quantizer(data)
         check_keys(data, QUANTIZER_KEYS)
-        layout, options = pick(data, LAYOUT_KEYS), pick(data, OPTIONS)
+        layout, options = pick(data, LAYOUT_KEYS), pick(data, (*OPTIONS, "zero"))
         if isinstance(options.get("scale"), Mapping):
             with located("scale"):
                 options["scale"] = self.scale(options["scale"])
@@ -117,6 +118,8 @@ class PrecisionSyntax:
         return Quantizer(fmt.named(str(data["name"])) if "name" in data else fmt, **options)
 
     def scale(self, data: Mapping[str, Any]) -> Scale:
+        if pick(data, GIVEN_KEYS):
+            return GivenScale.from_data(data)
         check_keys(data, ("block", "format", "rule", "history"))
         given = dict(data)
         if isinstance(fmt := given.get("format"), Mapping) or str(fmt).lower() in self.formats:

@@ -17,8 +17,9 @@ from gfjax.rounding.bits import split_float64, to_bits, to_float
 from gfjax.rounding.blocks import Axes, Blocks
 from gfjax.rounding.lookup import index_in
 from gfjax.rounding.quantize import as_floats, check_axis, quantize
-from gfjax.rounding.quantizer import Quantizer, QuantizerLike, Scale, as_quantizer
+from gfjax.rounding.quantizer import Quantizer, QuantizerLike, as_quantizer
 from gfjax.rounding.rounder import Rounder, refuse_stateful, with_key
+from gfjax.rounding.scale import Scale
 from gfjax.rounding.scaling import Factors, PowersOfTwo, Scales, Shifted, TwoLevels, spread
 
 

@@ -8,7 +8,8 @@ from gfjax.formats import Format
 from gfjax.formats.tables import Table
 from gfjax.rounding.bits import IMPLICIT, INF, NAN, SIGN, Int32, position
 from gfjax.rounding.estimators import ESTIMATORS, Estimator, Own
-from gfjax.rounding.quantizer import GivenScale, Quantizer, Scale, Slope
+from gfjax.rounding.quantizer import Quantizer, Slope
+from gfjax.rounding.scale import GivenScale, Scale
 
 NO_SUBNORMALS = 1000  # a `subnormal_offset` so large that no value loses a bit to it
 

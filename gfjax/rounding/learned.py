@@ -14,7 +14,8 @@ from gfjax.errors import GfjaxError
 from gfjax.formats import Format
 from gfjax.rounding.bits import divide
 from gfjax.rounding.grid import grid_of
-from gfjax.rounding.quantizer import GivenScale, Quantizer, is_traced, positive_float32
+from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.scale import GivenScale, is_traced, positive_float32
 
 EXP_BITS, MAN_BITS = range(1, 8), range(24)
 _STAND_IN = Format(4, 3, specials="finite")  # while the widths are traced. It selects the kernel.

@@ -54,6 +54,7 @@ def round_value(
     """Rounds a float32 or float64 array. No rounder, no rounding."""
     if rounder is None:
         return x
+    rounder.refuse_experts()
     x = watch(x, rounder, axes)
     if rounder.learnable:
         return round_learnable(axes, x, without_taps(rounder))
@@ -83,7 +84,7 @@ def _learnable_jvp(axes: Axes | None, primals: Any, tangents: Any) -> tuple[Arra
         return each(to_float(jnp.asarray(bits)).astype(x.dtype) * scale)
 
     # The format's largest value, times its own scale, may land an ulp or two short of the amax.
-    beyond = jnp.abs(x) > scaled(rounder.grid.largest + 4)
+    beyond = rounder.reach(x, each(scale)) > scaled(rounder.grid.largest + 4)
     if any(kernel.span for kernel in rounder.kernels):
         beyond |= rounder.switch(lambda own: own.is_off_span(x, axes))
     error = jnp.where(given, jnp.where(beyond, 0, result - x), 0)
@@ -104,7 +105,9 @@ def round_cotangent(
     """Returns x, and rounds the cotangent that comes back to it."""
     if rounder is None:
         return x
-    if rounder.learnable and np.ndim(rounder.learnable.scale):
+    rounder = rounder.as_second()
+    rounder.refuse_experts()
+    if (own := rounder.learnable) and (np.ndim(own.scale) or np.ndim(own.zero)):
         raise GfjaxError(
             "an array of scales is for a forward value, not for a gradient; give it to `weights` "
             "or `activations`, or use one number"

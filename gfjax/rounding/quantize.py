@@ -16,8 +16,9 @@ from gfjax.rounding.binding import ArrayFunction
 from gfjax.rounding.bits import split_float64
 from gfjax.rounding.blocks import Axes, rotate
 from gfjax.rounding.primitives import round_cotangent, round_value
-from gfjax.rounding.quantizer import Quantizer, QuantizerLike, ScaleLike, Slope
+from gfjax.rounding.quantizer import Quantizer, QuantizerLike, Slope
 from gfjax.rounding.rounder import Rounder, refuse_stateful, with_key
+from gfjax.rounding.scale import ScaleLike
 
 
 def quantize(
@@ -30,6 +31,7 @@ def quantize(
     key: jax.Array | None = None,
     axis: int = -1,
     scale: ScaleLike | None = None,
+    zero: ArrayLike | None = None,
 ) -> jax.Array:
     """Rounds x to the values of a format, with a straight-through gradient.
 
@@ -47,6 +49,7 @@ def quantize(
         key: A `jax.random` key, which stochastic rounding needs.
         axis: The axis that scale blocks run along. Tiles run across the last of the others.
         scale: As for `Quantizer`. An array broadcasts against x, and gets a gradient.
+        zero: As for `Quantizer`: the zero point of `uintN` under a given scale.
 
     Returns:
         Float32 values on the format's grid; float64 for float64 input in JAX's x64 mode.
@@ -61,7 +64,7 @@ def quantize(
         Stochastic Neurons for Conditional Computation. arXiv:1308.3432.
     """
     quantizer = Quantizer(fmt, rounding=rounding, overflow=overflow, gradient=gradient, scale=scale)
-    rounder = _rounder(quantizer, key)
+    rounder = _rounder(Quantizer(quantizer, zero=zero), key)
     return _round(round_value, as_floats(x, rounder), rounder, axis)
 
 

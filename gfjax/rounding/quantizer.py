@@ -1,277 +1,20 @@
-"""`Quantizer` and `Scale`: a format, and how values are scaled and rounded to it."""
+"""`Quantizer`: a format, and how values are scaled and rounded to it."""
 
 import functools
 import math
-import numbers
-import sys
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from gfjax.display import Arguments, Setting, View, changed, properties
-from gfjax.errors import GfjaxError, check_choice, check_count, located
+from gfjax.display import Arguments, Setting, View, properties
+from gfjax.errors import GfjaxError, check_choice, check_count
 from gfjax.formats import Format, FormatLike, get_format, golden_pct, phi_distance
 from gfjax.formats.catalogue import SCALED, name_or_format
-from gfjax.formats.unsigned import UNSIGNED
+from gfjax.rounding.scale import GivenScale, Scale, ScaleLike, as_scale, is_traced
 
 Slope = Callable[[Any, Any], Any]  # dq/dx, of x and q
-RULES = ("floor", "ceil", "even", "rceil")
-DELAYED_HISTORY = 1024
-_SCALE_NAMES = ("tensor", "channel", "delayed", "learned", "calibrated")
-_E8M0 = ("e8m0", "ue8m0", "float8_e8m0fnu")
-
-
-@dataclass(frozen=True, init=False, repr=False)
-class Scale(Setting):
-    """A factor s that some elements share. They become round(x / s) · s, and s has no gradient.
-
-    s follows from amax, the largest magnitude among those elements.
-
-    Args:
-        block: `tensor`; `channel`, for each vector along the axis; a number of elements along
-            the axis; or a pair (across, along) for tiles. A last block may be shorter.
-        format: How s is stored. In `fp32`, s = amax / largest. `e8m0` is the MX formats' power
-            of two. A format with fewer than 8 exponent bits gets a second, float32 scale for
-            the whole tensor, as in NVFP4. So does `ue5m3`, which has 8 bits and no sign.
-        rule: For `e8m0`, how amax gives the exponent: `floor` (the default), `ceil`, `even`
-            or `rceil`. For any format, `mse` tries a list of scales for each block, the ordinary
-            one among them, and keeps the one with the least squared error.
-        history: For delayed scaling: amax is the maximum over this many earlier steps.
-
-    >>> q = gf.Quantizer("e2m1", scale=gf.Scale(block=2, format="e8m0", rule="rceil"))
-    >>> gf.quantize([7.0, 1.0, 0.07, 0.01], q).tolist()
-    [8.0, 1.0, 0.0625, 0.0078125]
-
-    References:
-        Rouhani et al., 2023. Microscaling Data Formats for Deep Learning. arXiv:2310.10537.
-        NVIDIA, 2025. Pretraining Large Language Models with NVFP4. arXiv:2509.25149.
-    """
-
-    block: str | tuple[int, ...]
-    format: Format | None  # None for e8m0, which has no zero and so is no `Format`
-    rule: str | None
-    history: int | None
-    is_given = is_learned = is_calibrated = False  # see the two subclasses
-
-    def __init__(
-        self,
-        block: str | int | Sequence[int] = "tensor",
-        format: FormatLike | None = "fp32",
-        rule: str | None = None,
-        *,
-        history: int | None = None,
-    ) -> None:
-        fmt = _scale_format(format)
-        if fmt is None:
-            rule = "floor" if rule is None else rule
-            check_choice("scale rule", rule, (*RULES, "mse"))
-        elif rule not in (None, "mse"):
-            check_choice("scale rule", rule, (*RULES, "mse"))
-            raise GfjaxError(
-                f"rule {rule!r} chooses a power of two, which a scale in {fmt} is not; "
-                "add format='e8m0', or leave the rule out"
-            )
-        if history is not None:
-            history = check_count("history", history)
-            if block != "tensor" or fmt != get_format("fp32") or rule:
-                raise GfjaxError(
-                    "a delayed scale is one float32 for a whole tensor; "
-                    "leave out `block`, `format` and `rule`, or `history`"
-                )
-        vars(self).update(block=_block(block), format=fmt, rule=rule, history=history)
-
-    @property
-    def two_level(self) -> bool:
-        return self.format is not None and self.format.exp_bits < 8
-
-    @property
-    def spans_vectors(self) -> bool:
-        """Whether one vector's values can change how another is rounded in the same step."""
-        tiled = isinstance(self.block, tuple) and len(self.block) == 2
-        return tiled or self.two_level or (self.block == "tensor" and not self.history)
-
-    @property
-    def is_searched(self) -> bool:
-        return self.rule == "mse"
-
-    def bits_per_element(self, length: int, zero_point: int = 0) -> float:
-        """On vectors of this length, with a zero point of so many bits. A tensor's are free."""
-        shared = {"tensor": math.inf, "channel": length}
-        count = shared[self.block] if isinstance(self.block, str) else math.prod(self.block)
-        return ((8 if self.format is None else self.format.bits) + zero_point) / count
-
-    def __str__(self) -> str:
-        if self.history:
-            return "delayed" if self.history == DELAYED_HISTORY else f"delayed {self.history}"
-        parts = [self.block if isinstance(self.block, str) else "×".join(map(str, self.block))]
-        parts[0] = "block " * isinstance(self.block, tuple) + parts[0]
-        if self.format != get_format("fp32"):
-            parts.append(str(self.format or "e8m0"))
-        if self.rule and self.rule != "floor":
-            parts.append(self.rule)
-        return " ".join(parts)
-
-    def _arguments(self) -> Arguments:
-        is_run = isinstance(self.block, tuple) and len(self.block) == 1
-        given = vars(self) | {"format": name_or_format(self.format) if self.format else "e8m0"}
-        options = changed(given, format="fp32", rule=None if self.format else "floor", history=None)
-        return (), {"block": self.block[0] if is_run else self.block, **options}
-
-    def _shorthand(self) -> object:
-        return str(self) if str(self) in _SCALE_NAMES and as_scale(str(self)) == self else self
-
-    def _view(self) -> View:
-        facts = {"block": self.block, "format": self.format or "e8m0", "rule": self.rule}
-        return [properties({"scale": self, **facts, "history": self.history})]
-
-
-@dataclass(frozen=True, init=False, repr=False)
-class GivenScale(Scale):
-    """A scale that does not follow from the values: a number, an array, or one to be learned.
-
-    Traced scales are equal only to themselves.
-    """
-
-    value: Any = field(compare=False)  # float32; None where a kernel or a config leaves it open
-    widths: Any = field(compare=False)  # a learned format's traced (exponent, mantissa) bits
-    identity: Hashable
-    is_learned: bool  # the runner trains it
-    bits: int | None  # and it trains the split of so many bits too
-    is_given = True
-
-    def __init__(
-        self,
-        value: Any = None,
-        widths: Any = None,
-        *,
-        learned: bool = False,
-        bits: int | None = None,
-    ) -> None:
-        super().__init__()
-        identity: Hashable = None
-        if is_traced(value):
-            identity = id(value), id(widths)
-        elif value is not None:
-            value = positive_float32("a scale", value)
-            identity = value.shape, value.tobytes()
-        vars(self).update(value=value, widths=widths, identity=identity)
-        vars(self).update(is_learned=learned, bits=bits)
-
-    @property
-    def kind(self) -> "GivenScale":
-        """Without its numbers, which are run-time data."""
-        return GivenScale(learned=self.is_learned, bits=self.bits)
-
-    @property
-    def is_number(self) -> bool:
-        """Whether it is one known number, which needs no gradient and suits any shape."""
-        return isinstance(self.value, np.ndarray) and not self.value.ndim
-
-    @property
-    def spans_vectors(self) -> bool:
-        return False
-
-    def bits_per_element(self, length: int, zero_point: int = 0) -> float:
-        """An array counts as one scale for each vector."""
-        return 32 / length if np.ndim(self.value) else 0
-
-    def __str__(self) -> str:
-        if self.is_number:
-            return f"scale={self.value:g}"
-        return "learned" if self.is_learned else "scale=given"
-
-    def _arguments(self) -> Arguments:
-        given = vars(self) | {"learned": self.is_learned or None}
-        names = ("value", "widths", "learned", "bits")
-        return (), {name: given[name] for name in names if given[name] is not None}
-
-    def _shorthand(self) -> object:
-        if list(self._arguments()[1]) == ["value"] and isinstance(self.value, np.ndarray):
-            return self.value[()] if self.is_number else list(self.value)
-        return super()._shorthand()
-
-    def _view(self) -> View:
-        return [properties({"scale": "given", **self._arguments()[1]})]
-
-
-@dataclass(frozen=True, init=False, repr=False)
-class CalibratedScale(Scale):
-    """It stands for a given scale until `gf.calibrate` has found the number."""
-
-    is_calibrated = True
-
-    @property
-    def spans_vectors(self) -> bool:
-        return False
-
-    def __str__(self) -> str:
-        return "calibrated"
-
-
-def is_traced(value: object) -> bool:
-    """This does not import JAX."""
-    return "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer)
-
-
-def positive_float32(name: str, given: Any) -> np.ndarray:
-    value = np.asarray(given)
-    if value.dtype.kind in "fiuV":
-        with np.errstate(over="ignore", under="ignore"):
-            value = value.astype(np.float32)
-        if ((value >= 2.0**-126) & np.isfinite(value)).all():
-            return value
-    raise GfjaxError(f"{name} must be positive and finite, and a normal float32; got {given!r}")
-
-
-def _scale_format(given: FormatLike | None) -> Format | None:
-    name = getattr(given, "__name__", None) or str(given)
-    if given is None or name.strip().lower() in _E8M0:
-        return None
-    if isinstance(given, str) and (unsigned := UNSIGNED.get(given.strip().lower())):
-        return unsigned
-    with located("the scale's format"):
-        fmt = get_format(given)
-        if fmt.needs_scale or fmt.table:
-            kind = "a table of values" if fmt.table else "an integer format"
-            raise GfjaxError(f"{fmt} is {kind}; use a float, such as e4m3 or e8m0")
-    return fmt
-
-
-def _block(given: str | int | Sequence[int]) -> str | tuple[int, ...]:
-    if isinstance(given, str):
-        check_choice("block", given, ("tensor", "channel"))
-        return given
-    listed = tuple(given) if isinstance(given, Sequence) else (given,)
-    if len(listed) not in (1, 2):
-        raise GfjaxError(f"a block has one size or two, such as 32 or [16, 16]; got {given!r}")
-    sizes = tuple(check_count("a block's size", size) for size in listed)
-    return sizes[1:] if sizes[0] == 1 and len(sizes) == 2 else sizes
-
-
-ScaleLike = Scale | str | float | ArrayLike
-
-
-def as_scale(scale: ScaleLike) -> Scale:
-    if isinstance(scale, Scale):
-        return scale
-    if isinstance(scale, numbers.Real | list | tuple) or hasattr(scale, "dtype"):
-        return GivenScale(scale)
-    if not isinstance(scale, str):
-        raise GfjaxError(
-            f"scale is tensor, channel, delayed, a number, or a Scale with a block, as in "
-            f"{{block: 32, format: e8m0}}; got {scale!r}"
-        )
-    check_choice("scale", scale, _SCALE_NAMES)
-    if scale == "calibrated":
-        return CalibratedScale()
-    if scale == "learned":
-        return GivenScale(learned=True)
-    return Scale(history=DELAYED_HISTORY) if scale == "delayed" else Scale(scale)
-
-
 CHOICES = {
     "rounding": (
         "nearest_even",
@@ -324,6 +67,7 @@ class Quantizer(Setting):
             `quantize` rotates, rounds and rotates back.
         kahan: For stored parameters: what each update loses is kept, in the same format, and
             added to the next.
+        zero: For `uintN` under a given scale: the code that stands for 0, or an array of them.
 
     >>> q = gf.Quantizer("e4m3", overflow="saturate")
     >>> print(q, gf.quantize(1000.0, q))
@@ -360,6 +104,7 @@ class Quantizer(Setting):
         random_bits: int | None = None,
         hadamard: int | None = None,
         kahan: bool | None = None,
+        zero: ArrayLike | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in OPTIONS}
         fmt, inherited = get_format(format), _own_options(format)
@@ -367,6 +112,8 @@ class Quantizer(Setting):
         if rounding not in (None, "stochastic"):
             inherited.pop("random_bits", None)
         options = inherited | {name: value for name, value in given.items() if value is not None}
+        if zero is not None:
+            options["scale"] = _with_zero(options.get("scale"), zero)
         vars(self).update(_defaults(fmt, options.get("scale")) | options, format=fmt)
         self._check()
 
@@ -398,6 +145,8 @@ class Quantizer(Setting):
             )
         if fmt.has_zero_point and self.scale and self.scale.history:
             raise GfjaxError(f"a history of amax gives {fmt} no zero point; use scale='tensor'")
+        if isinstance(self.scale, GivenScale):
+            _check_zero(fmt, self.scale)
         if self.hadamard is not None:
             size = vars(self)["hadamard"] = check_count("hadamard", self.hadamard, most=4096)
             if size < 2 or size & (size - 1):
@@ -416,6 +165,11 @@ class Quantizer(Setting):
                 f"an e8m0 scale would take {fmt.name} beyond float32's range; "
                 "use elements with at most 7 exponent bits"
             )
+
+    def with_right(self, right: "Quantizer") -> "Quantizer":
+        """With the other's given scale for a matmul's right operand."""
+        assert isinstance(self.scale, GivenScale)
+        return Quantizer(self, scale=self.scale.replace(right=right.scale))
 
     def refuse_without_data(self) -> None:
         """For whatever would round with it as it is."""
@@ -437,7 +191,7 @@ class Quantizer(Setting):
     def covers_amax(self) -> bool:
         """Whether its scale takes the elements' own amax to the largest value, up to rounding."""
         scale = self.scale
-        is_lopsided = self.format.span and not self.zero_point_bits
+        is_lopsided = self.format.span and not self.format.has_zero_point
         return bool(
             scale
             and scale.format
@@ -448,7 +202,12 @@ class Quantizer(Setting):
     @property
     def zero_point_bits(self) -> int:
         """Of the zero point beside each scale, or 0 if there is none."""
-        return self.format.bits * (self.format.has_zero_point and self._scales_by_amax)
+        return self.format.bits if self.format.has_zero_point and self.scale else 0
+
+    @property
+    def zero(self) -> Any:
+        """A given scale's zero point. None stands for the code 0."""
+        return self.scale.zero if isinstance(self.scale, GivenScale) else None
 
     @property
     def _scales_by_amax(self) -> bool:
@@ -459,7 +218,7 @@ class Quantizer(Setting):
     def learnable(self) -> GivenScale | None:
         """Its scale, if that is an array or may get a gradient, and so is no constant."""
         scale = self.scale
-        return scale if isinstance(scale, GivenScale) and not scale.is_number else None
+        return scale if isinstance(scale, GivenScale) and not scale.is_constant else None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -492,6 +251,9 @@ class Quantizer(Setting):
         options = self.options
         if known := _scaled_names().get((self.format, self.scale)):
             del options["scale"]
+        elif self.zero is not None and not options["scale"].has_parts:
+            zero = self.zero if is_traced(self.zero) else self.zero.astype(int).tolist()
+            options |= {"scale": options["scale"].replace(zero=None), "zero": zero}
         return [known or name_or_format(self.format)], options
 
     def _shorthand(self) -> object:
@@ -505,6 +267,29 @@ class Quantizer(Setting):
 
 OPTIONS = tuple(field.name for field in fields(Quantizer))[1:]
 QuantizerLike = Quantizer | FormatLike
+
+
+def _with_zero(scale: Scale | None, zero: ArrayLike) -> GivenScale:
+    if not isinstance(scale, GivenScale):
+        raise GfjaxError(
+            "`zero` goes with a given scale, as in scale=0.1, zero=128; any other scale finds its "
+            "own zero point"
+        )
+    return scale.replace(zero=zero)
+
+
+def _check_zero(fmt: Format, scale: GivenScale) -> None:
+    if scale.right:
+        _check_zero(fmt, scale.right)
+    if scale.zero is None:
+        return
+    if not fmt.has_zero_point:
+        raise GfjaxError(f"{fmt} has no zero point; use an unsigned format, such as uint8")
+    if not is_traced(scale.zero) and scale.zero.max() > fmt.largest:
+        raise GfjaxError(
+            f"a zero point of {fmt} is a code from 0 to {fmt.largest:.0f}; "
+            f"got {scale.zero.max():.0f}"
+        )
 
 
 def _own_options(fmt: QuantizerLike) -> dict[str, Any]:

@@ -15,18 +15,20 @@ from jax.typing import ArrayLike
 
 from gfjax.errors import GfjaxError
 from gfjax.rounding import bits as f32
-from gfjax.rounding.bits import INF, MAGNITUDE, Int32, to_bits, to_float, unsigned
+from gfjax.rounding.bits import INF, Int32, to_bits, to_float, unsigned
 from gfjax.rounding.blocks import Axes, Blocks, broadcasts
 from gfjax.rounding.estimators import Estimator
 from gfjax.rounding.grid import Grid, Kernel, grid_of, kernel_of
 from gfjax.rounding.kernel import round_bits
 from gfjax.rounding.learned import grid_for
 from gfjax.rounding.noise import fold_seed, noise
-from gfjax.rounding.quantizer import GivenScale, Quantizer, Scale
+from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.scale import GivenScale, Scale
 from gfjax.rounding.scaling import (
     Scales,
     Shifted,
     Spread,
+    below_centre,
     extent,
     find_scales,
     largest_magnitude,
@@ -47,6 +49,7 @@ Measure = Callable[[jax.Array, "Rounder", Axes | None], jax.Array]
 _CHOICE = len(Grid._fields)
 _AMAX = _CHOICE + 1
 _SEED = _AMAX + 1
+_ZERO = Grid._fields.index("overflow_tail")  # a given zero point: scaled elements have no tail
 WORTH_TWO_KERNELS = 2**16  # elements; below it, the second would only cost compile time
 _PLACES = np.arange(_SEED + 2)
 _FORK = np.array([0] * _SEED + [0x9E3779B9, 0x6A09E667], np.uint32).view(np.int32)
@@ -54,10 +57,35 @@ _FORK = np.array([0] * _SEED + [0x9E3779B9, 0x6A09E667], np.uint32).view(np.int3
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Expert:
+    """One group of a ragged dot. An array has its `rows` first, and then zeros as padding."""
+
+    number: jax.Array
+    rows: jax.Array  # one count, or one for each index along all but the last of the axes
+    # The array's axes that `rows` has, and then that of the rows. None at all if it has no padding.
+    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def padding(self, x: jax.Array) -> jax.Array | int:
+        """How many elements are no data."""
+        if not (self.axes and x.size):
+            return 0
+        row = x.size // math.prod(x.shape[axis] for axis in self.axes)
+        return (x.shape[self.axes[-1]] - self.rows).sum().astype(jnp.float32) * row
+
+    def data(self, x: np.ndarray) -> np.ndarray:
+        """On the host: the rows that are no padding."""
+        if not self.axes:
+            return x
+        x = np.moveaxis(x, self.axes, range(len(self.axes)))
+        return x[np.arange(x.shape[len(self.axes) - 1]) < np.asarray(self.rows)[..., None]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Tap:
     """A sink's cotangent is what `measure` makes of each array that a rounder is given.
 
-    A `listener` is called on the host instead, with `forward` and the array, and needs no gradient.
+    A `listener` is called on the host instead, with the tap and the array, and needs no gradient.
     """
 
     forward: jax.Array | None  # the sink for values
@@ -66,6 +94,9 @@ class Tap:
     listener: Callable[..., None] | None = dataclasses.field(
         default=None, metadata={"static": True}
     )
+    # Whether it is on the right operand of a matmul whose operands have one role.
+    is_right: bool = dataclasses.field(default=False, metadata={"static": True})
+    expert: Expert | None = None
 
     @staticmethod
     def choose(taps: Sequence["Tap | None"], index: Int32) -> "Tap | None":
@@ -81,15 +112,14 @@ class Learnable(NamedTuple):
 
     scale: jax.Array | np.ndarray
     widths: jax.Array | np.ndarray  # exponent and mantissa bits, along the last axis
+    zero: jax.Array | np.ndarray  # which has none, but may be an array as the scale may
 
     @staticmethod
     def choose(rounders: Sequence["Rounder"], index: Int32) -> "Learnable | None":
         if not any(r.learnable for r in rounders):
             return None
-        scales, widths = zip(*(r.learnable or r.constants for r in rounders), strict=True)
-        if len(set(map(np.shape, scales))) > 1:
-            scales = tuple(jnp.broadcast_arrays(*scales))
-        return Learnable(choose_row(scales, index), choose_row(widths, index))
+        columns = zip(*(r.learnable or r.constants for r in rounders), strict=True)
+        return Learnable(*(choose_row(_of_one_shape(rows), index) for rows in columns))
 
 
 @jax.tree_util.register_dataclass
@@ -104,6 +134,8 @@ class Rounder:
     kernels: tuple[Kernel, ...] = dataclasses.field(metadata={"static": True})
     tap: Tap | None = None
     learnable: Learnable | None = None
+    second: "Rounder | None" = None  # with the `second` of a given scale
+    experts: Ints | None = None  # [experts, 2]: the bits of each one's scale and zero point
 
     @staticmethod
     def of(quantizer: Quantizer) -> "Rounder":
@@ -112,45 +144,100 @@ class Rounder:
         rounder, scale = Rounder(descriptor, (kernel_of(quantizer),)), quantizer.scale
         if not isinstance(scale, GivenScale):
             return rounder
-        if scale.is_number:
-            return rounder._set(_AMAX, int(scale.value.view(np.int32)))
+        if scale.second:
+            second = Rounder.of(Quantizer(quantizer, scale=scale.second))
+            rounder = dataclasses.replace(rounder, second=second)
         if scale.is_learned:
             return dataclasses.replace(rounder, learnable=rounder.constants)
-        return rounder.with_numbers(scale.value, scale.widths, quantizer.rounding)
+        if not scale.is_constant:
+            return rounder.with_numbers(scale.value, scale.widths, quantizer.rounding, scale.zero)
+        zero = np.float32(0) if scale.zero is None else scale.zero
+        numbers = np.stack(np.broadcast_arrays(scale.value, zero), -1).view(np.int32)
+        if scale.by_expert:
+            return dataclasses.replace(rounder, experts=numbers)
+        return rounder._with_constants(*numbers.tolist())
 
-    def with_numbers(self, scale: ArrayLike, widths: jax.Array | None, rounding: str) -> "Rounder":
+    def _with_constants(self, scale: Int32, zero: Int32) -> "Rounder":
+        rounder = self._set(_AMAX, scale)
+        return rounder._set(_ZERO, zero) if any(k.zero_point for k in self.kernels) else rounder
+
+    def as_second(self) -> "Rounder":
+        """For a cotangent or a right operand, which may have a scale of its own."""
+        if self.second is None:
+            return self
+        descriptor = jnp.where(_PLACES >= _SEED, self.descriptor, self.second.descriptor)
+        return dataclasses.replace(self.second, descriptor=descriptor, tap=self.tap)
+
+    def as_right(self) -> "Rounder":
+        """For the right operand of a matmul whose operands have one role. It has other noise."""
+        tap = self.tap and dataclasses.replace(self.tap, is_right=True)
+        return dataclasses.replace(self.as_second(), tap=tap).fork(3)
+
+    def for_expert(self, expert: Expert, count: int) -> "Rounder":
+        """For one of the `count` groups of a ragged dot, with its own scale and noise."""
+        own = self
+        if self.experts is not None:
+            if len(self.experts) != count:
+                raise GfjaxError(
+                    f"there are scales for {len(self.experts)} experts, and the layer has {count}; "
+                    "calibrate the policy on this model"
+                )
+            own = self._with_constants(*jnp.asarray(self.experts)[expert.number])
+        tap = self.tap and dataclasses.replace(self.tap, expert=expert)
+        return dataclasses.replace(own, tap=tap, experts=None).fold(expert.number)
+
+    def refuse_experts(self) -> None:
+        if self.experts is not None:
+            raise GfjaxError("a list of `experts` is for lax.ragged_dot; give one scale here")
+
+    def with_numbers(
+        self,
+        scale: ArrayLike,
+        widths: jax.Array | None,
+        rounding: str,
+        zero: ArrayLike | None = None,
+    ) -> "Rounder":
         """With a given scale, and perhaps widths. A scale that cannot be used becomes NaN."""
         scale = jnp.asarray(scale).astype(jnp.float32)
         scale = scale * jnp.where((scale >= 2.0**-126) & jnp.isfinite(scale), 1, jnp.nan)
-        descriptor = self.descriptor if scale.ndim else self._set(_AMAX, to_bits(scale)).descriptor
+        zero = jnp.asarray(0 if zero is None else zero).astype(jnp.float32)
+        descriptor = self.descriptor
+        if not (scale.ndim or zero.ndim):
+            descriptor = self._with_constants(to_bits(scale), to_bits(zero)).descriptor
         if widths is not None:
             descriptor = jnp.concatenate([grid_for(widths, rounding), descriptor[_CHOICE:]])
-        learnable = Learnable(scale, self.constants.widths if widths is None else widths)
+        learnable = Learnable(scale, self.constants.widths if widths is None else widths, zero)
         return dataclasses.replace(self, descriptor=descriptor, learnable=learnable)
 
     @property
     def constants(self) -> Learnable:
         """What stands for `learnable` beside a rounder that has such numbers."""
         on_host = isinstance(self.descriptor, np.ndarray)
-        scale = (
-            np.asarray(self.descriptor[_AMAX]).view(np.float32)
-            if on_host
-            else to_float(self.descriptor[_AMAX])
-        )
-        return Learnable(scale, np.zeros(2, np.float32))
+        numbers = self.descriptor.view(np.float32) if on_host else to_float(self.descriptor)
+        return Learnable(numbers[..., _AMAX], np.zeros(2, np.float32), numbers[..., _ZERO])
 
     @staticmethod
     def choose(rounders: Sequence["Rounder"], index: Int32) -> "Rounder":
         """`rounders[index]`, where the index may be traced."""
         kernels = tuple(dict.fromkeys(kernel for r in rounders for kernel in r.kernels))
         rows = [r._set(_CHOICE, r.pick(kernels.index)).descriptor for r in rounders]
-        taps = [r.tap for r in rounders]
-        return Rounder(
-            choose_row(rows, index),
-            kernels,
-            Tap.choose(taps, index),
-            Learnable.choose(rounders, index),
-        )
+        second = experts = None
+        if any(r.second for r in rounders):
+            second = Rounder.choose([r.second or without_taps(r) for r in rounders], index)
+        if any(r.experts is not None for r in rounders):
+            experts = choose_row(_of_one_shape([r._as_experts() for r in rounders]), index)
+        tap = Tap.choose([r.tap for r in rounders], index)
+        learnable = Learnable.choose(rounders, index)
+        if learnable and experts is not None:
+            raise GfjaxError(
+                "a list of `experts` cannot take turns, by depth or time, with a scale that is an "
+                "array or gets a gradient; use one of the two throughout"
+            )
+        return Rounder(choose_row(rows, index), kernels, tap, learnable, second, experts)
+
+    def _as_experts(self) -> Ints:
+        own = self.descriptor[np.array([[_AMAX, _ZERO]])]
+        return own if self.experts is None else self.experts
 
     def _set(self, place: int, value: Int32) -> "Rounder":
         on_host = isinstance(self.descriptor, np.ndarray) and isinstance(value, int)
@@ -234,6 +321,7 @@ class Rounder:
 
     def apply(self, x: jax.Array, axes: Axes | None = None) -> jax.Array:
         """Rounds float32 or float64 values. It has no derivative: see `primitives.py`."""
+        self.refuse_experts()
         if x.dtype == jnp.float64:
             return f32.widen_to_float64(self.apply_to_bits(*f32.split_float64(x), axes))
         return self.apply_to_bits(to_bits(x), None, axes)
@@ -312,18 +400,18 @@ class Rounder:
         scale = self.kernel.scale
         assert scale is not None
         blocks = Blocks(bits.shape, scale.block, axes or Axes.of(bits.ndim))
-        if scale.is_given and self.learnable:
-            amax = to_bits(jnp.asarray(self.learnable.scale))
-            if not broadcasts(amax.shape, bits.shape):
+        if not (scale.history or scale.is_given):
+            return blocks, *self._scales_from_values(bits, blocks, scale, top)
+        given = self.learnable if scale.is_given and self.learnable else self.constants
+        amax, zero = to_bits(jnp.asarray(given.scale)), jnp.asarray(given.zero)
+        for name, shape in (("scale", amax.shape), ("zero point", zero.shape)):
+            if not broadcasts(shape, bits.shape):
                 raise GfjaxError(
-                    f"a scale of shape {amax.shape} does not broadcast against values of shape "
+                    f"a {name} of shape {shape} does not broadcast against values of shape "
                     f"{bits.shape}; give it length 1 along the axes that share a scale"
                 )
-        elif scale.history or scale.is_given:
-            amax = self.descriptor[_AMAX]
-        else:
-            return blocks, *self._scales_from_values(bits, blocks, scale, top)
-        return blocks, amax, find_scales(amax, scale, self.grid, self.kernel.full_range)
+        scales = find_scales(amax, scale, self.grid, self.kernel.full_range)
+        return blocks, amax, Shifted(scales, zero) if self.kernel.zero_point else scales
 
     def _scales_from_values(
         self, bits: jax.Array, blocks: Blocks, scale: Scale, top: jax.Array | None
@@ -364,16 +452,25 @@ class Rounder:
         def run(rounder: Rounder) -> jax.Array:
             scale, limit = rounder.kernel.scale, rounder.grid.clip_limit
             if scale is None:
-                beyond = jnp.abs(x) > to_float(limit).astype(x.dtype)
+                beyond = rounder.reach(x) > to_float(limit).astype(x.dtype)
             else:
                 bits = rounder.scale_down(to_bits(x.astype(jnp.float32)), axes)
+                bits = to_bits(rounder.reach(to_float(bits)))
                 # A delayed amax, divided by its own scale, may land an ulp or two beyond the limit.
-                beyond = bits & MAGNITUDE > limit + (4 if scale.format else 0)
+                beyond = bits > limit + (4 if scale.format else 0)
             if rounder.kernel.span:
                 beyond |= rounder.is_off_span(x, axes) & (limit < INF)
             return beyond
 
         return self.switch(run)
+
+    def reach(self, x: jax.Array, scale: ArrayLike = 1.0) -> jax.Array:
+        """|x|, to compare with the largest value. `intN_full` has one more step below zero."""
+        if not any(kernel.full_range for kernel in self.kernels):
+            return jnp.abs(x)
+        is_full = self.pick(lambda kernel: kernel.full_range)
+        step = jnp.where(is_full, 2 * below_centre(self.grid), 0)
+        return jnp.maximum(x, -x - step.astype(x.dtype) * scale)
 
     def is_off_span(self, x: jax.Array, axes: Axes | None) -> jax.Array:
         """Where a lopsided format saturates, which the magnitude alone does not tell."""
@@ -385,9 +482,16 @@ class Rounder:
             blocks, _, scales = self.find_scales(bits, axes)
             each = spread(scales, blocks)
             x = to_float(each.divide(bits))
-            if isinstance(each, Shifted):  # whose own rounding moves the range by half a step
-                return jnp.abs(x + each.zero - high / 2) > (high + 1) / 2
+            if isinstance(each, Shifted):
+                x += each.zero
+                if not isinstance(self.kernel.scale, GivenScale):
+                    # The zero point's own rounding moves the range by half a step.
+                    return jnp.abs(x - high / 2) > (high + 1) / 2
         return (x < low - abs(low) * 2.0**-21) | (x > high + abs(high) * 2.0**-21)
+
+
+def _of_one_shape(rows: Sequence[Ints]) -> Sequence[Ints]:
+    return jnp.broadcast_arrays(*rows) if len(set(map(np.shape, rows))) > 1 else rows
 
 
 def choose_row(rows: Sequence[Ints], index: Int32 | Ints) -> Ints:

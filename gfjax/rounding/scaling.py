@@ -32,7 +32,8 @@ from gfjax.rounding.bits import (
 from gfjax.rounding.blocks import Blocks
 from gfjax.rounding.grid import NO_SUBNORMALS, Grid, Kernel, grid_of, kernel_of
 from gfjax.rounding.kernel import round_bits, round_by_magic
-from gfjax.rounding.quantizer import Quantizer, Scale
+from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.scale import Scale
 
 _LARGE = 2**15  # elements
 _LEAST = 2.0**-126  # a smaller float32 factor would be flushed to zero
@@ -191,6 +192,8 @@ def find_scales(
     if fmt is None:
         return PowersOfTwo(_exponent_codes(amax, scale.rule, grid))
     largest = to_float(jnp.asarray(grid.largest))
+    if full_range:
+        largest += below_centre(grid)
     ratio = divide(to_float(amax), largest)
     reach = (grid.largest | MANTISSA) + 1 if full_range else grid.largest
     most = _largest_factor(to_float(jnp.asarray(reach)), _MOST)
@@ -207,6 +210,11 @@ def find_scales(
     whole = jnp.where(top == 0, 1, whole)
     block = jnp.clip(divide(ratio, whole), fmt.smallest, fmt.largest)
     return TwoLevels(_store(block, fmt), whole)
+
+
+def below_centre(grid: Grid) -> jax.Array:
+    """For a full range: how far a scale's symmetric range is moved down. See `Integer.top`."""
+    return jnp.where(grid.smallest == ONE, jnp.float32(0.5), jnp.float32(0))
 
 
 def _clamp(size: jax.Array, least: float, most: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from jax import lax
 
 from gfjax.rounding.bits import to_float
 from gfjax.rounding.blocks import Blocks
-from gfjax.rounding.quantizer import Scale
+from gfjax.rounding.scale import Scale
 from gfjax.rounding.scaling import Scales
 
 # What amax is multiplied by. The ordinary scale is tried first.

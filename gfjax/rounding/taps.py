@@ -37,10 +37,11 @@ def watch(
     if (sink := tap.backward if cotangent else tap.forward) is None:
         return x
     if tap.measure is None:
-        jax.debug.callback(tap.listener, sink, x)  # type: ignore[arg-type]
+        jax.debug.callback(tap.listener, tap, x)  # type: ignore[arg-type]
         return x
     x, sink, descriptor = vary_together(x, sink, rounder.descriptor)
-    plain = dataclasses.replace(rounder, descriptor=descriptor, tap=None)
+    without_sinks = dataclasses.replace(tap, forward=None, backward=None)
+    plain = dataclasses.replace(rounder, descriptor=descriptor, tap=without_sinks)
     return _watch(_Reading(tap.measure, axes, cotangent, sink.dtype), x, sink, plain)
 
 

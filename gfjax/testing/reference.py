@@ -266,7 +266,7 @@ def scaled_exact(blocks: np.ndarray, quantizer: Quantizer) -> np.ndarray:
     """Float32 rows that are one block each. Only e8m0 scales take zero or non-finite blocks."""
     scale, fmt = quantizer.scale, quantizer.format
     assert scale is not None
-    element, largest = Quantizer(fmt, overflow="saturate"), np.float32(fmt.largest)
+    element, largest = Quantizer(fmt, overflow="saturate"), np.float32(fmt.top)
     amax = np.abs(blocks).max(None if scale.block == "tensor" else 1, keepdims=True)
     if scale.format is None:
         powers = np.array([[_power_of_two(top, fmt, scale.rule)] for top in amax.ravel().tolist()])

@@ -26,6 +26,7 @@ from gfjax.rounding.primitives import round_both, round_cotangent, round_value
 from gfjax.rounding.quantize import as_floats
 from gfjax.transform.jaxprs import dtype_of, shape_of, widen_dtype
 from gfjax.transform.origins import origin_of_product, roles_of
+from gfjax.transform.ragged import Groups, Rounding
 from gfjax.transform.scope import Matmul, Scope
 from gfjax.transform.values import Kind, Value
 
@@ -83,10 +84,12 @@ def product(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> Value:
         features = _feature_axes(eqn, left, right)
         found = ObservedProduct(y, (lhs, rhs, *groups), multiply, features, scope.own_noise)
         y = scope.resolver.on_product(scope, matmul, found)
-    if kind == Kind.TANGENT:
-        y = round_cotangent(y, rounders.outputs)
-    elif kind != Kind.COTANGENT:
-        y = round_both(y, rounders.outputs)
+    if kind != Kind.COTANGENT and rounders.outputs:
+        rounding: Rounding = round_cotangent if kind == Kind.TANGENT else round_both
+        if groups:
+            spec, experts = _groups_of(eqn.params, lhs.ndim, rhs.ndim, *groups)
+            rounding = experts.one_by_one(rounding, spec.out) if experts else rounding
+        y = rounding(y, rounders.outputs)
     return Value(y.astype(widen_dtype(dtype_of(eqn.outvars[0].aval))), origin)
 
 
@@ -127,7 +130,8 @@ def _feature_axes(eqn: JaxprEqn, left: str, right: str) -> tuple[tuple[int, ...]
 def _operand_rounders(rounders: Rounders, left: str, right: str) -> DotRounders:
     roles = DotRounders.of(rounders, left, right)
     carriers = roles.carriers and roles.carriers.between(left, right)
-    return roles._replace(rhs=roles.rhs and roles.rhs.fork(3), carriers=carriers)
+    rhs = roles.rhs and (roles.rhs.as_right() if left == right else roles.rhs.fork(3))
+    return roles._replace(rhs=rhs, carriers=carriers)
 
 
 def sizes_of(eqn: JaxprEqn) -> tuple[int, ...]:
@@ -188,32 +192,28 @@ def _ragged(
     tangent: bool,
     sizes: jax.Array,
 ) -> jax.Array:
-    """A matmul for each group, in which the other groups' elements are zero."""
-    spec, group_axes = _spec_of(params, lhs.ndim, rhs.ndim)
-    (ragged,) = params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
-    batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
+    spec, groups = _groups_of(params, lhs.ndim, rhs.ndim, sizes)
+    spec = dataclasses.replace(spec, tangent=tangent)
+    return groups.dot(lhs, rhs, roles, spec) if groups else dot(lhs, rhs, roles, spec)
+
+
+def _groups_of(
+    params: Mapping[str, Any], lhs_rank: int, rhs_rank: int, sizes: jax.Array
+) -> tuple[Dot, Groups | None]:
+    """A ragged dot's labels and groups. Along a batch axis, groups change nothing."""
     if params["group_offset"] is not None:
         raise GfjaxError("a ragged dot with a group_offset cannot be simulated; leave that out")
-    if ragged in batch:  # the groups change nothing
-        return dot(lhs, rhs, roles, dataclasses.replace(spec, tangent=tangent))
-    group = spec.rhs[group_axes[0]] if group_axes else lhs.ndim + rhs.ndim
+    spec, group_axes = _spec_of(params, lhs_rank, rhs_rank)
+    (ragged,) = params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
+    batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
+    if ragged in batch:
+        return spec, None
     alike = spec.summed if ragged in spec.summed else [a for a in spec.lhs if a not in spec.rhs]
     leading = [*batch, *alike[: alike.index(ragged)]]  # the axes that `sizes` may have too
-    labels = [*leading[: sizes.ndim - 1], group, ragged]
-    ends = jnp.cumsum(sizes, -1)[..., None]
-    places = lax.broadcasted_iota(ends.dtype, (*sizes.shape, lhs.shape[ragged]), sizes.ndim)
-    inside = (places >= ends - sizes[..., None]) & (places < ends)
-
-    def masked(x: jax.Array, own: tuple[int, ...]) -> jax.Array:
-        mask = inside.transpose([labels.index(label) for label in own if label in labels])
-        mask = lax.expand_dims(mask, [i for i, label in enumerate(own) if label not in labels])
-        return jnp.where(mask, x, 0)
-
-    left, out = (group, *spec.lhs), (group, *(label for label in spec.out if label != group))
-    right = spec.rhs if group_axes else (group, *spec.rhs)
-    rhs = rhs if group_axes else masked(rhs[None], right)
-    y = dot(masked(lhs[None], left), rhs, roles, Dot(left, right, out, tangent=tangent))
-    return masked(y, out).sum(0) if group_axes else y
+    label = spec.rhs[group_axes[0]] if group_axes else lhs_rank + rhs_rank
+    out = tuple(a for a in spec.out if a != label) if group_axes else (label, *spec.out)
+    groups = Groups(jnp.asarray(sizes), tuple(leading[: sizes.ndim - 1]), label, ragged)
+    return dataclasses.replace(spec, out=out), groups
 
 
 def with_scales_applied(eqn: JaxprEqn) -> Callable[..., jax.Array]:

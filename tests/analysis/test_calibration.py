@@ -76,6 +76,82 @@ def test_a_model_of_our_layers_has_their_names_and_a_calibrated_cache():
     gf.nn.set_policy(lm, policy)
 
 
+def attention(params, q, k, v):
+    return jax.nn.softmax(q @ k.mT) @ v
+
+
+def test_each_operand_of_attention_has_its_own_scale(tmp_path):
+    q, k, v = normal(4, 2, 16, 8) / 100, normal(5, 2, 16, 8) * 100, normal(6, 2, 16, 8) * 1000
+    policy = gf.calibrate(attention, gf.Precision(activations=Q), [({}, q, k, v)])
+
+    def rounded(x, like):
+        return gf.quantize(x, "int8", scale=np.abs(like).max() / np.float32(127))
+
+    scores = rounded(q, q) @ rounded(k, k).mT
+    expected = rounded(jax.nn.softmax(scores), jax.nn.softmax(q @ k.mT)) @ rounded(v, v)
+    found = gf.simulate(attention, policy)({}, q, k, v)
+    np.testing.assert_allclose(found, expected, atol=1e-2)
+    assert np.abs(found - attention({}, q, k, v)).max() < 0.05 * np.abs(v).max()
+    policy.save(tmp_path / "policy.yaml")
+    assert gf.Policy.load(tmp_path / "policy.yaml") == policy
+    exempt = gf.Policy(*policy.rules, gf.Rule("matmul*", gf.Precision(activations="fp32")))
+    assert_same_bits(*(gf.simulate(attention, p)({}, q, k, v) for p in (exempt, "fp32")))
+
+
+def test_so_has_each_operand_in_our_own_attention():
+    lm = gf.models.Transformer(vocab=8, layers=1, width=8, heads=2, context=4, rngs=nnx.Rngs(0))
+    lm.blocks[0].attn.qkv.kernel[:, 16:] *= 1e5  # the values
+    tokens = np.arange(4)[None]
+    exact, mix = lm(tokens), gf.Policy(gf.Rule("*.mix", gf.Precision(activations=Q)))
+    policy = gf.calibrate(lm, mix, [(tokens,)])
+    assert scale_in(policy, "blocks.0.attn.mix") == np.float32(1) / 127
+    gf.nn.set_policy(lm, policy)
+    assert np.abs(lm(tokens) - exact).max() < 0.05 * np.abs(exact).max()
+
+
+def test_a_calibrated_output_does_not_round_its_gradient_with_the_forwards_scale(tmp_path):
+    def dense(p, x):
+        return x @ p["up"]["w"]
+
+    (p, x), cotangent = BATCHES[0], normal(7, 256, 8) * np.float32(1e-4)
+    policy = gf.calibrate(dense, gf.Precision(outputs=Q), BATCHES)
+    _, found = jax.vjp(gf.simulate(dense, policy), p, x)[1](cotangent)
+    expected = gf.quantize(cotangent, "int8", scale="tensor") @ p["up"]["w"].T
+    np.testing.assert_allclose(found, expected, atol=1e-9)
+    policy.save(tmp_path / "policy.yaml")
+    assert gf.Policy.load(tmp_path / "policy.yaml") == policy
+
+
+def test_unsigned_integers_get_the_zero_point_of_a_tensor_scale():
+    (p, x), uint4 = BATCHES[0], gf.Precision(activations=gf.Quantizer("uint4", scale="calibrated"))
+
+    def fixed(rule):
+        return gf.calibrate(model, uint4, [(p, x + 5)], rule).precision("up").activations
+
+    def error(quantizer):
+        return np.square(gf.quantize(x + 5, quantizer) - (x + 5)).mean()
+
+    assert_same_bits(gf.quantize(x + 5, fixed("max")), gf.quantize(x + 5, "uint4", scale="tensor"))
+    low, high = np.percentile(x + 5, [1, 99])
+    ends = gf.quantize(np.float32([-1e9, 1e9]), fixed(99))
+    np.testing.assert_allclose(ends, [low, high], atol=(high - low) / 15)
+    tried = [(s, z) for s in np.linspace(0.5, 5, 19) for z in range(8)]
+    errors = [
+        np.square(np.clip(np.rint((x + 5) / s), -z, 15 - z) * s - x - 5).mean() for s, z in tried
+    ]
+    assert error(fixed("mse")) < 1.02 * min(errors)
+
+
+def test_a_layer_that_met_only_zeros_takes_the_scale_of_its_kind():
+    def masked(p, x):
+        return x @ p["experts"][0] + (0 * x) @ p["experts"][1]
+
+    params, x = {"experts": list(PARAMS["layers"]["w"])}, BATCHES[0][1]
+    with pytest.warns(gf.PolicyWarning, match=r"activations of experts\.1 were all zero"):
+        policy = gf.calibrate(masked, gf.Precision(activations=Q), [(params, x)])
+    assert scale_in(policy, "experts.1") == np.abs(x).max() / np.float32(127)
+
+
 GPTQ = gf.Quantizer("mxfp4", rounding="gptq")
 UINT = gf.Precision(activations=gf.Quantizer("uint8", scale="calibrated"))
 
@@ -92,7 +168,6 @@ UINT = gf.Precision(activations=gf.Quantizer("uint8", scale="calibrated"))
         (lambda: gf.calibrate(model, UINT, []), "no batches"),
         (lambda: gf.calibrate(model, UINT, [BATCHES[0][1]]), "tuple of the function's"),
         (lambda: gf.calibrate(model, UINT, BATCHES, 0.999), "such as 99.9"),
-        (lambda: gf.calibrate(model, UINT, BATCHES), "activations of up: it meets negative"),
         (lambda: gf.calibrate(model, UINT, [(PARAMS, np.nan * BATCHES[0][1])]), "Inf or NaN"),
     ],
 )

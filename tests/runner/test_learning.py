@@ -59,7 +59,8 @@ def test_its_weights_under_its_policy_file_give_its_final_loss(trained):
 def test_formats_start_from_the_data_when_their_rule_does_and_then_move(trained):
     folder, arm = trained
     (learned,) = arm["learned"]
-    assert list(learned["head"]) == list(learned["blocks.0.attn.scores"]) == ["activations"]
+    assert list(learned["head"]) == ["activations"]
+    assert list(learned["blocks.0.attn.scores"]) == ["activations", "right_activations"]
     weights, activations = learned["blocks.1.mlp.up"].values()
     model = gf.models.Transformer(
         **CONFIG["model"], vocab=gf.runner.load_model(folder).head.out_features, rngs=nnx.Rngs(0)
@@ -120,3 +121,44 @@ def test_what_cannot_be_learned_or_stored_is_refused(arm, message, tmp_path):
 def test_only_a_run_learns():
     with pytest.raises(gf.GfjaxError, match="an evaluation trains nothing"):
         gf.runner.evaluate("tests/promises/schema-1/tiny", FIXED_TEXT, ["{weights: {learned: 8}}"])
+
+
+def attending(params, x):
+    """Its values have both signs, and are a hundred times its probabilities."""
+    scores = x[:, :, None] @ x[:, None, :]
+    mixed = jax.nn.softmax(scores) @ (100 * x[:, :, None])
+    return mixed[..., 0] @ params["head"] / 100
+
+
+class Attending(nnx.Module):
+    def __init__(self, outputs, rngs):
+        self.head = nnx.Param(jax.random.normal(rngs.params(), (4, outputs)))
+
+    def __call__(self, x):
+        return attending({"head": self.head[...]}, x)
+
+
+def test_each_operand_learns_its_own_range_and_unsigned_ones_start_with_a_zero_point(tmp_path):
+    x = np.tile(np.float32([[-1, 0.5, 3, 2]]), (40, 1))
+    np.savez(tmp_path / "data.npz", x=x, y=np.arange(40) % 2)
+    config = {
+        "task": "classify",
+        "data": {"path": str(tmp_path / "data.npz")},
+        "model": {"factory": lambda outputs, rngs: Attending(outputs, rngs)},
+        "train": {"steps": 2, "batch": 4, "format_lr": 1e-6, "telemetry_every": 0},
+        "seeds": 1,
+        "arms": {"learned": {"activations": {"format": "uint8", "scale": "learned"}}},
+    }
+    arm = gf.runner.run(config, tmp_path / "out", progress=False)["arms"]["learned"]
+    mix = arm["learned"][0]["matmul2"]
+    assert mix["activations"]["zero"] == 0 and mix["activations"]["largest"][0] <= 1
+    assert mix["right_activations"]["zero"] == round(255 / 4)
+    assert mix["right_activations"]["largest"][0] == pytest.approx(400)
+
+    policy = gf.Policy.load(tmp_path / "out" / "runs" / arm["runs"][0] / "policy.yaml")
+    model = gf.runner.load_model(tmp_path / "out")
+    np.testing.assert_allclose(gf.simulate(model, policy)(x), model(x), atol=0.1)
+    held_out = np.load(next((tmp_path / "out" / "held-out").iterdir()))
+    logits = gf.simulate(model, policy)(held_out["x"])
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, held_out["y"]).mean()
+    assert loss == pytest.approx(arm["val_loss"][0], rel=1e-5)

@@ -1,6 +1,7 @@
 """Which formats an arm learns, and the ordinary policy that they come to."""
 
 import glob
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,9 +12,19 @@ from gfjax.policy.paths import lineage
 from gfjax.rounding.learned import LearnedFormat
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 
-Place = tuple[str, str]  # a layer and a role
-Numbers = tuple[float, float]  # the largest value, and the mantissa bits
+Place = tuple[str, str]  # a layer, and a role or the `right_of` one
+Numbers = tuple[float, ...]  # the largest value, the mantissa bits, and any zero point
 LEARNED_ROLES = ("weights", "activations")
+_RIGHT = "right_"
+
+
+def right_of(role: str) -> str:
+    """Where both operands of a matmul have one role, the right one learns a range of its own."""
+    return _RIGHT + role
+
+
+def role_of(operand: str) -> str:
+    return operand.removeprefix(_RIGHT)
 
 
 def _is_learned(quantizer: object) -> bool:
@@ -25,14 +36,25 @@ def places(plan: Plan) -> list[Place]:
     assert plan.evidence is not None
     rules = plan.policy.rules
     roles = [r for r in LEARNED_ROLES if any(_is_learned(getattr(x.precision, r)) for x in rules)]
-    useful = plan.evidence.roles
-    return [(layer, role) for layer in plan.layers for role in roles if role in useful[layer]]
+    found = []
+    for layer, role in itertools.product(plan.layers, roles):
+        if role in plan.evidence.roles[layer]:
+            found.append((layer, role))
+        if any(work.left == work.right == role for work in plan.evidence.workload.get(layer, ())):
+            found.append((layer, right_of(role)))
+    return found
+
+
+def has_zero_points(plan: Plan) -> bool:
+    quantizers = (q for rule in plan.policy.rules for q in rule.precision.roles.values())
+    return any(_is_learned(q) and q.format.has_zero_point for q in quantizers)
 
 
 def learned_at(plan: Plan, time: float) -> dict[Place, Quantizer]:
     phase = plan.phase(time)
     found = {
-        (layer, role): getattr(plan.layers[layer][phase], role) for layer, role in places(plan)
+        (layer, operand): getattr(plan.layers[layer][phase], role_of(operand))
+        for layer, operand in places(plan)
     }
     return {place: quantizer for place, quantizer in found.items() if _is_learned(quantizer)}
 
@@ -42,12 +64,11 @@ def learned_bits(quantizer: Quantizer) -> int | None:
     return quantizer.learnable.bits if quantizer.learnable else None
 
 
-def settled(quantizer: Quantizer, largest: float, man_bits: float) -> Quantizer:
+def settled(quantizer: Quantizer, largest: float, man_bits: float, zero: float = 0) -> Quantizer:
     """The ordinary quantizer that rounds as a learned one does with these numbers."""
     if (bits := learned_bits(quantizer)) is None:
-        return Quantizer(
-            quantizer, scale=np.float32(largest) / np.float32(quantizer.format.largest)
-        )
+        scale = np.float32(largest) / np.float32(quantizer.format.largest)
+        return Quantizer(quantizer, scale=scale, zero=zero)
     fmt = LearnedFormat(bits - 1 - round(man_bits), round(man_bits), largest)
     return Quantizer(fmt, rounding=quantizer.rounding, random_bits=quantizer.random_bits)
 
@@ -63,9 +84,11 @@ def final_policy(plan: Plan, numbers: Mapping[Place, Numbers]) -> Policy:
     learned = learned_at(plan, 1.0)
     # A glob covers a layer's descendants too, so those follow with rules of their own.
     for layer, role in sorted(places(plan), key=lambda place: place[0].count(".")):
-        if any((name, role) in learned for name in lineage(layer)):
+        if role in LEARNED_ROLES and any((name, role) in learned for name in lineage(layer)):
             quantizer = getattr(plan.layers[layer][-1], role) or FLOAT32
             if (layer, role) in learned:
                 quantizer = settled(quantizer, *numbers[layer, role])
+            if (right := (layer, right_of(role))) in learned and right in numbers:
+                quantizer = quantizer.with_right(settled(learned[right], *numbers[right]))
             rules.append(Rule(glob.escape(layer) or "*", precision_of(role, quantizer)))
     return Policy(*rules)

@@ -54,15 +54,16 @@ class FormatCurve(BaseModel):
     man_bits: list[float] = []
     bits: int | None = None  # where the split is learned
     format: str = ""  # at the last of those steps
+    zero: int | None = OPTIONAL  # the code that stands for 0, in uintN
 
 
 Learned = dict[str, dict[str, FormatCurve]]  # by layer and role
 
 
-def final_numbers(learned: Learned | None) -> dict[tuple[str, str], tuple[float, float]]:
-    """Each format's last largest value and mantissa bits, by layer and role."""
+def final_numbers(learned: Learned | None) -> dict[tuple[str, str], tuple[float, ...]]:
+    """Each format's last largest value, mantissa bits and zero point, by layer and role."""
     return {
-        (layer, role): (curve.largest[-1], curve.man_bits[-1])
+        (layer, role): (curve.largest[-1], curve.man_bits[-1], curve.zero or 0)
         for layer, row in (learned or {}).items()
         for role, curve in row.items()
     }

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,32 +14,78 @@ from gfjax.analysis.instrumentation import Tallies
 from gfjax.errors import GfjaxError
 from gfjax.nn.base import saved_for_backward
 from gfjax.policy import Policy
+from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.rounder import Rounder
 from gfjax.runner.devices import on_host
 from gfjax.runner.model.architecture import Architecture, Params
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.compiler import RUNS_ONCE
-from gfjax.runner.model.learned import Numbers, Place, learned_at, learned_bits, places, settled
+from gfjax.runner.model.learned import (
+    Numbers,
+    Place,
+    has_zero_points,
+    learned_at,
+    learned_bits,
+    places,
+    role_of,
+    settled,
+)
 from gfjax.runner.store.results import FormatCurve, Learned
-from gfjax.runner.training.formats import new_format
+from gfjax.runner.training.formats import new_format, numbers_of
 from gfjax.runner.training.probes import NextStep, watch_step
 
 _POINTS = 40  # on a curve, at most
 _UNDECIDED = 0.25  # mantissa bits that are this near to halfway have not chosen a width
 
 
-def _sizes(x: jax.Array, rounder: object, axes: object) -> jax.Array:
-    size = jnp.abs(x.astype(jnp.float32))
-    return saved_for_backward(jnp.stack([jnp.float32(1), size.max(), size.mean()]))
+class _Sizes(NamedTuple):
+    """Of one operand, each summed over its uses."""
+
+    uses: Any
+    top: Any  # the largest magnitude
+    mean: Any  # of the magnitudes
+    below: Any  # how far it reaches below zero
+    above: Any
+
+
+def _sizes(x: jax.Array, rounder: Rounder, axes: object) -> jax.Array:
+    """Those of the left operand, and then those of the right one."""
+    assert rounder.tap is not None
+    x, size = x.astype(jnp.float32), jnp.abs(x.astype(jnp.float32))
+    found = jnp.stack(
+        _Sizes(jnp.float32(1), size.max(), size.mean(), -x.min(initial=0), x.max(initial=0))
+    )
+    room = (len(found), 0) if rounder.tap.is_right else (0, len(found))
+    return saved_for_backward(jnp.pad(found, room))
+
+
+def _start(quantizer: Quantizer, sizes: _Sizes) -> Numbers:
+    """`uintN` starts from its values' own range, and other integers as in LSQ."""
+    fmt, largest, zero = quantizer.format, sizes.top, 0
+    if fmt.has_zero_point:
+        largest = sizes.below + sizes.above
+    elif fmt.needs_scale:
+        largest = min(sizes.top, 2 * sizes.mean * math.sqrt(fmt.largest))
+    if not 2.0**-60 < largest < math.inf:
+        return 1, fmt.man_bits, zero
+    if fmt.has_zero_point:
+        zero = round(sizes.below / largest * fmt.largest)
+    return largest / sizes.uses, fmt.man_bits, zero
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=RUNS_ONCE)
 def _measure_sizes(architecture: Architecture, given: NextStep) -> Tallies:
-    return watch_step(architecture, given, backward=False, gauge=_sizes, size=3)
+    return watch_step(
+        architecture, given, backward=False, gauge=_sizes, size=2 * len(_Sizes._fields)
+    )
 
 
 def formats_from(architecture: Architecture, arm: Arm, numbers: dict[Place, Numbers]) -> Params:
     """Stacked, for a pass with these numbers and no training."""
-    vectors = {".".join(p): new_format(*numbers.get(p, (1, 0)), None) for p in places(arm.plan)}
+    vectors = {}
+    for layer, operand in places(arm.plan):
+        own = numbers.get((layer, operand)) or numbers.get((layer, role_of(operand)), (1, 0))
+        vectors[f"{layer}.{operand}"] = new_format(*own, plan=arm.plan)
     return jax.device_put(architecture.stacking.stack(vectors))
 
 
@@ -53,7 +100,7 @@ class Learning:
         self._steps = [*range(0, steps, self.period), steps]
 
     def empty_curves(self) -> dict[str, np.ndarray]:
-        shape = len(self._steps), len(self.places), 2
+        shape = len(self._steps), len(self.places), 2 + has_zero_points(self.arm.plan)
         return {"formats": np.full(shape, np.nan, np.float32)} if self.places else {}
 
     def _on_host(self, formats: Params) -> dict[str, np.ndarray]:
@@ -65,10 +112,7 @@ class Learning:
         return jax.device_put(self.architecture.stacking.stack(formats))
 
     def started(self, given: NextStep, step: int) -> Params:
-        """The formats, with a range from the data for each that is learned from this step on.
-
-        That is the largest magnitude, or for integers LSQ's 2 · mean|x| · √largest if it is less.
-        """
+        """The formats, with a range from the data for each that is learned from this step on."""
         steps, plan = self.arm.train.steps, self.arm.plan
         before = learned_at(plan, (step - 1) / steps) if step else {}
         new = {p: q for p, q in learned_at(plan, step / steps).items() if before.get(p) != q}
@@ -82,17 +126,19 @@ class Learning:
             on_host(_measure_sizes(self.architecture, plain))
         )
         formats = self._on_host(given.weights.formats)
-        for (layer, role), quantizer in new.items():
-            uses, top, mean = sizes[layer][role].tolist()
-            if not uses:
+        for (layer, operand), quantizer in new.items():
+            role = role_of(operand)
+            left, right = sizes[layer][role].reshape(2, -1).tolist()
+            own = _Sizes(*(left if operand == role else right))
+            if not own.uses:
                 raise GfjaxError(
                     f"no gradient reaches the {role} of {layer}, so their format cannot be "
                     "learned; give that layer a fixed one in a later rule"
                 )
-            fmt = quantizer.format
-            largest = min(top, 2 * mean * math.sqrt(fmt.largest)) if fmt.needs_scale else top
-            largest = largest / uses if 2.0**-60 < largest < math.inf else 1
-            formats[f"{layer}.{role}"] = new_format(largest, fmt.man_bits, learned_bits(quantizer))
+            bits = learned_bits(quantizer) if operand == role else None
+            formats[f"{layer}.{operand}"] = new_format(
+                *_start(quantizer, own), bits=bits, plan=plan
+            )
         return self._stacked(formats)
 
     def decided(self, formats: Params, loss: Callable[[Params], float]) -> Params:
@@ -111,7 +157,8 @@ class Learning:
     def record(self, curves: dict[str, np.ndarray], formats: Params, step: int) -> None:
         if self.places and step in self._steps:
             vectors = self._on_host(formats)
-            row = [vectors[".".join(place)][:2] for place in self.places]
+            row = np.stack([numbers_of(vectors[".".join(place)]) for place in self.places])
+            row[:, 1] = [vectors[f"{layer}.{role_of(each)}"][1] for layer, each in self.places]
             curves["formats"][self._steps.index(step)] = row
 
     def outcome(self, curves: dict[str, np.ndarray]) -> Learned | None:
@@ -120,12 +167,13 @@ class Learning:
         found: dict[str, dict[str, FormatCurve]] = {}
         for step, row in zip(self._steps, curves["formats"].tolist(), strict=True):
             learned = learned_at(self.arm.plan, step / self.arm.train.steps)
-            for (layer, role), (largest, man_bits) in zip(self.places, row, strict=True):
+            for (layer, role), (largest, man_bits, *zero) in zip(self.places, row, strict=True):
                 if (quantizer := learned.get((layer, role))) and math.isfinite(largest):
                     curve = found.setdefault(layer, {}).setdefault(role, FormatCurve())
                     curve.steps.append(step)
                     curve.largest.append(largest)
                     curve.man_bits.append(man_bits)
                     curve.bits = learned_bits(quantizer)
-                    curve.format = str(settled(quantizer, largest, man_bits))
+                    curve.zero = int(*zero) if quantizer.format.has_zero_point else None
+                    curve.format = str(settled(quantizer, largest, man_bits, curve.zero or 0))
         return found
