@@ -75,8 +75,9 @@ class Setting(Displayed):
         return f"{name}({line})"
 
     def _full(self) -> str:
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        parts = (f"{field.name}={getattr(self, field.name)!r}" for field in fields)
+        """A field with `repr=False` is left out while it is None, so that it changes no id."""
+        fields = ((f, getattr(self, f.name)) for f in dataclasses.fields(self))  # type: ignore[arg-type]
+        parts = (f"{f.name}={value!r}" for f, value in fields if f.repr or value is not None)
         return f"{type(self).__qualname__}({', '.join(parts)})"
 
 

@@ -1,7 +1,7 @@
 """`Precision`: how one layer computes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from gfjax.display import Arguments, Rows, Setting, View
@@ -83,7 +83,7 @@ class Precision(Setting):
     keys: Quantizer | None
     values: Quantizer | None
     residual: Quantizer | None
-    embeddings: Quantizer | None
+    embeddings: Quantizer | None = field(repr=False)
     tensor_cores: bool | None
     backward: str | None
     input_grad: "Precision | None"
@@ -252,7 +252,7 @@ class Precision(Setting):
         return [Rows(("role", "setting"), rows, (0, 1)), "A role that is not set stays float32."]
 
 
-SETTINGS = tuple(field.name for field in fields(Precision))
+SETTINGS = tuple(each.name for each in fields(Precision))
 ROLES = SETTINGS[: SETTINGS.index("tensor_cores")]
 PrecisionLike = Precision | QuantizerLike
 
@@ -313,9 +313,9 @@ def _by_field(given: Mapping[str, QuantizerLike]) -> ByField:
     if not given:
         raise GfjaxError("name a field of the state, as in {mu: e4m3, nu: bf16}")
     formats: dict[str, Any] = {}
-    for field, fmt in given.items():
-        with located(field):
-            formats[str(field)] = _for_role("optimizer", fmt, field)
+    for name, fmt in given.items():
+        with located(name):
+            formats[str(name)] = _for_role("optimizer", fmt, name)
     return ByField(tuple(sorted(formats.items())))
 
 

@@ -112,14 +112,18 @@ class Learnable(NamedTuple):
 
     scale: jax.Array | np.ndarray
     widths: jax.Array | np.ndarray  # exponent and mantissa bits, along the last axis
-    zero: jax.Array | np.ndarray  # which has none, but may be an array as the scale may
+    zero: Any  # uintN's zero point, which has none but may be an array too; else None
 
     @staticmethod
     def choose(rounders: Sequence["Rounder"], index: Int32) -> "Learnable | None":
         if not any(r.learnable for r in rounders):
             return None
-        columns = zip(*(r.learnable or r.constants for r in rounders), strict=True)
-        return Learnable(*(choose_row(_of_one_shape(rows), index) for rows in columns))
+        scales, widths, zeros = zip(*(r.learnable or r.constants for r in rounders), strict=True)
+        zero = None
+        if any(each is not None for each in zeros):
+            rows = [np.zeros((), np.float32) if each is None else each for each in zeros]
+            zero = choose_row(_of_one_shape(rows), index)
+        return Learnable(choose_row(_of_one_shape(scales), index), choose_row(widths, index), zero)
 
 
 @jax.tree_util.register_dataclass
@@ -195,15 +199,16 @@ class Rounder:
         scale: ArrayLike,
         widths: jax.Array | None,
         rounding: str,
-        zero: ArrayLike | None = None,
+        zero: Any = None,
     ) -> "Rounder":
         """With a given scale, and perhaps widths. A scale that cannot be used becomes NaN."""
         scale = jnp.asarray(scale).astype(jnp.float32)
         scale = scale * jnp.where((scale >= 2.0**-126) & jnp.isfinite(scale), 1, jnp.nan)
-        zero = jnp.asarray(0 if zero is None else zero).astype(jnp.float32)
-        descriptor = self.descriptor
-        if not (scale.ndim or zero.ndim):
-            descriptor = self._with_constants(to_bits(scale), to_bits(zero)).descriptor
+        own = self if scale.ndim else self._set(_AMAX, to_bits(scale))
+        zero = self.constants.zero if zero is None else jnp.asarray(zero).astype(jnp.float32)
+        if zero is not None and not np.ndim(zero):
+            own = own._set(_ZERO, to_bits(jnp.asarray(zero)))
+        descriptor = own.descriptor
         if widths is not None:
             descriptor = jnp.concatenate([grid_for(widths, rounding), descriptor[_CHOICE:]])
         learnable = Learnable(scale, self.constants.widths if widths is None else widths, zero)
@@ -214,7 +219,8 @@ class Rounder:
         """What stands for `learnable` beside a rounder that has such numbers."""
         on_host = isinstance(self.descriptor, np.ndarray)
         numbers = self.descriptor.view(np.float32) if on_host else to_float(self.descriptor)
-        return Learnable(numbers[..., _AMAX], np.zeros(2, np.float32), numbers[..., _ZERO])
+        zero = numbers[..., _ZERO] if any(k.zero_point for k in self.kernels) else None
+        return Learnable(numbers[..., _AMAX], np.zeros(2, np.float32), zero)
 
     @staticmethod
     def choose(rounders: Sequence["Rounder"], index: Int32) -> "Rounder":
@@ -403,15 +409,17 @@ class Rounder:
         if not (scale.history or scale.is_given):
             return blocks, *self._scales_from_values(bits, blocks, scale, top)
         given = self.learnable if scale.is_given and self.learnable else self.constants
-        amax, zero = to_bits(jnp.asarray(given.scale)), jnp.asarray(given.zero)
-        for name, shape in (("scale", amax.shape), ("zero point", zero.shape)):
+        amax = to_bits(jnp.asarray(given.scale))
+        for name, shape in (("scale", amax.shape), ("zero point", np.shape(given.zero))):
             if not broadcasts(shape, bits.shape):
                 raise GfjaxError(
                     f"a {name} of shape {shape} does not broadcast against values of shape "
                     f"{bits.shape}; give it length 1 along the axes that share a scale"
                 )
         scales = find_scales(amax, scale, self.grid, self.kernel.full_range)
-        return blocks, amax, Shifted(scales, zero) if self.kernel.zero_point else scales
+        if self.kernel.zero_point:
+            scales = Shifted(scales, jnp.asarray(given.zero))
+        return blocks, amax, scales
 
     def _scales_from_values(
         self, bits: jax.Array, blocks: Blocks, scale: Scale, top: jax.Array | None

@@ -5,7 +5,7 @@ import numbers
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -136,14 +136,15 @@ class GivenScale(Scale):
 
     value: Any = field(compare=False)  # float32; None where a kernel or a config leaves it open
     widths: Any = field(compare=False)  # a learned format's traced (exponent, mantissa) bits
-    zero: Any = field(compare=False)  # the code that stands for 0, as float32; None for code 0
-    identity: Hashable
+    identity: Hashable  # of all its numbers
     is_learned: bool  # the runner trains it
     bits: int | None  # and it trains the split of so many bits too
-    by_expert: bool  # `value` and `zero` have an entry for each group of a ragged dot
-    right: "GivenScale | None"  # the right operand's, where both of a matmul's have this role
-    cotangent: Scale | None  # for the gradient that comes back, where the role rounds that too
     is_given = True
+    # These are no fields: they enter `identity`, and so ids, only where they are set.
+    zero: ClassVar[Any] = None  # the code that stands for 0, as float32; None for code 0
+    by_expert = False  # `value` and `zero` have an entry for each group of a ragged dot
+    right: ClassVar["GivenScale | None"] = None  # for the right one of two operands in this role
+    cotangent: ClassVar[Scale | None] = None  # for the gradient, where the role rounds that too
 
     def __init__(
         self,
@@ -166,7 +167,9 @@ class GivenScale(Scale):
             raise GfjaxError("`experts` is a list of scales, and `zero` a list of the same length")
         if right and (right.right or right.cotangent or cotangent):
             raise GfjaxError("beside its own numbers, a scale has one `right` or one `cotangent`")
-        identity = tuple(map(_identity, (value, widths, zero)))
+        identity = _identity(value) if widths is None else (_identity(value), _identity(widths))
+        if any(extras := (_identity(zero), by_expert, right, cotangent)):
+            identity = identity, *extras
         vars(self).update(value=value, widths=widths, zero=zero, identity=identity)
         vars(self).update(is_learned=learned, bits=bits, by_expert=by_expert)
         vars(self).update(right=right, cotangent=cotangent)
