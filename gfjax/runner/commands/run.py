@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gfjax.errors import GfjaxError
-from gfjax.files import PathLike, as_path
+from gfjax.files import PathLike
 from gfjax.runner.commands.report import conclude
 from gfjax.runner.config.schema import export_kinds, positive, read_share
 from gfjax.runner.data.dataset import outputs_of
@@ -80,7 +80,7 @@ def run(
     store = on_first(RunStore, Path("runs", experiment.name) if out is None else out)
     events = None
     if tensorboard is not None:
-        events = EventWriter(as_path(tensorboard) / store.path.resolve().name)
+        events = EventWriter.of(tensorboard, store.path)
     for name, arm in experiment.arms.items():
         display.warn(name, arm.plan)
     dataset, placement = prepare(experiment)
