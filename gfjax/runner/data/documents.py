@@ -14,6 +14,7 @@ from gfjax.errors import GfjaxError, nearest
 from gfjax.files import blocks_of, decoded
 from gfjax.runner.data.compression import unpacked
 from gfjax.runner.data.kinds import JSON_LINES, PARQUET, TEXT, File
+from gfjax.runner.data.parquet import parquet_file
 
 PIECE = 2**20  # bytes. A long text is tokenized piece by piece, so run ids depend on it.
 Document = Iterable[str]  # its text, in the pieces that a file of it is read in
@@ -177,30 +178,11 @@ def _json_lines(file: File, field: str) -> Iterator[tuple[int, object]]:
 
 
 def _parquet(file: File, field: str) -> Iterator[tuple[int, object]]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise GfjaxError(
-            f"{file.name} is Parquet, which needs pyarrow; install gfjax with its `parquet` extra: "
-            "pip install '.[parquet]'"
-        ) from None
-    number = 0
-    try:
-        # With a buffer, a row group is read bit by bit, however large it is.
-        with pyarrow.parquet.ParquetFile(
-            file.path, buffer_size=PIECE, pre_buffer=False, page_checksum_verification=True
-        ) as table:
-            if field not in table.schema_arrow.names:
-                raise _missing(file.name, field, table.schema_arrow.names)
-            for batch in table.iter_batches(_ROWS, columns=[field], use_threads=False):
-                for value in batch.column(0).to_pylist():
-                    yield (number := number + 1), value
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        where = f" at row {number + 1} or later" if number else ""
-        raise GfjaxError(
-            f"{file.name} is cut off or damaged{where}, or not Parquet ({str(error).strip()}); "
-            "fetch it again, or correct its suffix"
-        ) from None
+    with parquet_file(file) as table:
+        if field not in table.schema_arrow.names:
+            raise _missing(file.name, field, table.schema_arrow.names)
+        batches = table.iter_batches(_ROWS, columns=[field], use_threads=False)
+        yield from enumerate((x for batch in batches for x in batch.column(0).to_pylist()), 1)
 
 
 def _missing(where: str, field: str, names: list[str]) -> GfjaxError:
