@@ -250,7 +250,7 @@ def aligned_sum(
     outer, inner = (start, zeros) if scales else (zeros, start)
     if not how.promote:
         result = scaled(lax.fori_loop(np.int32(0), np.int32(count), add_chunk, inner), 0)
-        return _float32_sum(outer, result) if scales and initial is not None else result
+        return float32_sum(outer, result) if scales and initial is not None else result
     each = how.promote // how.chunk
 
     def add_span(j: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -259,12 +259,12 @@ def aligned_sum(
         part = lax.fori_loop(
             np.int32(0), length, lambda i, x: add_chunk(j * each + i, x), totals[1]
         )
-        return _float32_sum(totals[0], scaled(part, j * each * how.chunk)), zeros
+        return float32_sum(totals[0], scaled(part, j * each * how.chunk)), zeros
 
     return lax.fori_loop(np.int32(0), np.int32(-(-count // each)), add_span, (outer, inner))[0]
 
 
-def _float32_sum(x: Array, y: Array) -> Array:
+def float32_sum(x: Array, y: Array) -> Array:
     """To nearest, with the subnormal numbers that the device would flush."""
     exact = multiply_add(to_bits(x), jnp.int32(ONE), to_bits(y))
     return to_float(Rounder.of(FLOAT32).round_elements(*exact))

@@ -76,10 +76,7 @@ def _rounded_product(
         return lax.broadcast_in_dim(lhs.transpose(places), [sizes[a] for a in spec.out], kept)
     if adder is None or spec.tangent:
         return _on_device(operands, spec, rounders)
-    if lhs.dtype != jnp.float32:
-        raise GfjaxError(
-            "an accumulator takes float32 operands; convert them with .astype('float32')"
-        )
+    check_float32(lhs)
 
     def summed(scheme: Scheme | Alignment | None) -> jax.Array:
         if scheme is None:
@@ -99,6 +96,13 @@ def _rounded_product(
         return aligned_sum(a, b, scheme, adder.total, rounders.initial)
 
     return lax.switch(adder.choice, [functools.partial(summed, s) for s in adder.resolved()])
+
+
+def check_float32(x: jax.Array) -> None:
+    if x.dtype != jnp.float32:
+        raise GfjaxError(
+            "an accumulator takes float32 operands; convert them with .astype('float32')"
+        )
 
 
 def _one_summed_axis(operands: list[jax.Array], spec: Dot) -> tuple[list[jax.Array], Dot]:

@@ -8,9 +8,11 @@ from flax import nnx
 
 from gfjax.linalg.dot import stretch
 from gfjax.nn.base import Layer
+from gfjax.policy import Rounders
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.primitives import round_value
 from gfjax.rounding.quantize import as_floats
+from gfjax.transform import round_inside
 
 Placement = jax.NamedSharding | jax.P | None
 ROWS = Axes(along=(1,), across=(0,))  # of a table
@@ -68,7 +70,7 @@ class Embed(Layer, nnx.Embed):
     """
 
     _right_role, _weight = "weights", ("embedding", 1)
-    _roles = frozenset({"outputs", "residual", "embeddings"})
+    _roles = frozenset({"outputs", "residual", "embeddings", "accumulator"})
 
     def __call__(self, inputs: jax.Array, out_sharding: Placement = None) -> jax.Array:
         table = self.embedding[...]
@@ -76,7 +78,15 @@ class Embed(Layer, nnx.Embed):
             return self._look_up(table, inputs, out_sharding)
         if rounder := self.rounders.embeddings:
             table = round_value(as_floats(table), rounder, axes=ROWS)
-        return self.round_residual(as_floats(self._look_up(table, inputs, out_sharding)))
+        if self.rounders.reductions is None:
+            return self.round_residual(as_floats(self._look_up(table, inputs, out_sharding)))
+
+        def look_up(table: jax.Array, positions: jax.Array) -> jax.Array:
+            return Embed._look_up(self, table, positions, out_sharding)
+
+        summing = Rounders(accumulator=self.rounders.accumulator)  # for the table's gradient
+        rows = round_inside(look_up, summing, as_floats(table), positions=inputs)
+        return self.round_residual(rows)
 
     def _look_up(self, table: jax.Array, inputs: jax.Array, out_sharding: Placement) -> jax.Array:
         """Flax's own, in this table."""

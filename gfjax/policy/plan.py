@@ -55,6 +55,8 @@ class Plan(Phases, Displayed):
     stack_axes: Mapping[str, int | None] = field(default_factory=dict, kw_only=True)
     unreached: tuple[str, ...] = field(default=(), kw_only=True)  # operations that stay unrounded
     notes: tuple[str, ...] = field(default=(), kw_only=True)
+    # By layer and role, the names of the operations other than matmuls that it would round.
+    operations: Mapping[str, Mapping[str, set[str]]] = field(default_factory=dict, kw_only=True)
     evidence: Evidence | None = field(default=None, kw_only=True)
     purpose: Purpose = field(default=PASSES, kw_only=True)
 
@@ -180,8 +182,34 @@ class Plan(Phases, Displayed):
                 found.append(role if left == able else f"{role} in {name_group(left, able)}")
         uses = self.evidence.uses
         stored = self.policy.about(self.purpose.stored).about(["params"]).rules
-        others = [p for p in uses if not uses[p] and not any(r.matches(p) for r in stored)]
-        return found + [f"the parameters {name_group(others, [*uses, '?'])}"] * bool(others)
+        tables = {
+            path
+            for path, use in self.evidence.lookups.items()
+            if any("embeddings" in rounded.get(layer, ()) for layer in use.layers)
+        }
+        unused = [path for path in uses if not uses[path] and path not in tables]
+        if others := [path for path in unused if not any(rule.matches(path) for rule in stored)]:
+            found.append(f"the parameters {name_group(others, [*uses, '?'])}")
+        return found
+
+    def _float32_operations(self) -> list[str]:
+        """Names those whose results no role rounds, and the policy that would round everything."""
+        left = {
+            name
+            for path, by_role in self.operations.items()
+            for name in by_role.get("arithmetic", ())
+            if not any("arithmetic" in each.changes for each in self.layers[path])
+        }
+        if not left:
+            return []
+        precisions = {each for row in self.layers.values() for each in row}
+        formats = {each.changes.get(role) for each in precisions for role in SHORTHANDS["compute"]}
+        fix = "set `arithmetic` and `accumulator` too"
+        if len(formats) == 1 and (q := formats.pop()) and str(q) == q.format.name:
+            fix = f'use gf.Precision("{q}", arithmetic="{q}", accumulator="{q}")'
+        return [
+            f"operations that stay float32: {', '.join(sorted(left))}. To round them all, {fix}"
+        ]
 
     def remarks(self) -> list[str]:
         """What follows the table."""
@@ -189,7 +217,12 @@ class Plan(Phases, Displayed):
             return []
         left = [f"left in float32: {'; '.join(left)}"] if (left := self.left_in_float32()) else []
         reach = f"the policy reaches {self.reach():.1%} of the multiply-adds"
-        return [*left, reach, *(f"note: {note}" for note in self.notes)]
+        return [
+            *left,
+            *self._float32_operations(),
+            reach,
+            *(f"note: {note}" for note in self.notes),
+        ]
 
     def __str__(self) -> str:
         return self._full()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from gfjax.transform.constants import inside_jit
 from gfjax.transform.jaxprs import JaxprLike, is_inexact, opened, scan_counts
 from gfjax.transform.scope import Scope
 from gfjax.transform.values import Address, Arrays, Kind, Origin, Value, arrays, tagged
@@ -150,13 +151,14 @@ def _call(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[
     return run(scope, next(eqn.params[key] for key in _BODIES if key in eqn.params), operands)
 
 
-CONTROL = {
+CONTROL: dict[str, Callable[[Run, Scope, JaxprEqn, list[Value]], list[Value]]] = {
     "scan": _scan,
     "while": _while,
     "cond": _cond,
     "shard_map": _shard_map,
     **dict.fromkeys(("remat2", "checkpoint"), _remat),
-    **dict.fromkeys(("jit", "closed_call", "core_call", "eval_jaxpr"), _call),
+    "jit": lambda run, scope, eqn, operands: _call(run, inside_jit(scope, eqn), eqn, operands),
+    **dict.fromkeys(("closed_call", "core_call", "eval_jaxpr"), _call),
     # Their rules and kernels promise the result of their bodies.
     **dict.fromkeys(("custom_vmap_call", "composite"), _call),
 }

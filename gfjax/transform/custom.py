@@ -32,10 +32,10 @@ def _custom(
     if rounders is None:
         inner = dataclasses.replace(scope, custom_call=scope.custom_call or scope.address)
         return run(inner, eqn.params["call_jaxpr"], operands)
-    address, body = scope.address, Body(run)
+    address, body, exact = scope.address, Body(run), scope.keeps_constants
 
     def enter(context: Context, part: int) -> Scope:
-        return Scope(Resolver(*context[0]), (*address, part), salt=context[1])
+        return Scope(Resolver(*context[0]), (*address, part), salt=context[1], exact=exact)
 
     def primal(context: Context, given: list[Value]) -> Arrays:
         return body(enter(context, 0), eqn.params["call_jaxpr"], given)

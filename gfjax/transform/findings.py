@@ -1,7 +1,11 @@
 """What a dry run has found, as the `Evidence` of a plan."""
 
+import itertools
+import math
+
+import numpy as np
+
 from gfjax.policy.evidence import Evidence, WeightUse, matmul_roles
-from gfjax.rounding.blocks import Axes
 from gfjax.transform.calls import Call
 from gfjax.transform.layout import DryRun, Layout
 from gfjax.transform.scope import Matmul
@@ -14,6 +18,8 @@ def evidence_of(call: Call, dry_run: DryRun, layout: Layout, fallback: str) -> E
     for owner, role in owners:
         for layer in layout.stacks[owner].names if owner else roles:
             roles[layer].add(role)
+    for layer, own in operations_by_layer(dry_run, layout).items():
+        roles[layer].update(own)
     uses: dict[str, WeightUse | None] = dict.fromkeys(call.weights.values())
     suspects: dict[str, str] = {}
     custom: list[str] = []
@@ -32,6 +38,13 @@ def evidence_of(call: Call, dry_run: DryRun, layout: Layout, fallback: str) -> E
                 uses[path] = _weight_use(matmul, side, layers, uses[path])
             if suspect := _suspect(matmul, candidates):
                 suspects |= dict.fromkeys(layers, suspect)
+    lookups = {}
+    for leaf, lookup in dry_run.lookups.tables.items():
+        roles.setdefault(layout.tables[leaf], set()).add("embeddings")
+        shape, axes = np.shape(call.operands[leaf].array), lookup.origin.in_leaf(lookup.axes)
+        width = math.prod(shape[axis] for axis in (axes.along if axes else [-1]))
+        count = math.prod(shape) // max(width, 1)
+        lookups[call.weights[leaf]] = WeightUse([layout.tables[leaf]], count, width, axes)
     doubts = [
         f"{what} is no matmul, so `weights` and the other roles of one do not reach it; write it "
         "with jnp.einsum"
@@ -47,7 +60,18 @@ def evidence_of(call: Call, dry_run: DryRun, layout: Layout, fallback: str) -> E
         custom,
         (*call.doubts, *doubts),
         fallback,
+        lookups,
     )
+
+
+def operations_by_layer(dry_run: DryRun, layout: Layout) -> dict[str, dict[str, set[str]]]:
+    """By layer and role, the names of the operations that the role would round, matmuls aside."""
+    found: dict[str, dict[str, set[str]]] = {layer: {} for layer in layout.blocks}
+    owned = {(layout.owner(o.address, o.loop), o.name, o.roles) for o in dry_run.operations}
+    for owner, name, roles in owned:
+        for layer, role in itertools.product(layout.stacks[owner].names if owner else found, roles):
+            found[layer].setdefault(role, set()).add(name)
+    return found
 
 
 def _weight_use(matmul: Matmul, side: int, layers: list[str], first: WeightUse | None) -> WeightUse:
@@ -55,9 +79,7 @@ def _weight_use(matmul: Matmul, side: int, layers: list[str], first: WeightUse |
     if first is not None:  # a Python loop takes a stack's layers one by one
         is_next = origin.row is not None and origin.row == len(first.layers)
         return first._replace(layers=first.layers + layers) if is_next else first
-    axes = None
-    if origin.is_whole and None not in origin.axes:
-        axes = Axes(*(tuple(origin.axes[i] for i in each) for each in matmul.axes[side]))  # type: ignore[arg-type]
+    axes = origin.in_leaf(matmul.axes[side])
     return WeightUse(layers, work.columns if side else work.rows, work.summed, axes)
 
 

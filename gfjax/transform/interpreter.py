@@ -9,6 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
 from gfjax.policy import Rounders
+from gfjax.transform.complex_products import COMPLEX_PRODUCTS, as_real_product
 from gfjax.transform.control import CONTROL
 from gfjax.transform.custom import CUSTOM
 from gfjax.transform.elementwise import operation
@@ -17,16 +18,16 @@ from gfjax.transform.jaxprs import (
     as_function,
     dtype_of,
     equations,
+    is_complex,
     is_half,
     is_inexact,
     is_learnable_rounding,
-    is_real,
     narrow,
     opened,
     widen,
     widen_dtype,
 )
-from gfjax.transform.origins import follow
+from gfjax.transform.origins import follow, roles_of
 from gfjax.transform.primitives import COMPARE, COMPUTE, EXACT, PRODUCTS, SCALED_PRODUCTS
 from gfjax.transform.products import product, sizes_of, with_scales_applied
 from gfjax.transform.scope import Resolver, Scope, acts_inside
@@ -54,7 +55,7 @@ def round_inside(
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*data, **keywords)
     given = [Value(x, Origin(Kind.ACTIVATION)) for x in jax.tree.leaves(data)]
     given += [Value(x, Origin(Kind.POSITION)) for x in jax.tree.leaves(keywords)]
-    results = run(Scope(Resolver({}, rounders)), jaxpr, given)
+    results = run(Scope(Resolver({}, rounders), exact=True), jaxpr, given)
     return jax.tree.unflatten(jax.tree.structure(shapes), arrays(results))
 
 
@@ -90,11 +91,16 @@ def _equation(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]
     if has_halves := _has_halves(eqn):
         scope.resolver.on_note("float16 and bfloat16 values and casts run as float32")
     scope.resolver.on_equation(eqn)
+    operands = scope.resolver.operands_for(scope, operands)
     if name in PRODUCTS and _is_product(eqn, operands):
-        return [product(scope, eqn, operands)]
+        if not is_complex(eqn.outvars[0].aval):
+            return [product(scope, eqn, operands)]
+        if name in COMPLEX_PRODUCTS:
+            # A weight is kept as it is stored, so the other operand becomes two rows.
+            doubled = int(roles_of(operands[0].origin, operands[1].origin)[1] != "weights")
+            return _run_instead(as_real_product(eqn, doubled), scope, eqn, operands)
     if name in SCALED_PRODUCTS:
-        avals = [atom.aval for atom in eqn.invars]
-        return run(scope, jax.make_jaxpr(with_scales_applied(eqn))(*avals), operands)
+        return _run_instead(with_scales_applied(eqn), scope, eqn, operands)
     if is_learnable_rounding(eqn):
         return _as_written(scope, eqn, operands)
     if name == "jit" and not scope.resolver.elementwise and _is_plain(eqn):
@@ -113,13 +119,19 @@ def _equation(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]
     return _as_written(scope, eqn, operands)
 
 
+def _run_instead(
+    function: Callable[..., jax.Array], scope: Scope, eqn: JaxprEqn, operands: list[Value]
+) -> list[Value]:
+    return run(scope, jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars)), operands)
+
+
 def _gives_floats(eqn: JaxprEqn) -> bool:
     return any(is_inexact(var.aval) for var in eqn.outvars)
 
 
 def _is_product(eqn: JaxprEqn, operands: list[Value]) -> bool:
     """Integers need no rounding, and nor do RoPE's angles: positions times rates, with no sum."""
-    if not all(is_real(v.array) for v in operands[:2]):
+    if not all(is_inexact(v.array) for v in operands[:2]):
         return False
     if eqn.primitive.name != "dot_general" or any(value.is_data for value in operands):
         return True

@@ -37,6 +37,19 @@ def is_inexact(x: object) -> bool:
     return bool(jnp.issubdtype(dtype_of(x), jnp.inexact))
 
 
+def is_complex(x: object) -> bool:
+    return bool(jnp.issubdtype(dtype_of(x), jnp.complexfloating))
+
+
+def by_parts(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+    """A function of real arrays, applied to each part if they are complex. Indices stay whole."""
+    operands = tuple(map(jnp.asarray, operands))
+    if not is_complex(operands[0]):
+        return function(*operands)
+    real = function(*(x.real if is_complex(x) else x for x in operands))
+    return jax.lax.complex(real, function(*(x.imag if is_complex(x) else x for x in operands)))
+
+
 def opened(jaxpr: JaxprLike) -> tuple[Jaxpr, list[jax.Array]]:
     """A jaxpr, closed or not, and its constants."""
     return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])

@@ -18,9 +18,13 @@ from gfjax.policy import Rounders
 from gfjax.policy.cost import Work
 from gfjax.policy.paths import block_indices, dotted, lineage, parent
 from gfjax.transform.calls import Call
+from gfjax.transform.constants import Constants
 from gfjax.transform.interpreter import run
+from gfjax.transform.lookups import Lookups
+from gfjax.transform.primitives import computes
 from gfjax.transform.scope import Matmul, Resolver, Scope
-from gfjax.transform.values import Address, Origin, arrays
+from gfjax.transform.sums import is_sum, repeats
+from gfjax.transform.values import Address, Kind, Origin, Value
 
 Word = TypeVar("Word")
 Loops = dict[Address, int]  # scans and their lengths, the outermost first
@@ -39,6 +43,15 @@ class Occurrence:
     reused: bool = False  # its weight has been used before
     matmuls: list[Matmul] = dataclasses.field(default_factory=list)
     is_custom: bool = False  # it lies in a function with a derivative rule of its own
+
+
+class Operation(NamedTuple):
+    """One that computes new values, and is no matmul."""
+
+    address: Address
+    loop: Address  # the innermost scan
+    name: str
+    roles: tuple[str, ...]  # that round it
 
 
 def _address(scope: Scope, weight: Origin | None) -> Address:
@@ -61,7 +74,20 @@ class DryRun(Resolver):
         self.roles: set[tuple[Address, Address, str]] = set()  # each with its innermost scan
         self.notes: dict[str, None] = {}
         self.hidden: collections.Counter[str] = collections.Counter()  # multiply-adds
-        jax.eval_shape(lambda given: arrays(run(Scope(self), call.jaxpr, given)), call.operands)
+        self.constants, self.lookups = Constants(), Lookups(call)
+        self._computed: dict[Address, Operation] = {}
+
+        def interpret(given: list[Value]) -> None:
+            self.constants.use(value.origin for value in run(Scope(self), call.jaxpr, given))
+
+        jax.eval_shape(interpret, call.operands)
+        self.lookups.settle(self.matmul_leaves)
+        exact = self.constants.exact
+        self.operations = [each for at, each in self._computed.items() if at not in exact]
+
+    @property
+    def matmul_leaves(self) -> set[int]:
+        return {use.weight.leaf for use in self.matmuls.values() if use.weight}
 
     def _record(self, scope: Scope, weight: Origin | None) -> Occurrence:
         outside = len(scope.custom_call or scope.address)
@@ -73,6 +99,9 @@ class DryRun(Resolver):
 
     def for_product(self, scope: Scope, matmul: Matmul) -> Rounders:
         address, weight = _address(scope, matmul.weight), matmul.weight
+        self.constants.use(matmul.origins)
+        if not scope.custom_call:
+            self.lookups.note_matmul(scope.address, matmul)
         if address not in self.matmuls:
             first = weight and self.first_uses.get((weight.leaf, weight.row))
             if weight and first and first.address in weight.lookups:  # it was on its way here
@@ -86,6 +115,19 @@ class DryRun(Resolver):
 
     def for_custom_call(self, scope: Scope) -> None:
         return None
+
+    def on_result(
+        self, scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin], result: Origin
+    ) -> Origin:
+        if computes(eqn) and not (scope.exact and result.kind <= Kind.POSITION):
+            roles = ("arithmetic", "accumulator") if is_sum(eqn) else ("arithmetic",)
+            place = scope.address, scope.innermost_loop
+            self._computed[scope.address] = Operation(*place, eqn.primitive.name, roles)
+        if eqn.primitive.name != "broadcast_in_dim" and repeats(eqn, origins):
+            self.on_role(scope, "accumulator")
+        if not scope.custom_call:
+            self.lookups.note_operation(scope.address, eqn, origins)
+        return self.constants.follow(scope.address, eqn, origins, result)
 
     def on_weight_use(self, scope: Scope, weight: Origin) -> None:
         self._record(scope, weight)
@@ -124,6 +166,7 @@ class Layout:
     workload: dict[str, list[Work]]
     weights: dict[str, list[tuple[str, int]]]  # as `Plan` holds them
     stack_axes: dict[str, int | None]
+    tables: dict[int, str]  # by leaf. They are layers only for a policy that sets `embeddings`.
 
     @functools.cached_property
     def _addresses(self) -> list[Address]:
@@ -179,6 +222,7 @@ def lay_out(dry_run: DryRun, paths: Mapping[int, str]) -> Layout:
         workload,
         weights,
         {p: a for p, a in axes.items() if a != 0},
+        dry_run.lookups.names(dry_run.matmul_leaves),
     )
 
 

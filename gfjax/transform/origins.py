@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from gfjax.transform.constants import inside_jit
 from gfjax.transform.jaxprs import dtype_of, is_learnable_rounding, is_real, opened, shape_of
-from gfjax.transform.primitives import COMPUTE, PASS, RESHAPE
+from gfjax.transform.primitives import PASS, RESHAPE
 from gfjax.transform.scope import Scope
 from gfjax.transform.values import Address, Kind, Origin, origin_of_constant
 
@@ -37,11 +38,7 @@ def follow(scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin]) -> Origin:
         for origin in origins:
             if origin.kind == Kind.WEIGHT:
                 scope.resolver.on_weight_use(scope, origin)
-    if name in COMPUTE and result.kind > Kind.POSITION:
-        scope.resolver.on_role(scope, "arithmetic")
-        if name == "reduce_sum":
-            scope.resolver.on_role(scope, "accumulator")
-    return result
+    return scope.resolver.on_result(scope, eqn, origins, result)
 
 
 def _rounded(origin: Origin) -> Origin:
@@ -49,7 +46,7 @@ def _rounded(origin: Origin) -> Origin:
 
 
 def _through_jit(scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin]) -> Origin:
-    inner, constants = opened(eqn.params["jaxpr"])
+    scope, (inner, constants) = inside_jit(scope, eqn), opened(eqn.params["jaxpr"])
     given = [*map(origin_of_constant, constants), *origins]
     known = dict(zip([*inner.constvars, *inner.invars], given, strict=True))
 

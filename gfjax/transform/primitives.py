@@ -3,6 +3,10 @@
 One that gives floating-point results and is in no list here is reported as not reached.
 """
 
+from jax.extend.core import JaxprEqn
+
+from gfjax.transform.jaxprs import is_complex, is_inexact
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -59,3 +63,12 @@ EXACT = (
         """
     )
 )
+
+
+def computes(eqn: JaxprEqn) -> bool:
+    """Whether an equation that is no layer's matmul gives new values, for `arithmetic` to round."""
+    name = eqn.primitive.name
+    if name in ("abs", "sign"):
+        return is_complex(eqn.invars[0].aval)
+    is_new = name in COMPUTE or name == "dot_general"
+    return is_new and any(is_inexact(var.aval) for var in eqn.outvars)

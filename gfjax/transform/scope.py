@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -17,7 +17,7 @@ from gfjax.policy.cost import Work
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.noise import scramble
 from gfjax.rounding.rounder import map_rounders, needs_key
-from gfjax.transform.values import Address, Origin
+from gfjax.transform.values import Address, Origin, Value
 
 Tree = TypeVar("Tree")
 # For a function with a custom derivative rule: the precision of each weight's matmuls by leaf
@@ -34,12 +34,17 @@ class Scope:
     salt: jax.Array | np.uint32 = dataclasses.field(default_factory=lambda: np.uint32(0))
     """Sets this iteration's noise, or this shard's, apart from the others'."""
     custom_call: Address | None = None  # the enclosing function with a custom derivative rule
+    exact: bool = False  # nothing in here that is computed from constants alone is rounded
 
     def at(self, number: int) -> "Scope":
         """Lists every field, since `dataclasses.replace` is slow and each equation calls this."""
-        return Scope(
-            self.resolver, (*self.address, number), self.loops, self.salt, self.custom_call
-        )
+        address = (*self.address, number)
+        return Scope(self.resolver, address, self.loops, self.salt, self.custom_call, self.exact)
+
+    @property
+    def keeps_constants(self) -> bool:
+        """Whether the equation here leaves what it computes from constants in float32."""
+        return self.exact or self.resolver.keeps_constants(self)
 
     @property
     def innermost_loop(self) -> Address:
@@ -101,6 +106,24 @@ class Resolver:
     def for_custom_call(self, scope: Scope) -> CustomRounders | None:
         """All that the function here and its derivative rule need. None to inline the function."""
         return self._by_weight, self._rest
+
+    def operands_for(self, scope: Scope, operands: list[Value]) -> list[Value]:
+        """Those of the equation here, with any table that it looks up rounded."""
+        return operands
+
+    def keeps_constants(self, scope: Scope) -> bool:
+        """Whether the equation here, or one inside it, makes angles, indices or booleans."""
+        return False
+
+    def may_mask(self, scope: Scope) -> bool:
+        """Whether the constant that is computed here may become a mask."""
+        return True
+
+    def on_result(
+        self, scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin], result: Origin
+    ) -> Origin:
+        """An operation other than a matmul gives this. What is returned takes its place."""
+        return result
 
     def on_equation(self, eqn: JaxprEqn) -> None:
         """An equation is about to run."""

@@ -10,9 +10,11 @@ from gfjax.policy import Plan, PolicyLike, Rounders, as_policy
 from gfjax.policy.evidence import PASSES, TRAINING, Purpose
 from gfjax.rounding.rounder import refuse_delayed, refuse_stateful, with_key
 from gfjax.transform.calls import Argnums, trace
-from gfjax.transform.findings import evidence_of
+from gfjax.transform.findings import evidence_of, operations_by_layer
 from gfjax.transform.interpreter import run
 from gfjax.transform.layout import DryRun, Layout, _address, lay_out
+from gfjax.transform.lookups import rounded_table
+from gfjax.transform.masks import with_mask_marked
 from gfjax.transform.products import ObservedProduct, Observer, Observing
 from gfjax.transform.scope import CustomRounders, Matmul, Resolver, Scope
 from gfjax.transform.values import Address, Arrays, Value, arrays
@@ -23,9 +25,31 @@ Result = TypeVar("Result")
 class LayerResolver(Resolver):
     """For a whole model: each equation takes the precision of the layer that it belongs to."""
 
-    def __init__(self, layout: Layout, rounders: Mapping[str, Rounders]) -> None:
+    def __init__(self, layout: Layout, found: DryRun, rounders: Mapping[str, Rounders]) -> None:
         super().__init__(dict(enumerate(rounders.values())), Rounders())
-        self._layout, self._rounders = layout, rounders
+        self._layout, self._found, self._rounders = layout, found, rounders
+        self._exact = {at[: n + 1] for at in found.constants.exact for n in range(len(at))}
+        self._embeddings = {
+            leaf: rounders.get(name, Rounders()).embeddings for leaf, name in layout.tables.items()
+        }
+        self.elementwise |= any(self._embeddings.values())
+
+    def arguments(self, operands: list[Value]) -> list[Value]:
+        """The program's own, with tables of positions rounded and masks marked."""
+        operands = list(operands)
+        for leaf, lookup in self._found.lookups.added.items():
+            operands[leaf] = rounded_table(operands[leaf], lookup, self._embeddings[leaf])
+        if any(each.arithmetic for each in self._rounders.values()):
+            for leaf in self._found.constants.addends:
+                operands[leaf] = with_mask_marked(operands[leaf])
+        return operands
+
+    def operands_for(self, scope: Scope, operands: list[Value]) -> list[Value]:
+        if (lookup := self._found.lookups.picked.get(scope.address)) is None:
+            return operands
+        operands, rounder = list(operands), self._embeddings[lookup.origin.leaf]
+        operands[lookup.side] = rounded_table(operands[lookup.side], lookup, rounder)
+        return operands
 
     def _layers_at(self, scope: Scope, address: Address) -> tuple[list[str], int | jax.Array]:
         stack = self._layout.stacks[address]
@@ -45,7 +69,8 @@ class LayerResolver(Resolver):
 
     def for_operation(self, scope: Scope) -> Rounders:
         owner = self._layout.owner(scope.address, scope.innermost_loop)
-        return self._look_up(scope, owner) if owner else next(iter(self._rounders.values()))
+        first = next(iter(self._layout.blocks))
+        return self._look_up(scope, owner) if owner else self._rounders[first]
 
     def for_custom_call(self, scope: Scope) -> CustomRounders | None:
         inside = [
@@ -54,15 +79,25 @@ class LayerResolver(Resolver):
         by_weight = {address[-1]: self._look_up(scope, address) for address in inside}
         return by_weight, by_weight[inside[0][-1]] if inside else self.for_operation(scope)
 
+    def keeps_constants(self, scope: Scope) -> bool:
+        return scope.address in self._exact
+
+    def may_mask(self, scope: Scope) -> bool:
+        return scope.address in self._found.constants.masks
+
     def on_unreached(self, what: str) -> None:
         """The dry run has reported it."""
 
 
 class ObservingResolver(LayerResolver, Observing):
     def __init__(
-        self, layout: Layout, rounders: Mapping[str, Rounders], observer: Observer
+        self,
+        layout: Layout,
+        found: DryRun,
+        rounders: Mapping[str, Rounders],
+        observer: Observer,
     ) -> None:
-        super().__init__(layout, rounders)
+        super().__init__(layout, found, rounders)
         self._observer = observer
 
     def on_product(self, scope: Scope, matmul: Matmul, found: ObservedProduct) -> jax.Array:
@@ -90,21 +125,28 @@ class Program:
         self._dry_run = DryRun(self.call)
         self.layout = lay_out(self._dry_run, self.call.weights)
         self.evidence = evidence_of(self.call, self._dry_run, self.layout, fallback)
+        self._operations = operations_by_layer(self._dry_run, self.layout)
 
     def plan(self, policy: PolicyLike | Plan, purpose: Purpose = PASSES) -> Plan:
         layout, found = self.layout, self._dry_run
         missed = (what if n == 1 else f"{what} ({n} times)" for what, n in found.missed.items())
         notes = [*found.notes, *(f"no role of a matmul reaches {what}" for what in found.hidden)]
+        if found.constants.angles:
+            notes.append("positions' angles, and their sines and cosines, stay float32")
         if not layout.stacks:
             notes.append("there is no matmul, so only `arithmetic` and `accumulator` act")
+        rules, blocks = as_policy(policy), layout.blocks  # type: ignore[arg-type]
+        if rules.about(["embeddings"]).rules:
+            blocks = self._table_blocks() | blocks
         plan = Plan.of(
-            as_policy(policy),  # type: ignore[arg-type]
-            list(layout.blocks),
-            list(layout.blocks.values()),
+            rules,
+            list(blocks),
+            list(blocks.values()),
             weights=layout.weights,
             stack_axes=layout.stack_axes,
             unreached=tuple(missed),
             notes=tuple(notes),
+            operations=self._operations,
             evidence=self.evidence,
             purpose=purpose,
         )
@@ -112,6 +154,10 @@ class Program:
             refuse = refuse_delayed if purpose is TRAINING else refuse_stateful
             refuse(plan.rounders(start), "gf.simulate")
         return plan
+
+    def _table_blocks(self) -> dict[str, int]:
+        paths, weights = self.call.weights, self.layout.weights
+        return {name: weights[paths[leaf]][0][1] for leaf, name in self.layout.tables.items()}
 
     def run(
         self,
@@ -130,12 +176,13 @@ class Program:
                 f"the model now runs {min(unplanned)!r}, which it did not when its plan was made; "
                 "it must have the same layers in training and in evaluation"
             )
-        given = self.layout, rounders
-        scope = Scope(ObservingResolver(*given, observer) if observer else LayerResolver(*given))
+        given = self.layout, self._dry_run, rounders
+        resolver = ObservingResolver(*given, observer) if observer else LayerResolver(*given)
         operands = self.call.operands
         if inputs:
             operands = [Value(x, old.origin) for x, old in zip(inputs, operands, strict=True)]
-        return self.call.finish(arrays(run(scope, self.call.jaxpr, operands)), update)
+        results = run(Scope(resolver), self.call.jaxpr, resolver.arguments(operands))
+        return self.call.finish(arrays(results), update)
 
     @property
     def inputs(self) -> Arrays:

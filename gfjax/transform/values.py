@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfjax.transform.jaxprs import dtype_of, is_inexact, is_real
+from gfjax.rounding.blocks import Axes
+from gfjax.transform.jaxprs import dtype_of, is_inexact
 
 Address = tuple[int, ...]  # an equation's number in each jaxpr on the way to it
 Arrays = list[jax.Array]
@@ -52,6 +53,14 @@ class Origin(NamedTuple):
     is_mask: bool = False  # booleans, converted to numbers
     lookups: frozenset[Address] = frozenset()  # where data picked the weights that it comes from
     factors: str = ""  # for an elementwise product that a sum would make a matmul: of what
+    # In a dry run, the operations on constants and positions that have given these floats.
+    steps: frozenset[Address] = frozenset()
+
+    def in_leaf(self, axes: Axes) -> Axes | None:
+        """These axes of the value as the leaf's own, if it is the leaf, whole and unchanged."""
+        if not self.is_whole or None in self.axes:
+            return None
+        return Axes(*(tuple(self.axes[i] for i in each) for each in axes))  # type: ignore[arg-type]
 
 
 @jax.tree_util.register_dataclass
@@ -67,8 +76,8 @@ class Value:
 
     @property
     def is_data(self) -> bool:
-        """Whether it is a real floating-point value that depends on more than positions."""
-        return self.kind > Kind.POSITION and is_real(self.array)
+        """Whether it is a floating-point value that depends on more than positions."""
+        return self.kind > Kind.POSITION and is_inexact(self.array)
 
 
 def arrays(values: Sequence[Value]) -> Arrays:
