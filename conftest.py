@@ -11,7 +11,7 @@ from flax import nnx
 from hypothesis import settings
 
 import gfjax as gf
-from gfjax.runner.model.compiler import processor
+from gfjax.compiler import processor
 from tests.support import ROOT, blank_figures
 
 jax.config.update("jax_num_cpu_devices", 2)

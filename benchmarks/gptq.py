@@ -16,11 +16,11 @@ import numpy as np
 import gfjax as gf
 from benchmarks.timing import Row, versus
 from experiments.common import MODELS, halves_of_shakespeare, in_blocks
+from gfjax.data.corpus import windows_of
+from gfjax.evaluation.calibration_text import CALIBRATION_TOKENS
 from gfjax.models.pretrained import Checkpoint
-from gfjax.runner.data.corpus import windows_of
-from gfjax.runner.model.calibration_text import CALIBRATION_TOKENS
-from gfjax.runner.model.prepared import prepare
-from gfjax.runner.model.pretrained import Pretrained, resolve
+from gfjax.models.staged import Pretrained, resolve
+from gfjax.ptq.prepared import prepare
 
 MODEL = MODELS["SmolLM2-135M"]
 UINT4, MXFP4 = gf.Quantizer("uint4", scale=gf.Scale(64)), gf.Quantizer("mxfp4")

@@ -8,10 +8,10 @@ from scipy import stats
 
 from benchmarks.timing import Row
 from experiments.common import MODELS, shakespeare
-from gfjax.analysis.scans import GradientScan, NoiseScan, SensitivityScan
 from gfjax.analysis.schedules import Schedule
 from gfjax.runner.commands.search import TOKENS, formats_of
-from gfjax.runner.searching.pretrained import OnText
+from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
+from gfjax.search.text import OnText
 
 ENTRIES = 32
 NAMES = ("pythia-70m", "SmolLM2-135M")

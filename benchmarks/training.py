@@ -9,11 +9,12 @@ import numpy as np
 import gfjax as gf
 from benchmarks.peers import Finding, Note, beside
 from benchmarks.timing import Row, race, versus
+from gfjax.data.dataset import Example
+from gfjax.optim.resolved import Precisions
 from gfjax.policy import PolicyLike
 from gfjax.runner.config.schema import Model, Train
-from gfjax.runner.data.dataset import Example
 from gfjax.runner.model.architecture import Architecture
-from gfjax.runner.model.arm import Arm, Precisions
+from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.learned import places
 from gfjax.runner.model.sources import source_of
 from gfjax.runner.model.task import LANGUAGE

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import gfjax as gf
+from gfjax.compiler import keep_compiled_code
+from gfjax.data.download import fetch
 from gfjax.files import bundled, to_json, write_file
 from gfjax.policy.yaml import read_yaml
-from gfjax.runner.data.download import fetch
-from gfjax.runner.model.compiler import keep_compiled_code
-from gfjax.runner.reports.html.page import Drawing
+from gfjax.reports.html.page import Drawing
+from gfjax.results.runs import RunResults, TrainedArm
+from gfjax.results.scores import EvalResults, ScoredArm
 from gfjax.runner.store.folder import environment
-from gfjax.runner.store.results import RunResults, TrainedArm
-from gfjax.runner.store.scores import EvalResults, ScoredArm
 
 MODELS = {
     "pythia-70m": "EleutherAI/pythia-70m",

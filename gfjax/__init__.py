@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gfjax import analysis, models, nn, ops, optim, runner, testing  # noqa: F401
     from gfjax.analysis import compare
-    from gfjax.analysis.calibration import calibrate
     from gfjax.errors import GfjaxError, PolicyWarning
     from gfjax.formats import (
         Codebook,
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     )
     from gfjax.linalg import einsum, matmul
     from gfjax.policy import Accumulator, Policy, Precision, Rule
+    from gfjax.ptq.calibration import calibrate
     from gfjax.rounding.codec import decode, decode_scaled, encode, encode_scaled
     from gfjax.rounding.learned import LearnedFormat
     from gfjax.rounding.quantize import quantize, quantize_gradient
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from gfjax.rounding.scale import Scale
     from gfjax.transform import plan, simulate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Accumulator",
@@ -63,7 +63,7 @@ __all__ = [
 _MODULES = ("analysis", "models", "nn", "ops", "optim", "runner", "testing")
 _HOMES = {
     "analysis": ("compare",),
-    "analysis.calibration": ("calibrate",),
+    "ptq.calibration": ("calibrate",),
     "errors": ("GfjaxError", "PolicyWarning"),
     "formats": (
         "Codebook",

@@ -174,8 +174,8 @@ def wide_blocks(count, length=32):
 @contextmanager
 def steps_taken(on_step=lambda seed, step: None):
     """Yields a list that fills with each (seed, step) that draws a training batch."""
-    from gfjax.runner.data.arrays import Arrays
-    from gfjax.runner.data.corpus import Corpus
+    from gfjax.data.arrays import Arrays
+    from gfjax.data.corpus import Corpus
 
     taken = []
 

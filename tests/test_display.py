@@ -28,13 +28,13 @@ from gfjax.formats.tables import Posit
 from gfjax.formats.unsigned import Unsigned
 from gfjax.nn.program import program_of
 from gfjax.policy import Plan
+from gfjax.reports.display import shown
+from gfjax.reports.training import results_table
+from gfjax.results.runs import RunResults
+from gfjax.results.scores import EvalResults, ScanResults, SearchResults, as_dict
 from gfjax.runner.config.schema import Model
 from gfjax.runner.model.sources import source_of
-from gfjax.runner.reports.display import shown
-from gfjax.runner.reports.training import results_table
-from gfjax.runner.searching.function import _code
-from gfjax.runner.store.results import RunResults
-from gfjax.runner.store.scores import EvalResults, ScanResults, SearchResults, as_dict
+from gfjax.search.function import _code
 from tests.support import ROOT
 
 Q = gf.Quantizer

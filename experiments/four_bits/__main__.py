@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import gfjax as gf
 from experiments.common import MODELS, Study, halves_of_shakespeare, in_blocks
-from gfjax.runner.reports.html.page import COLOURS, Drawing
+from gfjax.reports.html.page import COLOURS, Drawing
 
 FORMATS = {name: gf.Quantizer(name, scale=gf.Scale(64)) for name in ("int4", "uint4", "gf4")}
 FORMATS |= {name: gf.Quantizer(name) for name in ("nf4", "mxfp4", "nvfp4")}

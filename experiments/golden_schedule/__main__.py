@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 
 import gfjax as gf
 from experiments.common import MODELS, Arms, Scored, Study, shakespeare
-from gfjax.runner.reports.html.heat_maps import LOSSES, heat_map, kl_cell, loss_cell
-from gfjax.runner.reports.html.page import Drawing
-from gfjax.runner.reports.html.search_page import draw_frontier
-from gfjax.runner.store.scores import ScoredArm, SearchResults
+from gfjax.reports.html.heat_maps import LOSSES, heat_map, kl_cell, loss_cell
+from gfjax.reports.html.page import Drawing
+from gfjax.reports.html.search_page import draw_frontier
+from gfjax.results.scores import ScoredArm, SearchResults
 
 SCHEDULES = ("gf16", "golden", "reverse")
 ENDS = {"gf16": ("gf16", "gf16"), "golden": ("fp16", "bf16"), "reverse": ("bf16", "fp16")}

@@ -9,8 +9,8 @@ from scipy import stats
 
 import gfjax as gf
 from experiments.common import Arms, Study
-from gfjax.runner.reports.html.heat_maps import LOSSES, heat_map, loss_cell
-from gfjax.runner.reports.html.page import Drawing
+from gfjax.reports.html.heat_maps import LOSSES, heat_map, loss_cell
+from gfjax.reports.html.page import Drawing
 
 ROLES = ("compute", "storage", "accumulator")
 SPLITS = {bits: [(e, bits - 1 - e) for e in range(2, min(9, bits))] for bits in (16, 8)}

@@ -18,7 +18,7 @@ from experiments.learned_split.descent import EXPONENTS, every_split, learned, s
 from gfjax.analysis.probes import kl_divergence
 from gfjax.analysis.schedules import precision_of
 from gfjax.nn.set_policy import layers_of
-from gfjax.runner.reports.html.page import COLOURS, Drawing
+from gfjax.reports.html.page import COLOURS, Drawing
 
 GOLDEN = {8: 3, 12: 4, 16: 6}  # the exponent bits of gf8, gf12 and gf16
 ROLES, STARTS = ("weights", "activations"), (1.0, 4.0, 7.0)

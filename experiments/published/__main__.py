@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import gfjax as gf
 from experiments.common import Arms, Study
-from gfjax.runner.reports.html.page import COLOURS, Drawing, arm_axis
+from gfjax.reports.html.page import COLOURS, Drawing, arm_axis
 
 HARMONIC = {
     "gf16": (6.40625, 257),

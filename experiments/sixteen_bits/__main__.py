@@ -6,8 +6,8 @@ import math
 from matplotlib.figure import Figure
 
 from experiments.common import Arms, Scored, Study
-from gfjax.runner.reports.html.heat_maps import LOSSES, Cell, heat_map, kl_cell, loss_cell
-from gfjax.runner.reports.html.page import Drawing
+from gfjax.reports.html.heat_maps import LOSSES, Cell, heat_map, kl_cell, loss_cell
+from gfjax.reports.html.page import Drawing
 
 FORMATS = ("fp16", "gf16", "bf16")
 TRAINED, SCORED = ("compute", "storage", "both"), ("matmul", "compute")

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import gfjax as gf
 from experiments.common import MODELS, Arms, Study, shakespeare
-from gfjax.runner.reports.html.page import COLOURS, Drawing, arm_axis
+from gfjax.reports.html.page import COLOURS, Drawing, arm_axis
 
 LENGTHS = [2**n for n in range(5, 15)]
 ADDERS = {"h100": gf.Accumulator("h100"), "promoted": gf.Accumulator("h100", promote=128)}

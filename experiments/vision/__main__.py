@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
 from experiments.common import Arms, Study
-from gfjax.runner.reports.html.heat_maps import LOSSES, Cell, heat_map, kl_cell, loss_cell
-from gfjax.runner.reports.html.page import Drawing
-from gfjax.runner.store.results import TrainedArm
+from gfjax.reports.html.heat_maps import LOSSES, Cell, heat_map, kl_cell, loss_cell
+from gfjax.reports.html.page import Drawing
+from gfjax.results.runs import TrainedArm
 
 MODELS = {
     "transformer": (),

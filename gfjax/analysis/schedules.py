@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+from gfjax.adders.alignment import spelled_out
 from gfjax.policy import Accumulator, Policy, Precision, Rule
-from gfjax.policy.alignment import spelled_out
 from gfjax.policy.cost import Work, Workload, multiply_adds
 from gfjax.policy.export import as_data, roles_as_data
 from gfjax.policy.paths import any_block

@@ -77,7 +77,7 @@ def running() -> Iterator[ModuleType]:
     It also keeps compiled code for later commands. The library leaves that to its caller.
     """
     from gfjax import runner
-    from gfjax.runner.model.compiler import keep_compiled_code
+    from gfjax.compiler import keep_compiled_code
 
     keep_compiled_code()
     with contextlib.redirect_stdout(sys.stderr):
@@ -85,9 +85,9 @@ def running() -> Iterator[ModuleType]:
 
 
 def _print_results(results: dict[str, object], as_json: bool, *, seeds: bool = False) -> None:
-    from gfjax.runner.reports.display import Results, view_of
-    from gfjax.runner.reports.training import seeds_table
-    from gfjax.runner.store.results import RunResults
+    from gfjax.reports.display import Results, view_of
+    from gfjax.reports.training import seeds_table
+    from gfjax.results.runs import RunResults
 
     if as_json:
         print(to_json(results))

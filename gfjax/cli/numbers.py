@@ -66,7 +66,7 @@ def formats(
 
 def chips(as_json: JsonFlag = False) -> None:
     """List the tensor cores that `accumulator` can name, and how each one adds."""
-    from gfjax.policy.chips import ALIASES, CHIPS
+    from gfjax.adders.chips import ALIASES, CHIPS
 
     if as_json:
         print(to_json({"schema": 1, "chips": [row._asdict() for row in CHIPS], "aliases": ALIASES}))

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gfjax.adders.adder import Adder, Scheme
 from gfjax.errors import check_choice
 from gfjax.linalg.arithmetic import Arithmetic, Exact, Quick, Summation
-from gfjax.policy.adder import Adder, Scheme
 from gfjax.rounding.binding import once_if, vary_together
 from gfjax.rounding.bits import IMPLICIT, MAGNITUDE, MANTISSA, ONE, to_bits, to_float
 

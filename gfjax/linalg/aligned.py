@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gfjax.policy.accumulator import MAX_ALIGN
-from gfjax.policy.alignment import NO_FLOOR, Alignment, Operand
+from gfjax.adders.accumulator import MAX_ALIGN
+from gfjax.adders.alignment import NO_FLOOR, Alignment, Operand
 from gfjax.rounding.binding import computed_once, vary_together
 from gfjax.rounding.bits import (
     IMPLICIT,

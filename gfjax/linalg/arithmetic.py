@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from gfjax.policy.adder import Join, Register, Scheme
+from gfjax.adders.adder import Join, Register, Scheme
 from gfjax.rounding.bits import ONE, SIGN, multiply_add, to_bits, to_float
 from gfjax.rounding.grid import Grid, Kernel
 from gfjax.rounding.kernel import round_by_magic

@@ -17,11 +17,11 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 from jax.sharding import NamedSharding, PartitionSpec
 
+from gfjax.adders.adder import Adder
 from gfjax.errors import GfjaxError
 from gfjax.linalg.accumulate import wants_tiles
 from gfjax.linalg.lowering import lower
 from gfjax.linalg.spec import Dot, DotRounders, OwnPrecision
-from gfjax.policy.adder import Adder
 from gfjax.policy.rounders import Reuse
 from gfjax.rounding.binding import define, however_sharded, vary_together
 from gfjax.rounding.primitives import (

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from gfjax.adders.alignment import Operand
 from gfjax.errors import GfjaxError
 from gfjax.linalg.aligned import Factor
 from gfjax.linalg.spec import Dot
-from gfjax.policy.alignment import Operand
 from gfjax.rounding.bits import NAN, to_bits, to_float
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.rounder import Rounder

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gfjax.adders.adder import NO_ROLES, Adder
 from gfjax.errors import GfjaxError
 from gfjax.linalg.spec import DotRounders
 from gfjax.linalg.sums import add_rows, take_rows
-from gfjax.policy.adder import NO_ROLES, Adder
 
 # Moves the elements of an array whose whole axes have length 1, and gives -1 where it has none.
 Move = Callable[[Array], Array]

@@ -11,13 +11,13 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+from gfjax.adders.adder import Adder, Scheme
+from gfjax.adders.alignment import Alignment
 from gfjax.errors import GfjaxError
 from gfjax.linalg.accumulate import accumulate
 from gfjax.linalg.aligned import Factor, aligned_sum
 from gfjax.linalg.elements import split_scales
 from gfjax.linalg.spec import Dot, DotRounders
-from gfjax.policy.adder import Adder, Scheme
-from gfjax.policy.alignment import Alignment
 from gfjax.policy.carriers import CARRIERS
 from gfjax.rounding.blocks import pad_to_multiple, rotate
 

@@ -5,10 +5,10 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gfjax.adders.adder import Adder, Scheme
+from gfjax.adders.alignment import Alignment
 from gfjax.linalg.aligned import Factor, aligned_sum, float32_sum
 from gfjax.linalg.arithmetic import Exact
-from gfjax.policy.adder import Adder, Scheme
-from gfjax.policy.alignment import Alignment
 from gfjax.rounding.binding import vary_together
 
 # The total of the chunks that are complete, the chunk under way, and what has been promoted.

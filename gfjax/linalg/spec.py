@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from gfjax.policy.adder import Adder
+from gfjax.adders.adder import Adder
 from gfjax.policy.carriers import Carriers
 from gfjax.policy.rounders import Reuse, Rounders
 from gfjax.rounding.binding import ArrayFunction

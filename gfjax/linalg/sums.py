@@ -16,10 +16,10 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
+from gfjax.adders.adder import Adder, Scheme
+from gfjax.adders.alignment import Alignment
 from gfjax.linalg.lowering import check_float32
 from gfjax.linalg.running import running_totals
-from gfjax.policy.adder import Adder, Scheme
-from gfjax.policy.alignment import Alignment
 from gfjax.rounding.binding import define, vary_together
 from gfjax.rounding.primitives import Cotangents, Dims
 from gfjax.rounding.rounder import map_rounders, without_taps

@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu, triton
 from jax.typing import ArrayLike
 
+from gfjax.adders.adder import Adder, Scheme
 from gfjax.linalg.arithmetic import Arithmetic, Summation
-from gfjax.policy.adder import Adder, Scheme
 from gfjax.rounding.bits import unsigned
 from gfjax.rounding.grid import Grid, Kernel
 from gfjax.rounding.kernel import round_bits

@@ -1,6 +1,6 @@
 """What rounds, where and when."""
 
-from gfjax.policy.accumulator import Accumulator
+from gfjax.adders.accumulator import Accumulator
 from gfjax.policy.plan import Plan
 from gfjax.policy.policy import Policy, PolicyLike, Rule, as_policy
 from gfjax.policy.precision import ROLES, Precision, PrecisionLike, as_precision

@@ -3,9 +3,9 @@
 import textwrap
 from typing import Any, Protocol
 
+from gfjax.adders.accumulator import Accumulator
 from gfjax.errors import GfjaxError
 from gfjax.formats import Format, catalogue
-from gfjax.policy.accumulator import Accumulator
 from gfjax.policy.precision import ByField, Precision
 from gfjax.policy.syntax import POLICY_SCHEMA
 from gfjax.policy.yaml import inline

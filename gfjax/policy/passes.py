@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from gfjax.adders.accumulator import Accumulator
+from gfjax.adders.alignment import spelled_out
 from gfjax.errors import GfjaxError, located
-from gfjax.policy.accumulator import Accumulator
-from gfjax.policy.alignment import spelled_out
 from gfjax.policy.cost import Work
 from gfjax.policy.precision import Precision
 from gfjax.rounding.quantizer import FLOAT32, Quantizer

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from gfjax.adders.accumulator import Accumulator, AccumulatorLike, as_accumulator
 from gfjax.display import Arguments, Rows, Setting, View
 from gfjax.errors import GfjaxError, check_choice, located
-from gfjax.policy.accumulator import Accumulator, AccumulatorLike, as_accumulator
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
 
 OPERANDS = ("weights", "activations", "gradients")

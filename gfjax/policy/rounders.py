@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from gfjax.adders.adder import Adder
 from gfjax.errors import GfjaxError, warn_of
-from gfjax.policy.adder import Adder
 from gfjax.policy.carriers import Carriers
 from gfjax.policy.evidence import acting_roles, requests
 from gfjax.policy.precision import (

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+from gfjax.adders.accumulator import Accumulator
+from gfjax.adders.chips import CHIP_NAMES, find_chip
 from gfjax.errors import GfjaxError, located, unknown
 from gfjax.files import bundled
 from gfjax.formats import Codebook, Format, catalogue
 from gfjax.formats.floats import LAYOUT_KEYS
-from gfjax.policy.accumulator import Accumulator
-from gfjax.policy.chips import CHIP_NAMES, find_chip
 from gfjax.policy.precision import (
     BACKWARD_MATMULS,
     OPERANDS,

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from gfjax.adders.chips import CHIPS
 from gfjax.formats import get_format
-from gfjax.policy.chips import CHIPS
 from gfjax.testing.data import random_on_grid
 from gfjax.testing.reference import differ, dot_exact
 

@@ -11,12 +11,12 @@ from fractions import Fraction
 
 import numpy as np
 
+from gfjax.adders.accumulator import AccumulatorLike, as_accumulator, check_promote
+from gfjax.adders.alignment import chip_row
 from gfjax.errors import GfjaxError
 from gfjax.formats import Format, get_format
 from gfjax.formats.integer import Integer
 from gfjax.policy import Accumulator
-from gfjax.policy.accumulator import AccumulatorLike, as_accumulator, check_promote
-from gfjax.policy.alignment import chip_row
 from gfjax.rounding.quantizer import Quantizer, QuantizerLike, as_quantizer
 from gfjax.testing.reference_tables import decode_listed, round_listed
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from gfjax.adders.alignment import spelled_out
 from gfjax.errors import GfjaxError, check_choice, check_count
 from gfjax.files import read_text, to_json, write_file
 from gfjax.formats import Format, get_format
 from gfjax.policy import Accumulator
-from gfjax.policy.alignment import spelled_out
 from gfjax.rounding.codec import encode
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.testing.aligned_cases import aligned_cases

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from gfjax.adders.adder import Adder
 from gfjax.linalg.dot import stretch, sum_over
 from gfjax.linalg.indexing import gathered, patches, scattered
 from gfjax.linalg.sums import add_rows, cumulative_sum
-from gfjax.policy.adder import Adder
 from gfjax.rounding.binding import however_sharded
 from gfjax.transform.jaxprs import by_parts, is_inexact, is_real, shape_of
 from gfjax.transform.scope import Scope

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gfjax as gf
+from gfjax.adders.chips import CHIPS
 from gfjax.linalg.lowering import lower
-from gfjax.policy.chips import CHIPS
 from gfjax.testing import dot_exact, random_on_grid
 from gfjax.testing.reference import matmul_exact
 from tests.support import (

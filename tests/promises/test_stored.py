@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import gfjax as gf
-from gfjax.runner.model.pretrained import Pretrained
+from gfjax.models.staged import Pretrained
 from gfjax.runner.store import folder as folders
 from gfjax.runner.store import reuse
 from gfjax.runner.store import runs as ids

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gfjax as gf
-from gfjax.rounding.gptq import round_by_gptq
+from gfjax.ptq.gptq import round_by_gptq
 from tests.support import assert_same_bits, normal
 
 W, X = (

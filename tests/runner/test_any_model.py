@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 import gfjax as gf
-from gfjax.runner.data.corpus import load_corpus
+from gfjax.data.corpus import load_corpus
 from gfjax.runner.model.experiment import load_config
 from tests.checkpoints import reference_logits, write_checkpoint
 from tests.support import stopped_at

@@ -10,9 +10,9 @@ import pytest
 from flax import linen, nnx
 
 import gfjax as gf
+from gfjax.data import archives
+from gfjax.data.arrays import Arrays
 from gfjax.runner.config.schema import Data
-from gfjax.runner.data import archives
-from gfjax.runner.data.arrays import Arrays
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.training.worker import prepare
 

@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+from gfjax.data import documents, tokens
+from gfjax.data.corpus import load_corpus, windows_of
 from gfjax.errors import GfjaxError
 from gfjax.models.pretrained import Checkpoint
 from gfjax.runner.config.schema import Data
-from gfjax.runner.data import documents, tokens
-from gfjax.runner.data.corpus import load_corpus, windows_of
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.store.runs import run_ids
 from tests.checkpoints import write_checkpoint

@@ -16,8 +16,8 @@ import zlib
 import pytest
 
 import gfjax as gf
+from gfjax import compiler
 from gfjax.models.memory import cgroup_limit
-from gfjax.runner.model import compiler
 from gfjax.runner.store import checkpoints
 from gfjax.runner.store import folder as output
 from tests.support import FIXED_TEXT, ROOT, steps_taken, stopped_at

@@ -16,10 +16,10 @@ import zipfile
 import numpy as np
 import pytest
 
+from gfjax.data import download, tokens
+from gfjax.data.corpus import builtin_text, load_corpus
 from gfjax.files import text_pieces
 from gfjax.runner.config.schema import Data
-from gfjax.runner.data import download, tokens
-from gfjax.runner.data.corpus import builtin_text, load_corpus
 
 TEXT = "".join(f"line {i}: naïve φ 😀\n" for i in range(100))
 

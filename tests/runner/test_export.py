@@ -10,7 +10,7 @@ from scipy import special
 
 import gfjax as gf
 from gfjax.cli import main
-from gfjax.rounding.gptq import round_by_gptq
+from gfjax.ptq.gptq import round_by_gptq
 from tests.checkpoints import TEXT, reference_logits, tensors_of, write_checkpoint
 from tests.support import sweep
 
@@ -65,7 +65,7 @@ def test_an_exported_folder_gives_the_loss_that_eval_reported(folder, tmp_path):
 def test_gptq_takes_each_layers_inputs_and_is_kept_for_a_repeated_command(folder, tmp_path):
     text = {"calibration": folder / "other.txt", "calibration_tokens": 64}
     arm = scored(folder, GPTQ, **text, sample="w3 w4")
-    with mock.patch("gfjax.runner.model.prepared.round_by_gptq", side_effect=AssertionError):
+    with mock.patch("gfjax.ptq.prepared.round_by_gptq", side_effect=AssertionError):
         gf.runner.export(folder, tmp_path / "out", policy=GPTQ, **text, **QUIET)
     assert arm["loss"] == pytest.approx(exported_loss(tmp_path / "out", "llama"), abs=2e-5)
     assert arm["weight_bytes"] == scored(folder, {"weights": FOUR})["weight_bytes"]

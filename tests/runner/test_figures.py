@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from matplotlib.figure import Figure
 
-from gfjax.runner.reports.html.run_page import _scale_losses
+from gfjax.reports.html.run_page import _scale_losses
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import stat
 
 import gfjax as gf
+from gfjax.data import tokens
+from gfjax.data.corpus import load_corpus
 from gfjax.runner.config.schema import Data
-from gfjax.runner.data import tokens
-from gfjax.runner.data.corpus import load_corpus
 
 
 def test_a_private_file_that_is_written_again_stays_private(tmp_path):

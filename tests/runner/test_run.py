@@ -13,10 +13,10 @@ from flax import nnx
 
 import gfjax as gf
 from gfjax.cli import experiments as cli
-from gfjax.runner.data.corpus import load_corpus
+from gfjax.data.corpus import load_corpus
+from gfjax.reports.html.heat_maps import loss_cell
+from gfjax.results.runs import TrainedArm
 from gfjax.runner.model.experiment import load_config
-from gfjax.runner.reports.html.heat_maps import loss_cell
-from gfjax.runner.store.results import TrainedArm
 from gfjax.runner.training.step import evaluate_batch, train_step
 from tests.support import FIXED_TEXT, compilations, real_figures, steps_taken, stopped_at
 

@@ -13,10 +13,10 @@ import pytest
 import gfjax as gf
 from gfjax.analysis.probes import kl_divergence
 from gfjax.cli import main
+from gfjax.data.corpus import windows_of
 from gfjax.models.pretrained import Checkpoint
-from gfjax.runner.data.corpus import windows_of
-from gfjax.runner.model.pretrained import Pretrained, resolve
-from gfjax.runner.searching.function import Function
+from gfjax.models.staged import Pretrained, resolve
+from gfjax.search.function import Function
 from tests.checkpoints import write_checkpoint
 from tests.support import FIXED_TEXT, compilations, normal
 
@@ -120,7 +120,7 @@ def command(capsys, *arguments):
     return stop.value.code, *capsys.readouterr()
 
 
-@mock.patch("gfjax.analysis.search.Search._polish", lambda *_: None)  # slow, and tested above
+@mock.patch("gfjax.search.algorithm.Search._polish", lambda *_: None)  # slow, and tested above
 def test_a_checkpoints_policy_loads_in_eval_and_a_miss_leaves_none(checkpoint, tmp_path, capsys):
     text = ("--text", checkpoint / "text.txt", "--tokens", 128, "--context", 16)
     asked = ("search", checkpoint, *text, "--out", tmp_path, "--formats", "e5m2", "e5m5,gf16")
@@ -206,7 +206,7 @@ def test_a_checkpoints_gradient_scan_agrees_with_the_model_rounded_by_policy(tmp
     assert scan["damage"]["blocks.1.mlp.up"] == pytest.approx([expected], rel=1e-3)
 
 
-@mock.patch("gfjax.runner.reports.html.search_page.search_page", mock.Mock())
+@mock.patch("gfjax.reports.html.search_page.search_page", mock.Mock())
 @mock.patch("gfjax.runner.commands.search.QUICK", 0)
 @pytest.mark.slow
 def test_auto_takes_gradients_for_a_large_model_unless_its_folder_began_without(
@@ -219,7 +219,7 @@ def test_auto_takes_gradients_for_a_large_model_unless_its_folder_began_without(
     best = min(bits for bits, kl in enumerated if kl <= 2e-4)
     assert scan_of(found) == "gradient" and 0.999 * best <= found["bits"] <= 1.05 * best
 
-    monkeypatch.setattr("gfjax.analysis.search.Search._polish", lambda *_: None)  # slow
+    monkeypatch.setattr("gfjax.search.algorithm.Search._polish", lambda *_: None)  # slow
     monkeypatch.setattr(Function, "predict", pytest.fail)
     assert search(mlp, tmp_path / "new", max_kl=2e-4)["sensitivity"] == found["sensitivity"]
     begun = search(mlp, tmp_path / "begun", max_kl=2e-4, scan="estimate")

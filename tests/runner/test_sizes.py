@@ -22,7 +22,7 @@ from tests.support import FIXED_TEXT, normal
 
 QUIET = {"context": 16, "progress": False}
 SMALLEST = {"cost": "weight-bytes", "formats": ["e2m1", "e4m3", "fp32"], "tokens": 64, **QUIET}
-unpolished = mock.patch("gfjax.analysis.search.Search._polish", lambda *_: None)  # for speed
+unpolished = mock.patch("gfjax.search.algorithm.Search._polish", lambda *_: None)  # for speed
 
 
 @pytest.fixture

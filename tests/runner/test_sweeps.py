@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 import gfjax as gf
+from gfjax.reports.tables import Table
 from gfjax.runner.config.sweeps import expand
 from gfjax.runner.model.experiment import load_config
-from gfjax.runner.reports.tables import Table
 from tests.browser import seen
 from tests.support import FIXED_TEXT, real_figures
 

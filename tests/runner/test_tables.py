@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import gfjax as gf
+from gfjax.data import cells, sheets
+from gfjax.data.arrays import Arrays
 from gfjax.runner.config.schema import Data
-from gfjax.runner.data import cells, sheets
-from gfjax.runner.data.arrays import Arrays
 
 RNG, ROWS = np.random.default_rng(0), 60
 HOUSES = pd.DataFrame(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gfjax as gf
-from gfjax.policy.chips import CHIPS
+from gfjax.adders.chips import CHIPS
 from gfjax.testing import adders
 from gfjax.testing.selftest import name_adders
 

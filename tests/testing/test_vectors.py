@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gfjax as gf
+from gfjax.adders.alignment import spelled_out
 from gfjax.cli import main
-from gfjax.policy.alignment import spelled_out
 from gfjax.policy.policy import Syntax
 from gfjax.policy.yaml import parse_inline
 from gfjax.rounding.bits import multiply_add, to_bits

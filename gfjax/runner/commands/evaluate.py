@@ -13,28 +13,28 @@ from flax import nnx
 from gfjax.analysis import paired
 from gfjax.analysis.instrumentation import first_nonfinite, in_use
 from gfjax.analysis.statistics import interval
+from gfjax.data.corpus import windows_of
 from gfjax.errors import GfjaxError, located
+from gfjax.evaluation.calibration_text import CalibrationOptions, CalibrationWindows, check_apart
 from gfjax.files import PathLike, json_safe
 from gfjax.models.generation import NonFiniteLogitsError
 from gfjax.models.pretrained import Checkpoint
+from gfjax.models.staged import Pretrained, Weights, for_window, resolve, tokens_sha256
+from gfjax.optim.resolved import Precisions
 from gfjax.policy import Plan, Policy
 from gfjax.policy.cost import Workload, mean_bits
 from gfjax.policy.paths import any_block
 from gfjax.policy.policy import Syntax
 from gfjax.policy.yaml import parse_inline
+from gfjax.ptq.prepared import Prepared, needs_text, prepare
+from gfjax.reports.display import shown
+from gfjax.reports.evaluation import BASELINE, eval_finding
+from gfjax.results.runs import Delta, Interval
+from gfjax.results.scores import CalibrationText, EvalResults, ScoredArm
 from gfjax.runner.config.schema import MARGIN, export_kinds, positive
-from gfjax.runner.data.corpus import windows_of
-from gfjax.runner.model.arm import Precisions
-from gfjax.runner.model.calibration_text import CalibrationOptions, CalibrationWindows, check_apart
-from gfjax.runner.model.prepared import Prepared, needs_text, prepare
-from gfjax.runner.model.pretrained import Pretrained, Weights, for_window, resolve, tokens_sha256
 from gfjax.runner.progress import Progress
-from gfjax.runner.reports.display import shown
-from gfjax.runner.reports.evaluation import BASELINE, eval_finding
 from gfjax.runner.store.exports import exported_with, still_to_apply
 from gfjax.runner.store.folder import Folder, environment
-from gfjax.runner.store.results import Delta, Interval
-from gfjax.runner.store.scores import CalibrationText, EvalResults, ScoredArm
 from gfjax.runner.training.probes import Sample, as_sample
 
 Scores = dict[str, list[float]]  # the loss, KL and top-1 agreement in each window
@@ -177,7 +177,7 @@ def evaluate(
         **environment(),
     )
     if folder:
-        from gfjax.runner.reports.html.eval_page import eval_page
+        from gfjax.reports.html.eval_page import eval_page
 
         with folder.held(display.say):
             eval_page(results, plans, samples).publish(folder, kinds, display)

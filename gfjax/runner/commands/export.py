@@ -7,23 +7,24 @@ import jax
 import numpy as np
 from flax import nnx
 
-from gfjax.analysis.calibration import without_data
 from gfjax.errors import GfjaxError
+from gfjax.evaluation.calibration_text import CalibrationOptions
 from gfjax.files import PathLike, as_path, to_json
 from gfjax.models.decoder import Decoder, widened
 from gfjax.models.pretrained import Checkpoint
 from gfjax.models.saving import Tensors, save_checkpoint
+from gfjax.models.staged import Pretrained, for_window, resolve
+from gfjax.optim.sizes import parts_of
 from gfjax.optim.stored import rounded_params
 from gfjax.policy import Plan, Policy
 from gfjax.policy.export import policy_as_data, policy_file
 from gfjax.policy.paths import leaf_paths
+from gfjax.ptq.calibration import without_data
+from gfjax.ptq.prepared import Prepared
+from gfjax.results.runs import final_numbers
 from gfjax.runner.commands.evaluate import calibration_record, prepared, read_policy
 from gfjax.runner.commands.report import finished_run, load_model
-from gfjax.runner.model.calibration_text import CalibrationOptions
 from gfjax.runner.model.learned import final_policy
-from gfjax.runner.model.prepared import Prepared
-from gfjax.runner.model.pretrained import Pretrained, for_window, resolve
-from gfjax.runner.model.sizes import parts_of
 from gfjax.runner.progress import Progress
 from gfjax.runner.store.exports import (
     CARRIED,
@@ -35,7 +36,6 @@ from gfjax.runner.store.exports import (
     still_to_apply,
 )
 from gfjax.runner.store.folder import MANIFEST, environment
-from gfjax.runner.store.results import final_numbers
 from gfjax.runner.store.runs import RunStore
 
 SCHEMA = 1

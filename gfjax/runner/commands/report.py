@@ -7,19 +7,20 @@ from typing import Any
 import jax
 from flax import nnx
 
+from gfjax.data.dataset import outputs_of
 from gfjax.errors import GfjaxError, unknown
 from gfjax.files import PathLike
 from gfjax.policy import Policy
+from gfjax.reports.display import shown
+from gfjax.reports.tables import csv_text
+from gfjax.reports.training import metric_rows, summarise
+from gfjax.results.runs import Probe, RunRecord, RunResults, final_numbers
 from gfjax.runner.config.schema import export_kinds, positive
-from gfjax.runner.data.dataset import outputs_of
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment, load_config
 from gfjax.runner.model.functions import recall_functions
 from gfjax.runner.model.learned import learned_at
 from gfjax.runner.progress import Progress
-from gfjax.runner.reports.display import shown
-from gfjax.runner.reports.tables import csv_text
-from gfjax.runner.reports.training import metric_rows, summarise
 from gfjax.runner.store.corrections import arm_corrections
 from gfjax.runner.store.folder import (
     NUMERICS_VERSION,
@@ -29,7 +30,6 @@ from gfjax.runner.store.folder import (
 )
 from gfjax.runner.store.metrics import columns_of
 from gfjax.runner.store.provenance import is_unchanged
-from gfjax.runner.store.results import Probe, RunRecord, RunResults, final_numbers
 from gfjax.runner.store.runs import Manifest, RunStore, probe_id
 from gfjax.runner.training.constant import constant_loss
 from gfjax.runner.training.learning import formats_from
@@ -135,7 +135,7 @@ def conclude(
     display: Progress,
 ) -> RunResults:
     """The caller holds the folder, whose last experiment this is."""
-    from gfjax.runner.reports.html.run_page import run_page
+    from gfjax.reports.html.run_page import run_page
 
     manifest = store.experiment()
     baseline = next(iter(experiment.arms)) if baseline is None else baseline

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 
 from gfjax.analysis.fisher import SERVED_ROLES
-from gfjax.analysis.scans import GradientScan, NoiseScan, SensitivityScan
 from gfjax.analysis.schedules import (
     SIZED,
     Candidate,
@@ -19,24 +18,25 @@ from gfjax.analysis.schedules import (
     counted_format,
     roles_in,
 )
-from gfjax.analysis.search import Search
 from gfjax.errors import GfjaxError, check_choice, located, warn_of
 from gfjax.files import PathLike
 from gfjax.policy import Policy
 from gfjax.policy.export import policy_file
 from gfjax.policy.yaml import parse_yaml
+from gfjax.reports.display import shown
+from gfjax.reports.searches import sensitivity_finding, summarise
+from gfjax.results.scores import Measure, RoleScan, ScanResults, Sensitivity
 from gfjax.runner.commands.run import run
+from gfjax.runner.commands.trained_target import Trained
 from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.progress import Progress
-from gfjax.runner.reports.display import shown
-from gfjax.runner.reports.searches import sensitivity_finding, summarise
-from gfjax.runner.searching.function import Arguments, Function
-from gfjax.runner.searching.pretrained import OnText
-from gfjax.runner.searching.target import QUICK, Journal, SearchTarget
-from gfjax.runner.searching.trained import Trained
 from gfjax.runner.store.folder import Folder, environment
-from gfjax.runner.store.scores import Measure, RoleScan, ScanResults, Sensitivity
+from gfjax.search.algorithm import Search
+from gfjax.search.function import Arguments, Function
+from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
+from gfjax.search.target import QUICK, Journal, SearchTarget
+from gfjax.search.text import OnText
 
 _OUTPUTS = ("results.json", "report.html")
 _SCANS = ("auto", "direct", "gradient", "estimate")
@@ -154,7 +154,7 @@ def search(
             searching, winner, measure, plan, scans, None if cost == "bits" else size
         )
 
-        from gfjax.runner.reports.html.search_page import search_page
+        from gfjax.reports.html.search_page import search_page
 
         name = "policy.yaml" if results.met else "closest.yaml"
         policy = policy_file(results.policy, f"{found.name}: {results.finding}")
@@ -209,7 +209,7 @@ def sensitivity(
         with _scanning(found, space, scan, folder, display) as (scanned, _):
             scans[space.role] = scanned.as_data()
 
-    from gfjax.runner.reports.html.search_page import search_page
+    from gfjax.reports.html.search_page import search_page
 
     results = _scan_results(found, spaces[0], scans)
     with folder.held(display.say):

@@ -6,13 +6,13 @@ from typing import Any
 
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, as_path
+from gfjax.reports.searches import search_table
+from gfjax.reports.tables import shown_verdict
+from gfjax.results.runs import Delta, TrainedArm
+from gfjax.results.scores import SearchResults
 from gfjax.runner.config.schema import MARGIN
 from gfjax.runner.config.sweeps import label
-from gfjax.runner.reports.searches import search_table
-from gfjax.runner.reports.tables import shown_verdict
 from gfjax.runner.store.folder import read_json
-from gfjax.runner.store.results import Delta, TrainedArm
-from gfjax.runner.store.scores import SearchResults
 
 Row = dict[str, Any]
 _ALWAYS = (

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import ClosedJaxpr
 
+from gfjax.data.dataset import Example, batched
 from gfjax.errors import GfjaxError
 from gfjax.files import fingerprint
 from gfjax.models.decoder import Decoder, decoder_evidence, plan_evidence
@@ -26,7 +27,6 @@ from gfjax.policy import Plan, Policy, Precision, Rounders
 from gfjax.policy.cost import Workload
 from gfjax.policy.evidence import TRAINING, Evidence
 from gfjax.policy.paths import dotted
-from gfjax.runner.data.dataset import Example, batched
 from gfjax.runner.model.calling import call, remove_arguments
 from gfjax.runner.model.regression import predict_in_own_units, weighted_by_variance
 from gfjax.runner.model.sources import Source

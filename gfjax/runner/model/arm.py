@@ -1,30 +1,22 @@
-"""A policy resolved against a model: `Resolved` for any use, and `Arm` for training."""
+"""`Arm`: a policy resolved against a model for training, with its settings."""
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from gfjax.nn.delayed import History
-from gfjax.optim.storage import Storage, StorageByLeaf
-from gfjax.policy import Plan, Policy, Precision, Rounders
+from gfjax.optim.resolved import Precisions, Resolved
+from gfjax.optim.storage import Storage
+from gfjax.policy import Policy, Precision
 from gfjax.policy.carriers import Carriers, device_carriers
 from gfjax.policy.cost import mean_bits
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.runner.config.schema import Train
 from gfjax.runner.model.architecture import Architecture
-from gfjax.runner.model.sizes import parts_of
 
 STATE_FIELDS = {"adamw": ("mu", "nu"), "sgd": ("trace",)}
-
-
-class Precisions(NamedTuple):
-    """An arm at one time, as data. Without rounders, there is no rounding in the program."""
-
-    rounders: Mapping[str, Rounders] | None
-    stores: StorageByLeaf
 
 
 class OptimizerSpec(NamedTuple):
@@ -33,29 +25,6 @@ class OptimizerSpec(NamedTuple):
     optimizer: str = "adamw"
     scales_loss: bool = False
     compensated: frozenset[str] = frozenset()
-
-
-@dataclasses.dataclass(frozen=True)
-class Resolved:
-    plan: Plan
-    storage: Storage
-    # Others whose program it is to share: see `Plan.at`.
-    among: Sequence["Resolved"] = dataclasses.field(default=(), kw_only=True)
-
-    def _on_host(self, time: float) -> tuple[dict[str, Rounders], StorageByLeaf]:
-        return (
-            self.plan.rounders(time, among=[other.plan for other in self.among]),
-            self.storage.at(time, [other.storage for other in self.among]),
-        )
-
-    def weight_bytes(self, params: object) -> int:
-        return sum(part.bytes for part in parts_of(params, self.plan, self.storage))
-
-    def precisions(self, time: float) -> Precisions:
-        rounders, stores = self._on_host(time)
-        # Layers with one precision get one copy of it.
-        put = jax.device_put({id(each): each for each in rounders.values()})
-        return Precisions({k: put[id(v)] for k, v in rounders.items()}, jax.device_put(stores))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,8 @@ from typing import Any, cast
 import numpy as np
 from flax import nnx
 
+from gfjax.data.arrays import Arrays
+from gfjax.data.dataset import ArrayFacts, Example, Facts
 from gfjax.errors import GfjaxError, located, nearest, unknown
 from gfjax.files import PathLike, as_path, bundled
 from gfjax.policy.export import policy_as_data
@@ -32,8 +34,6 @@ from gfjax.runner.config.schema import (
     read_section,
 )
 from gfjax.runner.config.sweeps import Sweeps, expand
-from gfjax.runner.data.arrays import Arrays
-from gfjax.runner.data.dataset import ArrayFacts, Example, Facts
 from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.functions import anchored_function, name_for

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from gfjax.runner.data.dataset import Moments
+from gfjax.data.dataset import Moments
 
 
 def weighted_by_variance(

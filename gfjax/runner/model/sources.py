@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
+from gfjax.data.dataset import Example
 from gfjax.display import counted, full_repr
 from gfjax.errors import GfjaxError, located
 from gfjax.files import as_path
@@ -17,7 +18,6 @@ from gfjax.models.pretrained import Checkpoint
 from gfjax.models.vision import VisionConfig, VisionTransformer
 from gfjax.nn.attention import check_heads
 from gfjax.runner.config.schema import TEXT_KEYS, Model
-from gfjax.runner.data.dataset import Example
 from gfjax.runner.model.calling import add_arguments
 from gfjax.runner.model.functions import UserFunction, anchored_function, load_function
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from gfjax.analysis.probes import kl_divergence
+from gfjax.data.dataset import Example, batched
 from gfjax.errors import GfjaxError, located
-from gfjax.runner.data.dataset import Example, batched
 from gfjax.runner.model.functions import UserFunction, load_function
 from gfjax.transform.jaxprs import equations
 

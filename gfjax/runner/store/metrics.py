@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gfjax.results.runs import Outcome
 from gfjax.runner.config.schema import Train
 from gfjax.runner.model.task import CLASSIFY, Task
-from gfjax.runner.store.results import Outcome
 
 Row = dict[str, Any]
 

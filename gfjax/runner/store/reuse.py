@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gfjax.data.dataset import Facts
 from gfjax.runner.config.schema import Train, is_function
-from gfjax.runner.data.dataset import Facts
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.store.folder import NUMERICS_VERSION, numerics_of, read_remade
 from gfjax.runner.store.runs import OUTSIDE_IDS, Manifest, RunStore, run_ids

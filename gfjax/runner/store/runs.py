@@ -8,20 +8,21 @@ from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
 
+from gfjax.data.dataset import Facts, outputs_of
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, fingerprint, read_array, replacing
+from gfjax.optim.resolved import Resolved
 from gfjax.policy import Plan, Precision
 from gfjax.policy.export import roles_as_data
+from gfjax.results.runs import RunRecord
 from gfjax.runner.config.sweeps import Sweeps
-from gfjax.runner.data.dataset import Facts, outputs_of
-from gfjax.runner.model.arm import Arm, Resolved
+from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.task import LANGUAGE
 from gfjax.runner.store.checkpoints import Checkpoints
 from gfjax.runner.store.corrections import arm_corrections, experiment_corrections
 from gfjax.runner.store.folder import NUMERICS_VERSION, Folder, read_remade, write_json
 from gfjax.runner.store.provenance import Traced
-from gfjax.runner.store.results import RunRecord
 
 OUTSIDE_IDS = ("log_every", "checkpoint_every", "telemetry_every")  # of the training settings
 _HASHED_FACTS = (

@@ -5,8 +5,8 @@ import math
 import jax
 import numpy as np
 
+from gfjax.data.dataset import as_arrays
 from gfjax.runner.config.schema import MARGIN
-from gfjax.runner.data.dataset import as_arrays
 from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.task import LANGUAGE
 

@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfjax.analysis.instrumentation import Tallies
+from gfjax.compiler import RUNS_ONCE
 from gfjax.errors import GfjaxError
 from gfjax.nn.base import saved_for_backward
 from gfjax.policy import Policy
+from gfjax.results.runs import FormatCurve, Learned
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.rounder import Rounder
 from gfjax.runner.devices import on_host
 from gfjax.runner.model.architecture import Architecture, Params
 from gfjax.runner.model.arm import Arm
-from gfjax.runner.model.compiler import RUNS_ONCE
 from gfjax.runner.model.learned import (
     Numbers,
     Place,
@@ -30,7 +31,6 @@ from gfjax.runner.model.learned import (
     role_of,
     settled,
 )
-from gfjax.runner.store.results import FormatCurve, Learned
 from gfjax.runner.training.formats import new_format, numbers_of
 from gfjax.runner.training.probes import NextStep, watch_step
 

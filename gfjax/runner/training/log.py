@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from gfjax.results.runs import Outcome
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.store.metrics import Row, named, rows_after, rows_between, validation_columns
-from gfjax.runner.store.results import Outcome
 
 Sink = Callable[[Row], object]
 

@@ -13,14 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfjax.analysis.instrumentation import first_nonfinite
-from gfjax.runner.data.dataset import Dataset, as_arrays
+from gfjax.compiler import LOOP_COMPILER
+from gfjax.data.dataset import Dataset, as_arrays
+from gfjax.optim.resolved import Precisions
+from gfjax.results.runs import Location, Outcome
 from gfjax.runner.devices import Placement, Steps, on_host
 from gfjax.runner.model.architecture import Architecture, Params, Weights
-from gfjax.runner.model.arm import Arm, OptimizerSpec, Precisions
-from gfjax.runner.model.compiler import LOOP_COMPILER
+from gfjax.runner.model.arm import Arm, OptimizerSpec
 from gfjax.runner.store.checkpoints import Checkpoints
 from gfjax.runner.store.metrics import validation_columns
-from gfjax.runner.store.results import Location, Outcome
 from gfjax.runner.training.learning import Learning, formats_from
 from gfjax.runner.training.probes import (
     Evaluator,

@@ -20,18 +20,19 @@ from gfjax.analysis.instrumentation import (
     read,
 )
 from gfjax.analysis.probes import sqnr_db
+from gfjax.compiler import RUNS_ONCE
+from gfjax.data.dataset import as_arrays
 from gfjax.nn.base import saved_for_backward
+from gfjax.optim.resolved import Precisions
 from gfjax.policy import Rounders
 from gfjax.policy.paths import parent
+from gfjax.results.runs import Location, Probe
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.rounder import Rounder
-from gfjax.runner.data.dataset import as_arrays
 from gfjax.runner.devices import Placement, on_host
 from gfjax.runner.model.architecture import Architecture, Weights
-from gfjax.runner.model.arm import Arm, Precisions
-from gfjax.runner.model.compiler import RUNS_ONCE
+from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.task import CLASSIFY, Task
-from gfjax.runner.store.results import Location, Probe
 from gfjax.runner.training.formats import with_formats
 from gfjax.runner.training.step import (
     TrainState,

@@ -18,19 +18,20 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from gfjax import nn
+from gfjax.compiler import COMPILER, LOOP_COMPILER
+from gfjax.data.dataset import as_arrays
 from gfjax.optim import LossScaleState, StoredState
 from gfjax.optim.loss_scale import GROWTH_INTERVAL, INITIAL_SCALE, scaled
+from gfjax.optim.resolved import Precisions
 from gfjax.optim.storage import StorageByLeaf
 from gfjax.optim.stored import rounded_params, stored
 from gfjax.policy import Rounders
+from gfjax.results.runs import Outcome
 from gfjax.rounding.rounder import needs_key, with_key
 from gfjax.runner.config.schema import Train
-from gfjax.runner.data.dataset import as_arrays
 from gfjax.runner.model.architecture import Architecture, Params, Weights
-from gfjax.runner.model.arm import OptimizerSpec, Precisions
-from gfjax.runner.model.compiler import COMPILER, LOOP_COMPILER
+from gfjax.runner.model.arm import OptimizerSpec
 from gfjax.runner.model.stacking import is_stacked
-from gfjax.runner.store.results import Outcome
 from gfjax.runner.training.formats import FORMAT_LR, moved, with_formats
 
 T = TypeVar("T")

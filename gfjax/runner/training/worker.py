@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gfjax.data.corpus import load_corpus
+from gfjax.data.dataset import Dataset, outputs_of
 from gfjax.errors import located
 from gfjax.files import write_file
 from gfjax.policy.cost import multiply_adds
 from gfjax.policy.export import policy_as_data, policy_file
-from gfjax.runner.data.corpus import load_corpus
-from gfjax.runner.data.dataset import Dataset, outputs_of
+from gfjax.results.runs import Outcome, final_numbers
 from gfjax.runner.devices import Placement, Steps, complete, on_first, width_for
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.learned import final_policy
@@ -23,7 +24,6 @@ from gfjax.runner.model.memory import check_memory
 from gfjax.runner.model.task import CLASSIFY
 from gfjax.runner.progress import Progress
 from gfjax.runner.store.folder import environment, locked
-from gfjax.runner.store.results import Outcome, final_numbers
 from gfjax.runner.store.runs import RunStore
 from gfjax.runner.training.log import Log
 from gfjax.runner.training.loop import Curves, TrainingRun, drive, lane_of

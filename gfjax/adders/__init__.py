@@ -1,0 +1,1 @@
+"""The kinds of adder: how a sum is accumulated."""

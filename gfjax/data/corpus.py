@@ -1,0 +1,280 @@
+"""Corpora: their split, the batches that a seed draws, and the windows that a model scores."""
+
+import dataclasses
+import hashlib
+import math
+import re
+from pathlib import Path
+from typing import NotRequired
+
+import numpy as np
+from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
+
+from gfjax.data.documents import check_field
+from gfjax.data.download import check_sha256, fetch
+from gfjax.data.kinds import File
+from gfjax.data.listing import files_at
+from gfjax.data.pretokenized import MAX_VOCAB, stored_tokens
+from gfjax.data.tokens import first_tokens, release, tokens_of_files, tokens_of_text
+from gfjax.errors import GfjaxError, check_count
+from gfjax.files import PathLike, as_path
+from gfjax.models.memory import available
+from gfjax.models.pretrained import Checkpoint
+from gfjax.runner.config.schema import Data
+
+_BLOCK = 2**22  # tokens handled at a time, so that a memory-mapped corpus stays on disk
+_SPREAD_OVER = 2**19  # tokens
+
+
+class CorpusFacts(TypedDict):
+    """What a run records of its corpus."""
+
+    source: str
+    sha256: str
+    vocab: int
+    alphabet: str | None
+    train_tokens: int
+    held_out_tokens: int
+    eval_tokens: int
+    bos: NotRequired[int]  # the token that every window starts with
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    train: np.ndarray
+    held_out: np.ndarray  # the windows [count, context + 1] that every evaluation uses
+    facts: CorpusFacts
+
+    def batch(self, seed: int, step: int, size: int) -> np.ndarray:
+        """Windows [size, context + 1], which depend on nothing but the seed and the step."""
+        length = self.held_out.shape[1]
+        # NumPy promises that a bit generator's raw stream never changes.
+        draws = np.random.PCG64([seed, step]).random_raw(size)
+        starts = (draws % np.uint64(len(self.train) - length + 1)).astype(np.int64)
+        windows = _windows(self.train, starts, length, self.facts.get("bos"))
+        release(self.train)
+        return windows
+
+
+def _windows(tokens: np.ndarray, starts: np.ndarray, length: int, bos: int | None) -> np.ndarray:
+    """With `bos`, each that does not begin with that token gets it, and loses its last."""
+    places = starts[:, None] + np.arange(length)
+    if bos is None:
+        return np.asarray(tokens[places], np.int32)
+    places[tokens[starts] != bos, 1:] -= 1
+    windows = np.asarray(tokens[places], np.int32)
+    windows[:, 0] = bos
+    return windows
+
+
+def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) -> Corpus:
+    """Text is cut into characters, or by a pretrained model's own tokenizer."""
+    name = data.url or data.path or "the built-in corpus"
+    if data.bos and not checkpoint:
+        raise GfjaxError("data.bos needs model.pretrained, whose token it adds; leave it out")
+    split: int | None = None
+    alphabet: str | None
+    if data.path is None and data.url is None:
+        _stored([], data.field, data.dtype, name)
+        training, held_out = builtin_text(data.val_fraction)
+        tokens, alphabet = tokens_of_text(training + held_out, checkpoint)
+        # One more, since a token may span the cut.
+        split = len(checkpoint.tokenize(training)) + 1 if checkpoint else len(training)
+    else:
+        tokens, alphabet = _read(data, name, checkpoint)
+    if not len(tokens):
+        raise GfjaxError(f"{name} is empty; give a text file, or leave `data` out for the built-in")
+    if split is None:
+        split = int(len(tokens) * (1 - data.val_fraction))
+    _check_length(name, len(tokens), split, context, data.val_fraction)
+    sha256, vocab = _scan(tokens, name)
+    if checkpoint:
+        _check_vocab(name, vocab, checkpoint)
+        vocab = checkpoint.decoder_config.vocab
+    whole = (len(tokens) - split - 1) // context
+    count = min(whole, max(data.eval_tokens // context, 1))
+    starts = split + np.arange(count) * whole // count * context
+    facts: CorpusFacts = {
+        "source": name,
+        "sha256": sha256,
+        "vocab": vocab,
+        "alphabet": alphabet,
+        "train_tokens": split,
+        "held_out_tokens": len(tokens) - split,
+        "eval_tokens": count * context,
+    }
+    if checkpoint and checkpoint.starts_with_bos(data.bos):
+        facts["bos"] = checkpoint.bos
+    return Corpus(tokens[:split], _windows(tokens, starts, context + 1, facts.get("bos")), facts)
+
+
+def builtin_text(val_fraction: float) -> tuple[str, str]:
+    """Python's language reference, as a training and a held-out part that share no paragraph.
+
+    Its topics quote each other at length, so only the first copy of a paragraph is kept.
+    """
+    from pydoc_data.topics import topics
+
+    paragraphs: dict[str, str] = {}
+    for _, text in sorted(topics.items()):
+        for paragraph in re.split(r"\n\s*\n", text):
+            if words := " ".join(paragraph.split()):
+                paragraphs.setdefault(words, paragraph.strip("\n") + "\n\n")
+    kept = list(paragraphs.values())
+    ends = np.cumsum([len(paragraph) for paragraph in kept])
+    cut = int(np.searchsorted(ends, ends[-1] * (1 - val_fraction)))
+    return "".join(kept[:cut]), "".join(kept[cut:])
+
+
+def _files(data: Data) -> list[File]:
+    if data.url is not None and data.sha256 is not None:
+        return [File(fetch(data.url, data.sha256), data.url)]
+    files = files_at(Path(str(data.path)))
+    if data.sha256 is not None:
+        if len(files) > 1:
+            raise GfjaxError(
+                f"sha256 checks one file, and {data.path} names {len(files)}; leave it out"
+            )
+        check_sha256(files[0].path, data.sha256, files[0].name)
+    return files
+
+
+def _read(data: Data, name: str, checkpoint: Checkpoint | None) -> tuple[np.ndarray, str | None]:
+    files = _files(data)
+    stored = _stored(files, data.field, data.dtype, name)
+    return tokens_of_files(files, data.field, checkpoint) if stored is None else (stored, None)
+
+
+def _stored(
+    files: list[File], field: str | None, dtype: str | None, name: str
+) -> np.ndarray | None:
+    """The files' tokens, or None for text. A setting that they have no use for is refused."""
+    check_field(files, field, name)
+    return stored_tokens(files, dtype)
+
+
+def _check_vocab(name: str, vocab: int, checkpoint: Checkpoint) -> None:
+    if vocab > checkpoint.decoder_config.vocab:
+        raise GfjaxError(
+            f"{name} holds the token {vocab - 1}, and the model has only "
+            f"{checkpoint.decoder_config.vocab}; give the text, or the tokens of this model, "
+            "with a .bin's own `dtype`"
+        )
+
+
+def _scan(tokens: np.ndarray, name: str) -> tuple[str, int]:
+    """The hash of the tokens, whatever their dtype, and the size of their vocabulary."""
+    digest, vocab = hashlib.sha256(), 0
+    for start in range(0, len(tokens), _BLOCK):
+        block = tokens[start : start + _BLOCK]
+        if block.dtype.kind == "f":
+            _check_whole(block, name)
+        low, high = int(block.min()), int(block.max())
+        if low < 0 or high >= MAX_VOCAB:
+            raise GfjaxError(
+                f"{name} holds the token {low if low < 0 else high}; "
+                f"number the tokens from 0 to at most {MAX_VOCAB - 1}, or correct a .bin's `dtype`"
+            )
+        digest.update(block.astype("<u4").tobytes())
+        vocab = max(vocab, high + 1)
+        release(tokens)
+    return digest.hexdigest(), vocab
+
+
+def _check_whole(block: np.ndarray, name: str) -> None:
+    with np.errstate(invalid="ignore"):
+        others = block[block % 1 != 0]
+    if others.size:
+        raise GfjaxError(
+            f"{name} holds {others[0]}, which is no token; give whole numbers, or correct `dtype`"
+        )
+
+
+def _check_length(name: str, total: int, split: int, context: int, val_fraction: float) -> None:
+    shorter = min(split, total - split)
+    if shorter <= context:
+        needed = math.ceil((context + 1) / min(val_fraction, 1 - val_fraction)) + 1
+        smaller = f", or set model.context to {shorter - 1} or less" if shorter > 1 else ""
+        raise GfjaxError(
+            f"{name} is too short: its {total} tokens give {split} to train on and "
+            f"{total - split} to hold out, and each part needs {context + 1}. "
+            f"Use at least {needed} tokens{smaller}"
+        )
+
+
+def windows_of(
+    checkpoint: Checkpoint,
+    path: PathLike,
+    tokens: int,
+    context: int | None,
+    *,
+    spread: bool = False,
+    bos: bool | None = None,
+    field: str | None = None,
+    dtype: str | None = None,
+) -> np.ndarray:
+    """The text's first windows, or windows evenly `spread` over it or over its long beginning.
+
+    `path`, `bos`, `field` and `dtype` are as in a config's `data`.
+    """
+    first = checkpoint.bos if checkpoint.starts_with_bos(bos) else None
+    longest = checkpoint.decoder_config.context
+    tokens = check_count("tokens", tokens, least=2)
+    context = check_count(
+        "context", min(256, longest, tokens) if context is None else context, 2, longest
+    )
+    if tokens < context:
+        raise GfjaxError(
+            f"{tokens} tokens do not fill a window of {context}; raise --tokens or lower --context"
+        )
+    check_forward_memory(checkpoint, context)
+    wanted = max(tokens, _SPREAD_OVER) if spread else tokens
+    found = beginning_of(checkpoint, as_path(path), field, dtype, wanted)
+    starts = _starts(found, context, first)
+    if not len(starts):
+        raise GfjaxError(
+            f"{path} is shorter than one window: it has {len(found)} tokens, and a window "
+            f"{context}; use a longer text, or lower --context"
+        )
+    count = min(tokens // context, len(starts))
+    chosen = starts[np.arange(count) * len(starts) // count] if spread else starts[:count]
+    return _windows(found, chosen, context, first)
+
+
+def _starts(tokens: np.ndarray, length: int, bos: int | None) -> np.ndarray:
+    """Of the whole windows that follow each other without a gap."""
+    starts, start = [], 0
+    while start < len(tokens):
+        end = start + (length if bos in (None, tokens[start]) else length - 1)
+        if end <= len(tokens):
+            starts.append(start)
+        start = end
+    return np.array(starts, np.int64)
+
+
+def beginning_of(
+    checkpoint: Checkpoint, path: Path, field: str | None, dtype: str | None, tokens: int
+) -> np.ndarray:
+    """Up to so many of a corpus's first tokens."""
+    files = files_at(path)
+    if (stored := _stored(files, field, dtype, str(path))) is None:
+        return first_tokens(files, field, checkpoint, tokens)
+    _, vocab = _scan(stored[:tokens], str(path))
+    _check_vocab(str(path), vocab, checkpoint)
+    return np.array(stored[:tokens], np.int32)
+
+
+def check_forward_memory(checkpoint: Checkpoint, context: int) -> None:
+    """For the weights, and one window's logits and attention. No weight has been fetched yet."""
+    decoder_config, limit = checkpoint.decoder_config, available()
+    count, dtype = checkpoint.parameters, checkpoint.stored_dtype
+    window = 4 * context * (2 * decoder_config.vocab + decoder_config.heads * context)
+    # Weights of 16 bits are widened as they are used, and the head is commonly the largest.
+    widened = 4 * decoder_config.vocab * decoder_config.width * (dtype.itemsize < 4)
+    needed = dtype.itemsize * count + widened + window
+    if needed > limit:
+        raise GfjaxError(
+            f"{checkpoint.name} needs about {needed / 1e9:,.1f} GB of memory or more, for "
+            f"{count:,} parameters in {dtype} and windows of {context:,}. The device has "
+            f"{limit / 1e9:,.1f} GB. Choose a smaller model, or lower --context"
+        )

@@ -1,0 +1,120 @@
+"""`Dataset`: what the runner asks of its data, be that a corpus or arrays."""
+
+from typing import Any, NamedTuple, NotRequired, Protocol, cast
+
+import jax
+import numpy as np
+from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
+
+from gfjax.data.corpus import CorpusFacts
+
+
+class ColumnFacts(TypedDict):
+    name: str
+    kind: str
+    words: NotRequired[list[str]]  # in the order of their features, or of the logits
+
+
+class TableFacts(TypedDict):
+    features: list[ColumnFacts]
+    targets: list[ColumnFacts]
+    ignored: list[str]
+
+
+class Moments(NamedTuple):
+    """The mean and the standard deviation over the training rows: of each column, or of all."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    @staticmethod
+    def of(stored: "StoredMoments") -> "Moments":
+        return Moments(tuple(stored["mean"]), tuple(stored["std"]))
+
+
+class StoredMoments(TypedDict):
+    mean: list[float]
+    std: list[float]
+
+
+class ArrayFacts(TypedDict):
+    """What a run records of its arrays. Shapes are one example's, and types those of a batch."""
+
+    source: str
+    sha256: str
+    shape: list[int]
+    dtype: str
+    mean: float  # of the training rows' x
+    std: float
+    target_shape: list[int]
+    target_dtype: str
+    outputs: int
+    train_examples: int
+    held_out_examples: int
+    eval_examples: int
+    feature_moments: NotRequired[StoredMoments]  # where an example is a row
+    target_moments: NotRequired[StoredMoments]  # of a regression
+    target_sha256: NotRequired[str]  # of its targets in float64, as they are standardised
+    table: NotRequired[TableFacts]
+
+
+Facts = CorpusFacts | ArrayFacts
+STANDARD_Y = "standard_y"  # the field of a regression's records that the model is trained on
+
+
+class Dataset(Protocol):
+    """Examples are the rows of one array: windows of tokens, or records with an `x` and a `y`."""
+
+    @property
+    def held_out(self) -> np.ndarray: ...
+
+    @property
+    def facts(self) -> Facts: ...
+
+    def batch(self, seed: int, step: int, size: int) -> np.ndarray: ...
+
+
+class Example(NamedTuple):
+    """All that the data decides about a model."""
+
+    inputs: jax.ShapeDtypeStruct
+    targets: jax.ShapeDtypeStruct
+    outputs: int  # for text, the vocabulary
+    moments: Moments = Moments()  # the inputs'
+    target_moments: Moments | None = None  # if the model is trained on standardised targets
+
+    @property
+    def loss_unit(self) -> float:
+        """What a compiled program's loss of 1 comes to: for a regression, the mean variance."""
+        return float(np.square(self.target_moments.std).mean()) if self.target_moments else 1.0
+
+    @staticmethod
+    def of_text(context: int, vocab: int) -> "Example":
+        tokens = jax.ShapeDtypeStruct((context,), np.int32)
+        return Example(tokens, tokens, vocab)
+
+    @staticmethod
+    def of_arrays(facts: ArrayFacts) -> "Example":
+        moments = facts.get("feature_moments", {"mean": [facts["mean"]], "std": [facts["std"]]})
+        return Example(
+            jax.ShapeDtypeStruct(facts["shape"], facts["dtype"]),
+            jax.ShapeDtypeStruct(facts["target_shape"], facts["target_dtype"]),
+            facts["outputs"],
+            Moments.of(moments),
+            Moments.of(facts["target_moments"]) if "target_moments" in facts else None,
+        )
+
+
+def outputs_of(facts: Facts) -> int:
+    return cast(Any, facts)["vocab" if "vocab" in facts else "outputs"]
+
+
+def batched(one: jax.ShapeDtypeStruct, size: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((size, *one.shape), one.dtype)
+
+
+def as_arrays(examples: np.ndarray) -> Any:
+    """As a compiled program takes them: records become a pair of arrays."""
+    if examples.dtype.names is None:
+        return examples
+    return examples["x"], examples[STANDARD_Y if STANDARD_Y in examples.dtype.names else "y"]

@@ -1,0 +1,175 @@
+"""Text as tokens. Those of a long text go to a file in the cache, which is memory-mapped."""
+
+import itertools
+import json
+import mmap
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from gfjax.data.documents import PIECE, Document, documents_of, joined
+from gfjax.data.kinds import TEXT, File
+from gfjax.errors import GfjaxError
+from gfjax.files import cache_folder, fingerprint, replacing, sha256_of, write_file
+from gfjax.models.pretrained import Checkpoint
+
+LONG = 2**24  # characters
+_VERSION = 2  # of the way from files to tokens, which is part of a cached file's name
+_AT_ONCE = 16  # a document of up to so many pieces is tokenized whole. Run ids depend on it.
+Tokens = tuple[np.ndarray, str | None]  # and, where they are characters, their alphabet
+Passage = str | int  # text that is tokenized at once, or the token between two documents
+
+
+def tokens_of_text(text: str, checkpoint: Checkpoint | None) -> Tokens:
+    """By a pretrained model's tokenizer, or each character's index in the sorted alphabet."""
+    if checkpoint:
+        return checkpoint.tokenize(text), None
+    alphabet = _alphabet([text])
+    return _encoder(alphabet)(text), alphabet
+
+
+def tokens_of_files(files: list[File], field: str | None, checkpoint: Checkpoint | None) -> Tokens:
+    if pipe := next((file for file in files if file.path.is_fifo()), None):
+        raise GfjaxError(f"{pipe.name} is a pipe, and a run reads its corpus again; name a file")
+    documents, eos = _kept_apart(files, field, checkpoint)
+    contents = [(sha256_of(file.path), file.kind, file.compression) for file in files]
+    tokenizer = checkpoint and checkpoint.tokenizer_sha256
+    name = fingerprint([_VERSION, contents, field or "text", tokenizer, eos])
+    tokens, facts = (cache_folder() / "tokens" / f"{name}.{end}" for end in ("bin", "json"))
+    if not _is_whole(tokens, facts):
+        # Only reading tells how long a compressed text is.
+        start: list[Passage] = []
+        passages, length = _passages(documents, eos), 0
+        while length <= LONG:
+            if (passage := next(passages, None)) is None:
+                return _in_memory(start, checkpoint)
+            start.append(passage)
+            length += len(passage) if isinstance(passage, str) else 1
+        with replacing(tokens) as scratch, scratch.open("wb") as file:
+            alphabet, dtype = _write(itertools.chain(start, passages), checkpoint, file)
+        write_file(facts, json.dumps([alphabet, dtype, sha256_of(tokens)]))
+    alphabet, dtype, _ = json.loads(facts.read_bytes())
+    return np.memmap(tokens, dtype, "r"), alphabet
+
+
+def first_tokens(
+    files: list[File], field: str | None, checkpoint: Checkpoint, count: int
+) -> np.ndarray:
+    """Up to `count`. No more is read than they need."""
+    documents, eos = _kept_apart(files, field, checkpoint)
+    found: list[int] = []
+    for index, document in enumerate(documents):
+        found += [eos] if index and eos is not None else []
+        found += _beginning(checkpoint, iter(document), count - len(found)).tolist()
+        if len(found) >= count:
+            break
+    return np.array(found, np.int32)
+
+
+def release(tokens: object) -> None:
+    """Gives back the pages of a memory-mapped array that have been read so far."""
+    while isinstance(tokens, np.ndarray):
+        tokens = tokens.base
+    if isinstance(tokens, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        tokens.madvise(mmap.MADV_DONTNEED)
+
+
+def _is_whole(tokens: Path, facts: Path) -> bool:
+    try:
+        return json.loads(facts.read_bytes())[2] == sha256_of(tokens)
+    except (OSError, ValueError):
+        return False
+
+
+def _kept_apart(
+    files: list[File], field: str | None, checkpoint: Checkpoint | None
+) -> tuple[Iterable[Document], int | None]:
+    """The documents and the token between them. Without such a token, they are joined into one."""
+    documents = documents_of(files, field)
+    if len(files) == 1 and files[0].kind == TEXT:
+        return documents, None
+    eos = checkpoint.eos if checkpoint else None
+    return ([joined(documents)] if eos is None else documents), eos
+
+
+def _passages(documents: Iterable[Document], eos: int | None) -> Iterator[Passage]:
+    for index, document in enumerate(documents):
+        if index and eos is not None:
+            yield eos
+        pieces = iter(document)
+        start = list(itertools.islice(pieces, _AT_ONCE + 2))
+        if len(start) <= _AT_ONCE + 1:  # the last piece only ends the text
+            yield "".join(start)
+        else:
+            yield from _by_lines(itertools.chain(start, pieces))
+
+
+def _tokenized(passage: Passage, checkpoint: Checkpoint) -> np.ndarray:
+    if isinstance(passage, str):
+        return checkpoint.tokenize(passage)
+    return np.array([passage], np.int32)
+
+
+def _in_memory(passages: list[Passage], checkpoint: Checkpoint | None) -> Tokens:
+    if checkpoint:
+        return np.concatenate([_tokenized(each, checkpoint) for each in passages or [""]]), None
+    return tokens_of_text("".join(map(str, passages)), None)
+
+
+def _write(
+    passages: Iterable[Passage], checkpoint: Checkpoint | None, file: BinaryIO
+) -> tuple[str | None, str]:
+    """Writes the tokens, and returns their alphabet and their dtype."""
+    if checkpoint:
+        file.writelines(_tokenized(passage, checkpoint).data for passage in passages)
+        return None, np.dtype(np.int32).str
+    # No character has an index until all are known. A copy spares unpacking and parsing twice.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=cache_folder()) as copy:
+        alphabet = _alphabet(text for text in map(str, passages) if copy.write(text))
+        encode = _encoder(alphabet)
+        copy.seek(0)
+        while text := copy.read(PIECE):
+            file.write(encode(text).data)
+    return alphabet, encode("").dtype.str
+
+
+def _beginning(checkpoint: Checkpoint, pieces: Iterator[str], tokens: int) -> np.ndarray:
+    """Only the start is tokenized, with a margin, since a cut can change the last few tokens."""
+    text, size = "", 8 * tokens + 4096
+    while True:
+        while len(text) <= size and (piece := next(pieces, None)) is not None:
+            text += piece
+        found = checkpoint.tokenize(text[:size])
+        if len(found) >= tokens + 256 or len(text) <= size:
+            return found[:tokens]
+        size *= 4
+
+
+def _by_lines(pieces: Iterable[str]) -> Iterator[str]:
+    """The same text, cut after line ends, where that least disturbs a tokenizer."""
+    rest = ""
+    for piece in pieces:
+        cut = piece.rfind("\n") + 1 or len(piece)
+        yield rest + piece[:cut]
+        rest = piece[cut:]
+    yield rest
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def _alphabet(pieces: Iterable[str]) -> str:
+    seen = np.zeros(0x110000, bool)
+    for piece in pieces:
+        seen[_code_points(piece)] = True
+    return "".join(map(chr, np.flatnonzero(seen)))
+
+
+def _encoder(alphabet: str) -> Callable[[str], np.ndarray]:
+    table = np.zeros(0x110000, np.min_scalar_type(len(alphabet)))
+    table[_code_points(alphabet)] = np.arange(len(alphabet))
+    return lambda text: table[_code_points(text)]

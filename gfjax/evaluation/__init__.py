@@ -1,0 +1,1 @@
+"""Scores of a pretrained model under several policies."""

@@ -1,0 +1,128 @@
+"""The text from which GPTQ and calibrated scales take their statistics."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gfjax.data.corpus import beginning_of, check_forward_memory, windows_of
+from gfjax.errors import GfjaxError, check_count, located, warn_of
+from gfjax.files import PathLike, as_path
+from gfjax.models.pretrained import Checkpoint
+from gfjax.policy import Policy
+from gfjax.ptq.prepared import needs_text
+
+CALIBRATION_TOKENS = 4096
+_PASSAGE = 32  # tokens. Two texts may share shorter runs by chance.
+
+
+class CalibrationWindows(NamedTuple):
+    path: str
+    windows: list[np.ndarray]  # of which the last may be short
+    tokens: int  # in the windows, and no more than the text has
+
+
+@dataclasses.dataclass(frozen=True)
+class CalibrationOptions:
+    """`--calibration` and the options that go with it."""
+
+    path: PathLike | None
+    tokens: int | None
+    field: str | None
+    dtype: str | None
+
+    def read(
+        self, checkpoint: Checkpoint, policies: Iterable[Policy], context: int | None, bos: bool
+    ) -> CalibrationWindows | None:
+        """None, where no policy needs any."""
+        is_needed = any(map(needs_text, policies))
+        if self.path is None and is_needed:
+            raise GfjaxError(
+                "`rounding: gptq` and `scale: calibrated` take their statistics from a text; add "
+                "--calibration FILE, with other text than is scored"
+            )
+        if self.path is None:
+            if self.field is not None or self.dtype is not None:
+                option = "field" if self.field is not None else "dtype"
+                raise GfjaxError(f"--calibration-{option} is about --calibration; give that too")
+            return None
+        if not is_needed:
+            warn_of(["--calibration does nothing without `rounding: gptq` or `scale: calibrated`"])
+            return None
+        with located("--calibration"):
+            return self._windows(checkpoint, as_path(self.path), context, bos)
+
+    def _windows(
+        self, checkpoint: Checkpoint, path: PathLike, context: int | None, bos: bool
+    ) -> CalibrationWindows:
+        longest = checkpoint.decoder_config.context
+        asked = CALIBRATION_TOKENS if self.tokens is None else self.tokens
+        asked = check_count("calibration_tokens", asked, least=2)
+        context = min(256, longest, asked) if context is None else context
+        context = check_count("context", context, 2, longest)
+        check_forward_memory(checkpoint, context)
+        wanted = max(asked, context)
+        text = beginning_of(checkpoint, as_path(path), self.field, self.dtype, wanted)
+        if self.tokens is not None:
+            _check_enough(asked, len(text), context, bos)
+        if not len(text):
+            raise GfjaxError(f"{path} has no tokens; give another text")
+        if self.tokens is None and len(text) < wanted:
+            windows = _all_of(text, context, checkpoint.bos if bos else None)
+        else:
+            reading = {"field": self.field, "dtype": self.dtype}
+            windows = list(windows_of(checkpoint, path, wanted, context, bos=bos, **reading))
+        return CalibrationWindows(os.fspath(path), windows, min(sum(map(len, windows)), len(text)))
+
+
+def _check_enough(asked: int, found: int, context: int, bos: bool) -> None:
+    added = asked // context if bos else 0
+    if found + added < asked:
+        raise GfjaxError(
+            f"{asked} tokens were asked for, and the text has {found}; give a longer text, or "
+            "leave --calibration-tokens out to use all of this one"
+        )
+    if asked < context:
+        raise GfjaxError(
+            f"{asked} tokens do not fill a window of {context}; raise --calibration-tokens or "
+            "lower --context"
+        )
+
+
+def _all_of(text: np.ndarray, context: int, bos: int | None) -> list[np.ndarray]:
+    windows = []
+    while len(text):
+        first = text[:0] if bos in (None, text[0]) else np.array([bos], text.dtype)
+        own, text = np.split(text, [context - len(first)])
+        windows.append(np.concatenate([first, own]))
+    return windows
+
+
+def check_apart(
+    checkpoint: Checkpoint, seen: CalibrationWindows, scored: np.ndarray, bos: bool
+) -> None:
+    """Their windows may start at different places of one text, so runs of tokens are compared."""
+    length = min(_PASSAGE, max(scored.shape[1] // 2, 4))
+
+    def text_of(windows: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+        tokens = np.concatenate(windows).astype(np.int32)
+        return tokens[tokens != checkpoint.bos] if bos else tokens
+
+    ours, theirs = text_of(seen.windows), text_of(scored)
+    length = max(min(length, len(theirs)), 1)
+
+    def runs(tokens: np.ndarray) -> list[bytes]:
+        return [tokens[i : i + length].tobytes() for i in range(len(tokens) - length + 1)]
+
+    known = set(runs(ours))
+    is_shared = np.zeros(len(theirs), bool)
+    for start, run in enumerate(runs(theirs)):
+        is_shared[start : start + length] |= run in known
+    if is_shared.any():
+        raise GfjaxError(
+            f"the calibration text repeats what is scored: {is_shared.sum():,} of the "
+            f"{len(theirs):,} tokens, from token {is_shared.argmax():,} on. That would flatter the "
+            "result; give --calibration another file, or another part of this one"
+        )

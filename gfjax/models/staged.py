@@ -1,0 +1,285 @@
+"""`Pretrained`: a checkpoint with the windows that `eval` and `search` run it on, block by block.
+
+Formats are data, so one compiled block for each window and RoPE serves every depth and policy, and
+compile time and scratch memory do not grow with the model.
+"""
+
+import copy
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from gfjax.analysis.fisher import Table, fisher_cotangents, pull_back
+from gfjax.analysis.instrumentation import Tallies, measure
+from gfjax.analysis.probes import Predictions
+from gfjax.compiler import COMPILER
+from gfjax.models.decoder import Block, Decoder, decoder_evidence, plan_evidence, widened
+from gfjax.models.generation import generate
+from gfjax.models.pretrained import Checkpoint
+from gfjax.nn.program import LayerProgram
+from gfjax.nn.set_policy import install, layers_of
+from gfjax.optim.resolved import Precisions, Resolved
+from gfjax.optim.storage import Storage
+from gfjax.optim.stored import rounded_params
+from gfjax.policy import Plan, Policy, Rounders
+from gfjax.policy.cost import Workload
+from gfjax.policy.evidence import INFERENCE
+from gfjax.policy.paths import leaf_paths
+from gfjax.ptq.calibration import without_data
+from gfjax.rounding.rounder import needs_key, refuse_stateful, with_key
+from gfjax.transform.products import Observer
+
+Weights = Mapping[str, np.ndarray]  # by path, for matmuls to take in place of the checkpoint's
+Windows = np.ndarray | Sequence[np.ndarray]
+
+
+def tokens_sha256(windows: Windows) -> str:
+    return hashlib.sha256(np.concatenate(windows).astype("<u4").tobytes()).hexdigest()
+
+
+def for_window(precisions: Precisions, window: int) -> Precisions:
+    """Seeded: each window has its own noise, and all have the same stored weights."""
+    if not needs_key(precisions):
+        return precisions
+    keys = jax.random.key(1 + window), jax.random.key(0)
+    return Precisions(with_key(precisions.rounders, keys[0]), with_key(precisions.stores, keys[1]))
+
+
+def _unrounded(layers: Iterable[str]) -> Precisions:
+    return Precisions(dict.fromkeys(layers, Rounders()), {})
+
+
+def _are_equal(first: Precisions, second: Precisions) -> bool:
+    structures = set(map(jax.tree.structure, (first, second)))
+    return len(structures) == 1 and jax.tree.all(jax.tree.map(np.array_equal, first, second))
+
+
+class Baseline(NamedTuple):
+    """A pass over one window."""
+
+    precisions: Precisions
+    inputs: list[Any]  # of each stage, or of the first few
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    """The embedding, one block or the head."""
+
+    function: Callable[..., jax.Array] = dataclasses.field(metadata={"static": True})
+    graph: nnx.GraphDef
+    params: nnx.State  # in the checkpoint's own dtype
+
+    def apply(
+        self, precisions: Precisions, x: jax.Array, observer: Observer | None = None
+    ) -> jax.Array:
+        params = rounded_params(widened(self.params), precisions.stores)
+        module = nnx.merge(self.graph, params, copy=True)
+        return LayerProgram(self.function, module, x).run(
+            precisions.rounders or {}, observer=observer
+        )
+
+    run = jax.jit(apply, compiler_options=COMPILER)
+
+    @jax.jit
+    def watch(self, precisions: Precisions, x: jax.Array) -> Tallies:
+        def run(rounders: Mapping[str, Rounders]) -> tuple[jax.Array, None]:
+            return self.apply(precisions._replace(rounders=rounders), x), None
+
+        return measure(run, precisions.rounders or {}, backward=False)[0]
+
+    @functools.partial(jax.jit, static_argnums=(1, 2), compiler_options=COMPILER)
+    def pull_back(
+        self,
+        layers: tuple[str, ...],
+        draws: int,
+        x: jax.Array,
+        later: jax.Array,
+        candidates: Sequence[Rounders],
+    ) -> tuple[Table, jax.Array]:
+        """In float32. `later` is the result's cotangents; the head takes a key, and draws them."""
+
+        def run(observer: Observer, x: jax.Array) -> jax.Array:
+            return self.apply(_unrounded(layers), x, observer)
+
+        def cotangents(y: jax.Array) -> jax.Array:
+            if self.function is _block:
+                return later
+            # The last row predicts no token, and the mean is over the others.
+            weights = (np.arange(len(y)) < len(y) - 1) * np.float32(len(y) / (len(y) - 1)) ** 0.5
+            return fisher_cotangents(y, later, draws) * weights[None, :, None]
+
+        return pull_back(run, x, cotangents, layers, candidates, len(x))
+
+
+def _block(block: Block, x: jax.Array) -> jax.Array:
+    return block(x, len(x))
+
+
+def resolve(policy: Policy, checkpoint: Checkpoint) -> Resolved:
+    """For a forward pass. It needs no weights."""
+    evidence = plan_evidence(checkpoint.abstract, min(checkpoint.decoder_config.context, 256))
+    layers = list(layers_of(checkpoint.abstract))
+    plan = Plan.of(policy, layers, evidence=evidence, purpose=INFERENCE)
+    stand_in = without_data(policy)
+    runnable = plan if stand_in == policy else Plan.of(stand_in, layers)
+    refuse_stateful(runnable.rounders(1.0), "an evaluation")
+    return Resolved(plan, Storage.of(plan, nnx.state(checkpoint.abstract)))
+
+
+class Pretrained:
+    """It takes seeded precisions, and windows by number. The first run loads the weights."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, windows: Windows, fine_tuned: Decoder | None = None
+    ) -> None:
+        """`fine_tuned` has weights that take the place of the checkpoint's."""
+        self.checkpoint, self.windows, self._fine_tuned = checkpoint, windows, fine_tuned
+        self._weights: Weights = {}
+
+    @property
+    def workload(self) -> Workload:
+        shape = 1, len(self.windows[0])
+        return decoder_evidence(self.checkpoint.decoder_config, shape).workload
+
+    @property
+    def weights_sha256(self) -> str:
+        if self._fine_tuned is None:
+            return self.checkpoint.sha256
+        digest = hashlib.sha256(self.checkpoint.sha256.encode())
+        for x in jax.tree.leaves(nnx.state(self._fine_tuned, nnx.Param)):
+            digest.update(np.ascontiguousarray(x))
+        return digest.hexdigest()
+
+    @property
+    def source_bytes(self) -> int:
+        """Of the parameters, as the checkpoint stores them."""
+        return sum(x.nbytes for x in jax.tree.leaves(nnx.state(self.decoder, nnx.Param)))
+
+    def with_weights(self, weights: Weights) -> "Pretrained":
+        """It shares all the other weights."""
+        twin = copy.copy(self)
+        vars(twin).update(decoder=self.decoder, _stages=self._stages, _weights=weights)
+        return twin
+
+    def on(self, windows: Windows) -> "Pretrained":
+        """The same weights, with other windows."""
+        twin = Pretrained(self.checkpoint, windows, self._fine_tuned)
+        vars(twin).update(decoder=self.decoder, _stages=self._stages)
+        return twin
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        if self._fine_tuned is not None:
+            return self._fine_tuned
+        return self.checkpoint.model(as_stored=True)
+
+    @property
+    def stage_count(self) -> int:
+        return self.checkpoint.decoder_config.layers + 2
+
+    @functools.cached_property
+    def _stages(self) -> list[tuple[str, list[str], _Stage]]:
+        """Each with its prefix, and the layers whose roundings it runs."""
+        model = self.decoder
+        ends = nnx.clone(model)
+        ends.blocks = nnx.List()
+        outer = list(layers_of(ends))
+        blocks = [
+            (f"blocks.{i}.", list(layers_of(block)), _Stage(_block, *nnx.split(block)))
+            for i, block in enumerate(model.blocks)
+        ]
+        first, last = (_Stage(f, *nnx.split(ends)) for f in (Decoder.first_rows, Decoder.logits))
+        cut = outer.index("norm")
+        return [("", outer[:cut], first), *blocks, ("", outer[cut:], last)]
+
+    def call(self, number: int, precisions: Precisions) -> tuple[str, _Stage, Precisions]:
+        """A stage, with its prefix and its own part of the precisions."""
+        (rounders, stores), (prefix, layers, stage) = precisions, self._stages[number]
+        own = {name: (rounders or {})[prefix + name] for name in layers}
+        weights = self._weights if number else {}  # a look-up is no matmul
+        paths = leaf_paths(stage.params) if stores or weights else ()
+        stored = {
+            p: s for p in paths if (s := stores.get(prefix + p)) and prefix + p not in weights
+        }
+        if weights:
+            leaves, structure = jax.tree.flatten(stage.params)
+            leaves = [weights.get(prefix + p, x) for p, x in zip(paths, leaves, strict=True)]
+            stage = dataclasses.replace(stage, params=jax.tree.unflatten(structure, leaves))
+        return prefix, stage, Precisions(own, stored)
+
+    def _calls(self, precisions: Precisions) -> Iterator[tuple[str, _Stage, Precisions]]:
+        return (self.call(number, precisions) for number in range(self.stage_count))
+
+    def baseline(self, precisions: Precisions, window: int) -> Baseline:
+        inputs = [self.windows[window]]
+        for _, stage, own in list(self._calls(precisions))[:-1]:
+            inputs.append(stage.run(own, inputs[-1]))
+        return Baseline(precisions, inputs)
+
+    def logits(
+        self, precisions: Precisions, window: int, float32: Baseline | None = None
+    ) -> jax.Array:
+        """Given the window's float32 pass, it skips the stages before the first that differs."""
+        calls = [(stage, own) for _, stage, own in self._calls(precisions)]
+        start, x = 0, self.windows[window]
+        if float32:
+            pairs = zip(calls, self._calls(float32.precisions), strict=True)
+            same = [_are_equal(own, other) for (_, own), (*_, other) in pairs]
+            start = [*same[: len(float32.inputs) - 1], False].index(False)
+            x, (head, own) = float32.inputs[start], calls[-1]
+            if same[-1]:  # to round the head's large weight to float32 would only copy it
+                calls[-1] = head, _unrounded(own.rounders or ())
+        for stage, own in calls[start:]:
+            x = stage.run(own, x)
+        return x
+
+    def predict(
+        self, float32: Baseline, candidates: Sequence[Rounders], key: jax.Array, draws: int
+    ) -> dict[str, np.ndarray]:
+        """Each layer's KL in each candidate, as `fisher.pull_back` gives it, from the head back."""
+        later, found = key, dict[str, np.ndarray]()
+        stages = list(zip(self._stages, float32.inputs, strict=True))
+        for (prefix, layers, stage), x in reversed(stages[1:]):  # the embedding has no matmul
+            table, later = stage.pull_back(tuple(layers), draws, x, later, candidates)
+            found |= {prefix + name: row for name, row in jax.device_get(table).items()}
+        return found
+
+    def scores(
+        self, arms: Iterable[tuple[Precisions, Weights]], window: int
+    ) -> Iterator[dict[str, float]]:
+        """Each arm's loss, and its KL and top-1 agreement against the first."""
+        reference = None
+        for arm, weights in arms:
+            logits = np.asarray(self.with_weights(weights).logits(arm, window))
+            logits = logits[:-1]  # the last predicts no token
+            reference = reference or Predictions(logits)
+            yield reference.score(logits, self.windows[window][1:])
+
+    def continued(self, precisions: Precisions, prompt: np.ndarray, steps: int) -> np.ndarray:
+        """The prompt and its greedy continuation."""
+        first, *stages = self._calls(precisions)  # the last has the embedding too
+        *blocks, model = (
+            nnx.merge(stage.graph, rounded_params(stage.params, own.stores), copy=True)
+            for _, stage, own in stages
+        )
+        model.blocks = nnx.List(blocks)
+        if "embed.embedding" in self._weights:  # GPTQ has rounded a tied head, so they must part
+            ends = nnx.merge(first[1].graph, rounded_params(first[1].params, first[2].stores))
+            model.untie(ends.embed.embedding[...])
+        install(layers_of(model), precisions.rounders, {})
+        return np.asarray(generate(model, prompt, steps))
+
+    def telemetry(self, precisions: Precisions, window: int) -> Tallies:
+        x, vectors = self.windows[window], Tallies()
+        for prefix, stage, own in self._calls(precisions):
+            found = jax.device_get(stage.watch(own, x))
+            vectors |= {prefix + name: row for name, row in found.items()}
+            x = stage.run(own, x)
+        return vectors

@@ -1,0 +1,1 @@
+"""Post-training quantization: the passes that need data, for any model."""

@@ -1,0 +1,193 @@
+"""The page of `gfjax run`, and its figures: differences, loss curves and probes."""
+
+import json
+import math
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
+
+from gfjax.data.dataset import outputs_of
+from gfjax.data.tables import how_read
+from gfjax.reports.html import ranges
+from gfjax.reports.html.heat_maps import draw_sweeps
+from gfjax.reports.html.learned import draw_learned
+from gfjax.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, short
+from gfjax.reports.tables import Terms, where
+from gfjax.reports.training import results_table, seeds_table
+from gfjax.results.runs import RunResults, final_numbers
+from gfjax.runner.model.experiment import Experiment
+from gfjax.runner.model.learned import final_policy
+from gfjax.runner.store.metrics import Row
+
+_DASHES = ("-", "--", ":", "-.")
+_PLAIN = "{x:g}"
+
+
+def run_page(
+    experiment: Experiment,
+    results: RunResults,
+    rows: list[Row],
+    samples: dict[str, tuple[int, dict[str, Any]]],
+) -> Page:
+    shown = {}
+    for name, (seed, sample) in samples.items():
+        arm, found = experiment.arms[name], results.arms[name]
+        time = min((sample["step"] - 1) / arm.train.steps, 1)
+        step = "after training" if sample["step"] > arm.train.steps else f"step {sample['step']}"
+        first = found.diverged_in[results.seeds.index(seed)]
+        caption = f": seed {seed}, {step}" + (f". Inf or NaN{where(first)}" if first else "")
+        unfolded = found.status == "diverged" or name == list(samples)[-1]
+        plan = arm.plan
+        if found.status == "ok" and (
+            numbers := final_numbers(found.learned[results.seeds.index(seed)])
+        ):
+            plan = experiment.architecture(outputs_of(results.data)).plan(
+                final_policy(plan, numbers)
+            )
+        shown[name] = ranges.describe(
+            name, sample["layers"], plan, time, caption, unfolded=unfolded
+        )
+    tables = {"results": results_table(results), "seeds": seeds_table(results)}
+    return Page(
+        "run",
+        results,
+        {name: table for name, table in tables.items() if table},
+        [*draw_sweeps(results), *draw_learned(results), *_drawings(results, rows)],
+        {name: arm.plan for name, arm in experiment.arms.items()},
+        {
+            "summaries": {name: arm.summary() for name, arm in experiment.arms.items()},
+            "experiment": experiment,
+            "baseline": experiment.arms[results.baseline],
+            "terms": Terms.of(results.task),
+            "ranges": shown,
+            "columns": how_read(results.data),
+            "config": json.dumps(results.config, indent=2, ensure_ascii=False),
+        },
+    )
+
+
+def _drawings(results: RunResults, rows: list[Row]) -> list[Drawing]:
+    tall = 1.0 + 0.32 * len(results.arms)
+    legend = 0.25 * math.ceil(len(results.arms) / _legend_columns(results))
+    return [
+        Drawing("differences", tall, lambda figure: _differences(figure, results)),
+        Drawing("curves", 3.4 + legend, lambda figure: _curves(figure, results, rows)),
+        Drawing("probes", tall, lambda figure: _probes(figure, results)),
+    ]
+
+
+def _colour(results: RunResults, name: str) -> str:
+    return COLOURS[list(results.arms).index(name) % len(COLOURS)]
+
+
+def _legend_columns(results: RunResults) -> int:
+    return min(8, 100 // (8 + max(len(short(name)) for name in results.arms)))
+
+
+def _differences(figure: Figure, results: RunResults) -> None:
+    axes = figure.subplots()
+    names = [name for name in results.arms if name != results.baseline]
+    reaches = []
+    for row, name in enumerate(names):
+        arm, colour = results.arms[name], _colour(results, name)
+        if arm.delta.mean is None:
+            note(axes, row, "diverged" if arm.status == "diverged" else "nothing to compare")
+            continue
+        seeds = arm.gaps(results.arms[results.baseline])
+        axes.plot(seeds, [row] * len(seeds), "|", color=colour, markersize=11, alpha=0.6)
+        if arm.delta.low is not None and arm.delta.high is not None:
+            axes.hlines(row, arm.delta.low, arm.delta.high, color=colour, linewidth=2)
+        axes.plot(arm.delta.mean, row, "o", color=colour)
+        reaches.append(arm.delta.reach)
+    label = f"validation loss minus {short(results.baseline)}'s, in {Terms.of(results.task).unit}"
+    reaches = [reach for reach in reaches if reach]
+    if reaches and max(reaches) > 30 * min(reaches):
+        linear = 10.0 ** math.floor(math.log10(max(min(reaches), max(reaches) / 1e5)))
+        axes.set_xscale("symlog", linthresh=linear)
+        axes.xaxis.set_minor_locator(NullLocator())
+        label += f" (logarithmic beyond ±{linear:g})"
+    axes.xaxis.set_major_formatter(_PLAIN)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_xlabel(label)
+    arm_axis(axes, names)
+
+
+def _curves(figure: Figure, results: RunResults, rows: list[Row]) -> None:
+    panels = {"train_loss": "Training loss", "val_loss": "Validation loss"}
+    panels |= {"val_accuracy": "Validation accuracy"} if results.task == "classify" else {}
+    lines: list[Any] = []
+    for axes, (column, title) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        curves: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for row in rows:
+            if (value := row[column]) is not None:
+                curves[row["arm"]][row["step"]].append(value)
+        lines = []
+        for i, name in enumerate(results.arms):
+            # Only where every seed has a point: a mean of the survivors would flatter the arm.
+            seeds = max(map(len, curves[name].values()), default=0)
+            points = {
+                s: statistics.fmean(v) for s, v in sorted(curves[name].items()) if len(v) == seeds
+            }
+            lines += axes.plot(
+                list(points),
+                list(points.values()),
+                color=_colour(results, name),
+                linestyle=_DASHES[(i + i // len(COLOURS)) % len(_DASHES)],
+                marker="" if column == "train_loss" else "o",
+                markersize=3,
+                linewidth=1.4,
+            )
+        axes.set(title=title, xlabel="step")
+        if column == "val_accuracy":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            _scale_losses(axes, results)
+    labels = [short(name) for name in results.arms]
+    figure.legend(
+        lines, labels, loc="outside lower center", ncols=_legend_columns(results), frameon=False
+    )
+
+
+def _scale_losses(axes: Axes, results: RunResults) -> None:
+    curves: list[Any] = [line.get_ydata() for line in axes.lines]
+    own = curves[list(results.arms).index(results.baseline)]
+    lowest = min((min(curve) for curve in curves if len(curve)), default=0)
+    axes.set_ylabel(Terms.of(results.task).unit)
+    if len(own) and 0 < 30 * lowest < own[0]:
+        axes.set_yscale("log")
+    # An arm that blows up would flatten all the others.
+    if len(own) and lowest > 0 and max(max(curve, default=0) for curve in curves) > 3 * own[0]:
+        top = axes.set_ylim(0.9 * lowest, 2 * own[0])[1]
+        pairs = zip(results.arms, curves, strict=True)
+        if hidden := [short(name) for name, curve in pairs if len(curve) and curve[-1] > top]:
+            label = hidden[0] if len(hidden) == 1 else f"{len(hidden)} arms"
+            style: dict[str, Any] = {"ha": "right", "va": "top", "style": "italic"}
+            axes.annotate(f"↑ ending above: {label}", (0.98, 0.98), xycoords=axes, **style)
+
+
+def _probes(figure: Figure, results: RunResults) -> None:
+    left, right = figure.subplots(1, 2, sharey=True)
+    for axes, key, pattern in ((left, "distance", ".1e"), (right, "gradient_sqnr_db", ".1f")):
+        for row, (name, arm) in enumerate(results.arms.items()):
+            if (value := getattr(arm, key)) is None or (key == "distance" and value == 0):
+                note(axes, row, "as float32" if arm.distance == 0 else "no finite value")
+                continue
+            axes.plot(value, row, "o", color=_colour(results, name))
+            text = format(value, pattern)
+            axes.annotate(text, (value, row), (7, 0), textcoords="offset points", va="center")
+        axes.margins(x=0.2)
+    if any(arm.distance for arm in results.arms.values()):
+        left.set_xscale("log")
+        left.xaxis.set_major_locator(LogLocator(numticks=6))
+        left.xaxis.set_major_formatter(_PLAIN)
+        left.xaxis.set_minor_locator(NullLocator())
+    terms = Terms.of(results.task)
+    unit = terms.unit if terms.is_nats else "mean squared difference"
+    left.set(title=f"{terms.distance_title} (lower is closer)", xlabel=unit)
+    right.set(title="Gradient signal to noise (higher is closer)", xlabel="dB")
+    arm_axis(left, list(results.arms))
+    right.grid(axis="y", visible=False)

@@ -1,0 +1,191 @@
+"""A search or a scan as results, sentences and tables."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from gfjax.analysis.schedules import Schedule, roles_in
+from gfjax.policy import Plan
+from gfjax.policy.precision import OPERANDS, STORED
+from gfjax.reports.tables import Table, cell
+from gfjax.results.scores import (
+    Measure,
+    Point,
+    ScanResults,
+    SearchedArm,
+    SearchResults,
+    Sensitivity,
+    Verified,
+)
+from gfjax.search.algorithm import Attempt, Search
+
+MEASURES = {"kl": "KL", "loss": "Δ loss"}
+FOUND, CLOSEST = "searched", "closest"
+_SOURCES = {"gradient": " from a backward pass", "estimate": " from the formats' noise", None: ""}
+
+
+def summarise(
+    search: Search,
+    winner: Attempt,
+    measure: Measure,
+    plan: Plan,
+    scan: ScanResults,
+    size: Callable[[Schedule], int] | None,
+) -> SearchResults:
+    """`size` gives a schedule's weight bytes, if those were the cost."""
+    space, met = search.space, winner.bound <= search.budget
+    marks = {str(quantizer): space.uniform(quantizer) for quantizer in space.formats}
+    marks |= {"golden": space.golden(), FOUND if met else CLOSEST: winner.schedule}
+
+    def point(schedule: Schedule, degradation: float) -> dict[str, Any]:
+        sized = {"weight_bytes": size(schedule)} if size else {}
+        return {"bits": space.bits(schedule), **sized, measure: degradation}
+
+    def verified(attempt: Attempt) -> Verified:
+        return Verified(
+            **point(attempt.schedule, statistics.fmean(attempt.values)),
+            bound=attempt.bound,
+            met=attempt.bound <= search.budget,
+            values=list(attempt.values),
+        )
+
+    checked = {attempt.schedule: verified(attempt) for attempt in search.attempts}
+    results = SearchResults(
+        **dict(scan),
+        **verified(winner).model_dump(exclude_unset=True),
+        role=space.role,
+        cost="weight-bytes" if size else "bits",
+        measure=measure,
+        budget=search.budget,
+        policy=[space.rule_as_data(*rule) for rule in space.rules(winner.schedule)],
+        schedule={layer: str(each) for layer, each in space.by_layer(winner.schedule).items()},
+        attempts=list(map(verified, search.attempts)),
+        arms={
+            name: SearchedArm(**point(each, search.trial(each)), verified=checked.get(each))
+            for name, each in marks.items()
+        },
+        frontier=[
+            Point.model_validate({"bits": bits, measure: value})
+            for bits, value in search.frontier()
+        ],
+        warnings=plan.warnings(),
+    )
+    return results.model_copy(update={"finding": _search_finding(results)})
+
+
+def _search_finding(results: SearchResults) -> str:
+    measure = MEASURES[results.measure]
+    limit = f"a {measure} of {results.budget:g}"
+    if results.degradation is None:
+        return f"Nothing stays within {limit}: even the safest schedule gave Inf or NaN."
+    sure = f", at most {results.bound:.2g} with 95% confidence" if results.values[1:] else ""
+    where = f"On {results.unseen}" if results.unseen else "With nothing held out to verify on,"
+    evidence = f"{where} its {measure} is {results.degradation:.2g}{sure}."
+    cost = f"{results.bits:.3g} bits"
+    cost += f" a parameter ({results.weight_bytes / 1e6:.4g} MB)" if results.weight_bytes else ""
+    closest = f"The closest schedule has {cost}. {evidence}"
+    if not results.met and results.degradation <= results.budget:
+        advice = "More seeds or text would narrow that."
+        return f"Nothing can be shown to stay within {limit}. {closest} {advice}"
+    if not results.met:
+        return f"Nothing stays within {limit}. {closest} Raise the budget, or add wider formats."
+    uniform = {
+        name: arm.bits
+        for name, arm in results.arms.items()
+        if name in results.sensitivity.formats and _verdict(arm, results.budget) != "no"
+    }
+    rival = min(uniform, key=uniform.__getitem__, default=None)
+    against = (
+        f"A single format needs at least {uniform[rival]:.3g}, as {rival} has."
+        if rival
+        else "No single format is within it."
+    )
+    return f"A schedule of {cost} stays within {limit}. {evidence} {against}"
+
+
+def _verdict(arm: SearchedArm, budget: float) -> str:
+    if arm.verified:
+        return "yes" if arm.verified.met else "no"
+    return "not verified" if arm.degradation is not None and arm.degradation <= budget else "no"
+
+
+def bits_label(results: SearchResults) -> str:
+    """What its `bits` are a mean of, in the words of `eval`'s table."""
+    roles = roles_in(results.role)
+    if results.cost != "bits" or roles <= {*STORED}:
+        return "bits/parameter"
+    return "bits/operand" if roles & {*OPERANDS} else f"bits of {results.role}"
+
+
+def search_table(results: SearchResults) -> Table:
+    key, rows, records = results.measure, [], []
+    pattern = ".2e" if key == "kl" else "+.4g"
+    for name, arm in sorted(results.arms.items(), key=lambda item: item[1].bits):
+        seen, within = arm.degradation, _verdict(arm, results.budget)
+        unseen, bound = (own.degradation, own.bound) if (own := arm.verified) else (None, None)
+        shown = "Inf or NaN" if seen is None else format(seen, pattern)
+        row = {"schedule": name, bits_label(results): f"{arm.bits:.4g}"}
+        row |= {"MB": f"{arm.weight_bytes / 1e6:.4g}"} if arm.weight_bytes else {}
+        row |= {MEASURES[key]: shown}
+        row |= {"unseen": cell(unseen, pattern), "95% bound": cell(bound, pattern)}
+        rows.append(row | {"within budget": within})
+        figures = {"bits": arm.bits, key: seen, "unseen": unseen, "bound": bound}
+        figures |= {"weight_bytes": arm.weight_bytes} if arm.weight_bytes else {}
+        records.append({"schedule": name, **figures, "within": within})
+    return Table.of(rows, records, text=("schedule", "within budget"))
+
+
+def sensitivity_table(sensitivity: Sensitivity) -> Table:
+    """An estimate is marked with ≈."""
+    rows, records, formats = [], [], sensitivity.formats
+    for role, scan in sensitivity.roles.items():
+        for layer, values in scan.damage.items():
+            cells = list(zip(formats, values, scan.measured[layer], strict=True))
+            rows.append((layer, role, *(degradation_text(d, known, 1) for _, d, known in cells)))
+            records += [
+                {"layer": layer, "role": role, "format": name, "damage": d, "measured": known}
+                for name, d, known in cells
+            ]
+    return Table(("layer", "role", *formats), rows, (0, 1), records)
+
+
+def degradation_text(value: float | None, measured: bool, places: int) -> str:
+    if value is None:
+        return "NaN" if measured else "–"
+    text = f"{value:.{places}e}".replace("e-0", "e-").replace("e+0", "e") if value else "0"
+    return text if measured else f"≈{text}"
+
+
+def sensitivity_finding(sensitivity: Sensitivity) -> str:
+    """Layers are ranked by a geometric mean over the formats, which no one of them dominates."""
+
+    def level(values: list[float | None]) -> float:
+        return statistics.fmean(math.log(max(1e3 if d is None else d, 1e-15)) for d in values)
+
+    sentences = []
+    for role, scan in sensitivity.roles.items():
+        worst = max(scan.damage, key=lambda layer: level(scan.damage[layer]))
+        sentences.append(f"For {role}, the most sensitive layer is {worst}.")
+    return " ".join(sentences)
+
+
+def estimate_notes(sensitivity: Sensitivity) -> list[str]:
+    notes = []
+    for role, scan in sensitivity.roles.items():
+        if not (check := scan.check):
+            continue
+        drawn, worst = check.count + check.below_noise, check.largest_factor
+        note = (
+            f"For {role}, {drawn} estimates{_SOURCES.get(scan.scan)} were drawn at random and "
+            "then measured."
+        )
+        if check.below_noise:
+            note += f" Float32's own noise hides {check.below_noise} of them."
+        if check.count:
+            median = cell(check.median_factor, ".3g")
+            note += " The others" if check.below_noise else " They"
+            note += f" were off by a factor of {median} at the median, "
+            note += "and one gave Inf or NaN." if worst is None else f"and {worst:.3g} at most."
+        notes.append(note)
+    return notes

@@ -1,0 +1,330 @@
+"""From stored runs to their results, and those in sentences and tables."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gfjax.analysis import Paired, paired
+from gfjax.analysis.statistics import seeds_needed
+from gfjax.data.dataset import outputs_of
+from gfjax.reports.tables import (
+    INCONCLUSIVE,
+    MOST_NAMED,
+    Table,
+    Terms,
+    cell,
+    inconclusive,
+    listed,
+    shown_verdict,
+    span,
+    where,
+)
+from gfjax.results.runs import (
+    Delta,
+    Environment,
+    Outcome,
+    Probe,
+    RunRecord,
+    RunResults,
+    TrainedArm,
+)
+from gfjax.runner.config.schema import MARGIN
+from gfjax.runner.config.sweeps import Point, label
+from gfjax.runner.model.arm import Arm
+from gfjax.runner.model.experiment import Experiment
+from gfjax.runner.model.task import CLASSIFY
+from gfjax.runner.store.metrics import Row, named, rows_after
+from gfjax.runner.store.runs import Manifest
+from gfjax.runner.training.constant import beats_constant
+
+Runs = list[RunRecord | None]  # by seed; None if not finished
+Arms = dict[str, TrainedArm]
+_RESOLVE = (0.1, 0.01, 0.001)  # these and the next are multiples of `Example.loss_unit`
+_PLAIN_GAP = 0.1  # if every seed puts an arm so far behind, that is said whatever the interval
+_MOMENTS = {"mu": "Adam's first moment", "nu": "Adam's second moment", "trace": "the momentum"}
+
+
+def summarise(
+    experiment: Experiment,
+    manifest: Manifest,
+    baseline: str,
+    records: dict[str, Runs],
+    probes: dict[str, list[Probe]],
+    sizes: Sequence[float] | None,
+    constant: float | None,
+) -> RunResults:
+    architecture = experiment.architecture(outputs_of(manifest["data"]))
+    unit = experiment.example.loss_unit
+    losses = [run.val_loss for run in records[baseline] if run and run.val_loss is not None]
+    loss = statistics.fmean(losses or [0])
+    margin = experiment.margin or unit * _relative_margin(loss / unit)
+    sizes = [unit * size for size in _RESOLVE] if sizes is None else sizes
+    has_learned = beats_constant(loss, constant) if losses and constant is not None else None
+    arms, by_seed = {}, TrainedArm.model_fields.keys() & Outcome.model_fields.keys() - {"status"}
+    for name, runs in records.items():
+        own = experiment.arms[name]
+        arm = Arm.of(own.plan.policy, architecture, own.train)  # with the true vocabulary
+        statuses = {run.status for run in runs if run}
+        difference, gaps = _difference(records[baseline], runs)
+        wanted = sizes if difference.verdict and gaps and name != baseline else ()
+        delta = _delta(difference)
+        lists: dict[str, Any] = {key: [getattr(run, key, None) for run in runs] for key in by_seed}
+        arms[name] = TrainedArm(
+            status="diverged" if "diverged" in statuses else "ok" if all(runs) else "incomplete",
+            delta=delta,
+            verdict=difference.verdict,
+            equivalent=delta.is_within(margin) and has_learned is not False,
+            seeds_needed={f"{size:g}": seeds_needed(gaps, size) for size in wanted},
+            kl=_mean([probe.kl for probe in probes[name]]),
+            output_mse=_mean([probe.output_mse for probe in probes[name]]),
+            gradient_sqnr_db=_mean([probe.gradient_sqnr_db for probe in probes[name]]),
+            bits=arm.bits(architecture),
+            weight_bytes=arm.weight_bytes(architecture.shapes.params),
+            **lists,
+            warnings=arm.plan.warnings(),
+            runs=manifest["runs"][name],
+        )
+        if experiment.task is CLASSIFY:
+            arms[name].accuracy = [run.accuracy if run else None for run in runs]
+            arms[name].accuracy_delta = _delta(_difference(records[baseline], runs, "accuracy")[0])
+    finished = [run for runs in records.values() for run in runs if run]
+    environments = [Environment(versions=run.versions, device=run.device) for run in finished]
+    results = RunResults(
+        name=manifest["name"],
+        task=experiment.task.name,
+        baseline=baseline,
+        seeds=list(experiment.seeds),
+        margin=margin,
+        constant_loss=constant,
+        beats_constant=has_learned,
+        finding="",
+        remarks=remarks(arms),
+        arms=arms,
+        sweeps=manifest["sweeps"],
+        data=manifest["data"],
+        config=manifest["config"],
+        environments=list({repr(each): each for each in environments}.values()),
+    )
+    results.finding = finding(results, unit)
+    return results
+
+
+def _relative_margin(loss: float) -> float:
+    """1% of the loss, as 0.01 nats are 1% of a perplexity."""
+    return float(f"{MARGIN * abs(loss):.2g}") or MARGIN
+
+
+def _delta(difference: Paired) -> Delta:
+    return Delta(mean=difference.mean, low=difference.low, high=difference.high)
+
+
+def _difference(baseline: Runs, runs: Runs, of: str = "val_loss") -> tuple[Paired, list[float]]:
+    """Over the seeds that both sides have finished. Any divergence leaves no figure."""
+    if any(run and run.status == "diverged" for run in runs):
+        return Paired(None, None, None, "diverged"), []
+    losses = ([getattr(run, of, None) for run in side] for side in (baseline, runs))
+    pairs = [(a, b) for a, b in zip(*losses, strict=True) if a is not None and b is not None]
+    if not pairs or any(run and run.status == "diverged" for run in baseline):
+        return Paired(None, None, None, None), []
+    return paired(*zip(*pairs, strict=True)), [b - a for a, b in pairs]
+
+
+def _mean(values: list[float | None]) -> float | None:
+    finite = [value for value in values if value is not None]
+    return statistics.fmean(finite) if finite and finite == values else None
+
+
+def metric_rows(experiment: Experiment, records: dict[str, Runs]) -> list[Row]:
+    rows, task = [], experiment.task
+    for name, runs in records.items():
+        for seed, run in zip(experiment.seeds, runs, strict=True):
+            if run is not None:
+                rows += named(
+                    rows_after(0, run, experiment.arms[name].train, task), name, seed, task
+                )
+    return rows
+
+
+def _first_divergence(arm: TrainedArm) -> int:
+    return min(step for step in arm.diverged_at if step)
+
+
+def finding(results: RunResults, unit: float) -> str:
+    """What the experiment found, in plain sentences. `unit` is `Example.loss_unit`."""
+    baseline, arms, margin = results.baseline, results.arms, results.margin
+    terms = Terms.of(results.task)
+    others = {name: arm for name, arm in arms.items() if name != baseline}
+    sentences = [_not_learned(results)] if results.beats_constant is False else []
+    for verdict in ("worse", "better"):
+        gaps = {n: abs(a.delta.mean or 0) for n, a in others.items() if a.verdict == verdict}
+        if len(gaps) > MOST_NAMED:
+            sizes = terms.amount(f"{min(gaps.values()):.2g} to {max(gaps.values()):.2g}")
+            sentences.append(f"{len(gaps)} arms are {verdict} than {baseline}, by {sizes}.")
+            continue
+        sentences += [
+            f"{name} is {verdict} than {baseline} by {terms.amount(f'{gap:.2g}')}"
+            + (f", which is within the margin of {margin:g}." if arms[name].equivalent else ".")
+            for name, gap in gaps.items()
+        ]
+    diverged = [name for name, arm in others.items() if arm.status == "diverged"]
+    if is_many := len(diverged) > MOST_NAMED:
+        sentences.append(f"{len(diverged)} arms diverged.")
+    for name, arm in arms.items():
+        if arm.status == "diverged" and (name == baseline or not is_many):
+            failed, total = sum(map(bool, arm.diverged_at)), len(arm.diverged_at)
+            first = arm.diverged_in[arm.diverged_at.index(_first_divergence(arm))]
+            ending = ", so no arm can be compared with it" if name == baseline and others else ""
+            sentences.append(
+                f"{name} diverged in {failed} of {total} runs, first at step "
+                f"{_first_divergence(arm)}{where(first)}{ending}."
+            )
+    sentences += [*_undecided(results, unit), *_accuracies(baseline, others)]
+    if lone := [n for n, a in others.items() if a.verdict is None and a.delta.mean is not None]:
+        sentences.append(
+            f"One seed gives no interval, so there is no verdict on {listed(lone)} against "
+            f"{baseline}: that takes two or more."
+        )
+    if unfinished := [name for name, arm in arms.items() if arm.status == "incomplete"]:
+        sentences.append(f"Runs of {listed(unfinished)} are unfinished; run the command again.")
+    return " ".join(sentences) or f"{baseline} is the only arm, so there is nothing to compare."
+
+
+def _not_learned(results: RunResults) -> str:
+    losses = [loss for loss in results.arms[results.baseline].val_loss if loss is not None]
+    return (
+        f"{results.baseline} does no better than a constant prediction, with a loss of "
+        f"{statistics.fmean(losses):.4g} against {results.constant_loss:.4g}, so these runs cannot "
+        "show that a format is harmless. Check the data, train.steps and train.lr."
+    )
+
+
+def _undecided(results: RunResults, unit: float) -> Iterator[str]:
+    """Of the arms whose interval holds zero."""
+    baseline, arms, margin = results.baseline, results.arms, results.margin
+    verdicts = {name: shown_verdict(arm) for name, arm in arms.items() if name != baseline}
+    if alike := [name for name, verdict in verdicts.items() if verdict == "within noise"]:
+        yield (
+            f"{listed(alike)} {'ends' if len(alike) == 1 else 'end'} within noise of {baseline}: "
+            f"these runs cannot tell them apart, and rule out a difference above {margin:g}."
+        )
+    unclear = [name for name, verdict in verdicts.items() if verdict == INCONCLUSIVE]
+    if unclear and results.beats_constant is not False:
+        yield inconclusive(unclear, baseline, margin, "seeds")
+    for name in unclear:
+        if min(each := arms[name].gaps(arms[baseline])) > _PLAIN_GAP * unit:
+            gaps = f"{min(each):.2g} to {max(each):.2g}"
+            yield f"With every seed, {name} ends {gaps} above {baseline}."
+
+
+def _accuracies(baseline: str, others: Arms) -> Iterator[str]:
+    """Of the arms whose interval for the accuracy leaves out zero.
+
+    A few seeds may all differ by the same count, and an interval of no width shows nothing.
+    """
+    for sign, word in ((-1, "less"), (1, "more")):
+        points = {
+            name: 100 * abs(delta.low + delta.high) / 2
+            for name, arm in others.items()
+            if (delta := arm.accuracy_delta) and delta.low and delta.high
+            if min(sign * delta.low, sign * delta.high) > 0 and delta.high - delta.low > 1e-9
+        }
+        if len(points) > MOST_NAMED:
+            yield f"{len(points)} arms are {word} accurate than {baseline}."
+            continue
+        for name, gap in points.items():
+            yield f"{name} is {gap:.1f} points {word} accurate than {baseline}."
+
+
+def remarks(arms: Arms) -> list[str]:
+    """What happened inside the runs that their losses do not show."""
+    sentences = []
+    for name, arm in arms.items():
+        facts = []
+        if any(skipped := [count for count in arm.skipped_steps if count is not None]):
+            facts.append(f"loss scaling skipped {statistics.fmean(skipped):.3g} steps a run")
+        underflows = list(filter(None, arm.underflow))
+        for field in underflows[0] if underflows else ():
+            if (share := statistics.fmean(each[field] for each in underflows)) >= 0.001:
+                facts.append(
+                    f"{share:.1%} of {_MOMENTS[field]} underflowed to zero in the last step"
+                )
+        stalled = [share for share in arm.stalled if share is not None]
+        if stalled and (share := statistics.fmean(stalled)) >= 0.01:
+            facts.append(f"{share:.0%} of the weights did not move in the last step")
+        if facts := facts + arm.warnings:
+            sentences.append(f"{name}: {'; '.join(facts)}.")
+    return sentences
+
+
+def results_table(results: RunResults) -> Table:
+    # Enough places to show the narrowest interval, which may span a few millionths.
+    finest = min(filter(None, (arm.delta.reach for arm in results.arms.values())), default=1)
+    signed = f"+.{next((n for n in (4, 5) if finest >= 10 ** (1 - n)), 6)}f"
+    plain, terms = ".4f", Terms.of(results.task)
+    losses = [abs(loss) for loss in results.arms[results.baseline].val_loss if loss]
+    if not terms.is_nats and not all(0.1 <= loss < 1000 for loss in losses):
+        plain, signed = ".3e", "+.2e"  # a loss in the targets' unit may have any size
+    rows, records = [], []
+    for name, arm in results.arms.items():
+        is_baseline = name == results.baseline
+        delta = Delta() if is_baseline else arm.delta
+        verdict = "baseline" if is_baseline else shown_verdict(arm)
+        losses = [loss for loss in arm.val_loss if loss is not None]
+        if arm.status == "diverged":
+            verdict = f"diverged at step {_first_divergence(arm)}"
+        elif arm.status == "incomplete":
+            lacking = f"{arm.val_loss.count(None)} of {len(arm.val_loss)} runs missing"
+            verdict = f"incomplete: {lacking}" if verdict == "–" else f"{verdict}, {lacking}"
+        loss = statistics.fmean(losses) if arm.status == "ok" else None
+        point: Point = next((arms[name] for arms in results.sweeps.values() if name in arms), {})
+        accuracy_record, accuracy_cells = _accuracy_columns(arm, is_baseline)
+        records.append(
+            {"arm": name, "status": arm.status, "bits": arm.bits, "val_loss": loss}
+            | {"delta": delta.mean, "low": delta.low, "high": delta.high, "verdict": verdict}
+            | {"kl" if terms.is_nats else "output_mse": arm.distance}
+            | {"gradient_sqnr_db": arm.gradient_sqnr_db}
+            | {f"for.{variable}": label(value) for variable, value in point.items()}
+            | {"equivalent": None if is_baseline else arm.equivalent}
+            | {"weight_bytes": arm.weight_bytes}
+            | accuracy_record
+        )
+        rows.append(
+            {
+                "arm": name,
+                "bits": f"{arm.bits:.3g}",
+                "val loss": cell(loss, plain),
+                "Δ loss": cell(delta.mean, signed),
+                "95% interval": span(delta.low, delta.high, signed),
+                "verdict": verdict,
+                **accuracy_cells,
+                terms.distance: "0" if arm.distance == 0 else cell(arm.distance, ".1e"),
+                "grad dB": cell(arm.gradient_sqnr_db, ".1f"),
+            }
+        )
+    return Table.of(rows, records, text=("arm", "verdict"))
+
+
+def _accuracy_columns(
+    arm: TrainedArm, is_baseline: bool
+) -> tuple[dict[str, float | None], dict[str, str]]:
+    """A classifier's, for the record and for the row. The row has the difference in points."""
+    if arm.accuracy is None or arm.accuracy_delta is None:
+        return {}, {}
+    mean, delta = _mean(arm.accuracy), Delta() if is_baseline else arm.accuracy_delta
+    points = "–" if delta.mean is None else f"{100 * delta.mean:+z.1f}"
+    if delta.mean is not None and delta.high is not None:
+        points += f" ± {100 * (delta.high - delta.mean):.1f}"
+    record = {"accuracy": mean, "accuracy_delta": delta.mean}
+    record |= {"accuracy_low": delta.low, "accuracy_high": delta.high}
+    return record, {"accuracy": cell(mean, ".1%"), "Δ accuracy": points}
+
+
+def seeds_table(results: RunResults) -> Table | None:
+    """How many seeds would resolve a difference of each size, for the arms that have a verdict."""
+    needed = {name: arm.seeds_needed for name, arm in results.arms.items() if arm.seeds_needed}
+    rows = [
+        {"arm": name} | {f"seeds for {size}": f"{count:,}" for size, count in each.items()}
+        for name, each in needed.items()
+    ]
+    records = [{"arm": name, **each} for name, each in needed.items()]
+    return Table.of(rows, records, text=("arm",)) if needed else None

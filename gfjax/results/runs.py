@@ -1,0 +1,154 @@
+"""What `run.json` and an experiment's `results.json` hold. docs/results.md explains the fields.
+
+The fields' names are those of the files. A new field needs a default, so that what an
+earlier release stored still reads.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from gfjax.data.dataset import Facts
+from gfjax.files import json_safe
+from gfjax.runner.config.schema import MARGIN
+from gfjax.runner.config.sweeps import Sweeps
+
+Finite = Annotated[float | None, BeforeValidator(json_safe)]  # None stands for Inf and NaN too
+Location = dict[str, str]  # a `layer` and a `role`
+# For fields that only some experiments have, and that stay out of the others' files.
+OPTIONAL: Any = Field(default=None, exclude_if=lambda value: value is None)
+TASK: Any = Field(default="language", exclude_if=lambda task: task == "language")
+
+
+class Interval(BaseModel):
+    low: Finite
+    high: Finite
+
+
+class Delta(BaseModel):
+    """A mean difference from the baseline, with its 95% interval."""
+
+    mean: Finite = None
+    low: Finite = None
+    high: Finite = None
+
+    @property
+    def reach(self) -> float:
+        return max(abs(value or 0) for value in (self.mean, self.low, self.high))
+
+    def is_within(self, margin: float) -> bool:
+        """Whether there is an interval, and all of it lies within ±margin."""
+        return self.low is not None and self.high is not None and self.reach <= margin
+
+
+class Environment(BaseModel):
+    versions: dict[str, str]
+    device: dict[str, str]
+
+
+class FormatCurve(BaseModel):
+    """One learned format at some steps. The mantissa bits are real numbers."""
+
+    steps: list[int] = []
+    largest: list[float] = []
+    man_bits: list[float] = []
+    bits: int | None = None  # where the split is learned
+    format: str = ""  # at the last of those steps
+    zero: int | None = OPTIONAL  # the code that stands for 0, in uintN
+
+
+Learned = dict[str, dict[str, FormatCurve]]  # by layer and role
+
+
+def final_numbers(learned: Learned | None) -> dict[tuple[str, str], tuple[float, ...]]:
+    """Each format's last largest value, mantissa bits and zero point, by layer and role."""
+    return {
+        (layer, role): (curve.largest[-1], curve.man_bits[-1], curve.zero or 0)
+        for layer, row in (learned or {}).items()
+        for role, curve in row.items()
+    }
+
+
+class Outcome(BaseModel):
+    """How one run ended. The optimizer's figures are None where the arm has no such thing."""
+
+    status: Literal["ok", "diverged"]
+    diverged_at: int | None
+    diverged_in: Location | None
+    val_loss: Finite
+    skipped_steps: int | None = None
+    loss_scale: Finite = None
+    underflow: dict[str, float] | None = None
+    stalled: Finite = None
+    train_losses: list[float]
+    val_losses: list[tuple[int, float]]  # each with its step
+    val_accuracies: list[tuple[int, float]] | None = OPTIONAL
+    learned: Learned | None = OPTIONAL
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.val_accuracies[-1][1] if self.val_accuracies and self.status == "ok" else None
+
+
+class RunRecord(Outcome, Environment):
+    pass
+
+
+class Probe(BaseModel):
+    kl: Finite
+    output_mse: Finite = OPTIONAL  # in place of the KL, where the outputs are no logits
+    gradient_sqnr_db: Finite
+
+
+class TrainedArm(BaseModel):
+    """Each list has an entry for each seed, which is None until that run has ended."""
+
+    status: Literal["ok", "incomplete", "diverged"]
+    val_loss: list[Finite]
+    diverged_at: list[int | None]
+    delta: Delta
+    verdict: str | None
+    equivalent: bool = False
+    weight_bytes: int | None = None
+    accuracy: list[Finite] | None = OPTIONAL
+    accuracy_delta: Delta | None = OPTIONAL
+    seeds_needed: dict[str, int | None]
+    kl: Finite
+    output_mse: Finite = OPTIONAL
+    gradient_sqnr_db: Finite
+    bits: float
+    diverged_in: list[Location | None]
+    skipped_steps: list[int | None]
+    loss_scale: list[Finite]
+    underflow: list[dict[str, float] | None]
+    stalled: list[Finite]
+    warnings: list[str]
+    runs: list[str]
+    learned: list[Learned | None] = []
+
+    @property
+    def distance(self) -> float | None:
+        """The probe's figure for the outputs."""
+        return self.output_mse if self.kl is None else self.kl
+
+    def gaps(self, baseline: "TrainedArm") -> list[float]:
+        """Its loss minus the baseline's, for each seed that both have."""
+        pairs = zip(baseline.val_loss, self.val_loss, strict=True)
+        return [b - a for a, b in pairs if a is not None and b is not None]
+
+
+class RunResults(BaseModel):
+    name: str
+    task: str = TASK
+    baseline: str
+    seeds: list[int]
+    margin: float = MARGIN
+    constant_loss: Finite = OPTIONAL  # of the best constant prediction, unless the task is language
+    beats_constant: bool | None = OPTIONAL  # whether the baseline does
+    finding: str
+    remarks: list[str]
+    arms: dict[str, TrainedArm]
+    sweeps: Sweeps
+    data: Facts
+    config: dict[str, object]
+    environments: list[Environment]

@@ -1,0 +1,141 @@
+"""What the `results.json` of an evaluation or a search holds, under the rules of results.py."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from gfjax.files import SCHEMA
+from gfjax.results.runs import (
+    TASK,
+    Delta,
+    Environment,
+    Finite,
+    Interval,
+    Location,
+    RunResults,
+)
+from gfjax.runner.config.schema import MARGIN
+
+Measure = Literal["kl", "loss"]
+
+
+class ScoredArm(BaseModel):
+    status: Literal["ok", "diverged"]
+    loss: Finite
+    kl: Finite
+    top1: Finite
+    perplexity: Finite
+    verdict: str | None
+    equivalent: bool = False
+    weight_bytes: int | None = None
+    delta: Delta
+    intervals: dict[str, Interval]
+    by_window: dict[str, list[Finite]]
+    bits: float  # of an operand
+    bits_per_parameter: float | None = None
+    first_nonfinite: Location | None = None
+    kl_by_kind: dict[str, Finite] | None = None
+    sample: str | None = None  # what it wrote after the prompt
+    warnings: list[str]
+
+
+class CalibrationText(BaseModel):
+    text: str
+    tokens: int
+    sha256: str  # of the tokens
+
+
+class EvalResults(Environment):
+    name: str
+    model: str
+    revision: str | None = None
+    text: str
+    bos: bool = False
+    prompt: str | None = None
+    calibration: CalibrationText | None = None
+    source_bytes: int | None = None  # of the weights, as the checkpoint stores them
+    exported: bool = False  # whether the checkpoint is an export, whose baseline is rounded too
+    windows: int
+    context: int
+    tokens: int
+    sha256: str
+    baseline: str
+    margin: float = MARGIN
+    finding: str
+    arms: dict[str, ScoredArm]
+
+
+class Point(BaseModel):
+    """A schedule's cost, and its degradation under the name of what the budget limits."""
+
+    bits: float  # under the cost `weight-bytes`, for each parameter
+    weight_bytes: int | None = None
+    kl: Finite = None
+    loss: Finite = None
+
+    @property
+    def degradation(self) -> float | None:
+        return self.loss if self.kl is None else self.kl
+
+
+class Verified(Point):
+    bound: Finite
+    met: bool
+    values: list[Finite]
+
+
+class SearchedArm(Point):
+    verified: Verified | None
+
+
+class EstimateCheck(BaseModel):
+    count: int
+    below_noise: int = 0  # further draws, which the factors leave out
+    median_factor: Finite
+    largest_factor: Finite
+    pairs: list[list[Finite]]
+
+
+class RoleScan(BaseModel):
+    """By layer, and then in the order of the formats."""
+
+    damage: dict[str, list[Finite]]
+    measured: dict[str, list[bool]]
+    check: EstimateCheck | None
+    scan: str | None = None  # `direct`, `gradient` or `estimate`; the first release stored none
+
+
+class Sensitivity(BaseModel):
+    measure: str
+    formats: list[str]
+    roles: dict[str, RoleScan]
+
+
+class ScanResults(Environment):
+    name: str
+    task: str = TASK
+    bos: bool | None = None  # for a pretrained model
+    seen: str
+    unseen: str | None
+    finding: str
+    sensitivity: Sensitivity
+
+
+class SearchResults(Verified, ScanResults):
+    role: str
+    cost: str = "bits"
+    measure: Measure
+    budget: float
+    policy: list[dict[str, object]]
+    schedule: dict[str, str]
+    attempts: list[Verified]
+    arms: dict[str, SearchedArm]  # the last is the winner
+    frontier: list[Point]
+    warnings: list[str]
+
+
+def as_dict(results: RunResults | EvalResults | ScanResults) -> dict[str, Any]:
+    """As users get them. A search names only the one measure that it went by."""
+    data = results.model_dump(exclude_unset=isinstance(results, SearchResults))
+    last = {key: data.pop(key) for key in Environment.model_fields if key in data}
+    return {"schema": SCHEMA, **data, **last}

@@ -1,1 +1,0 @@
-"""What a search can be run on: a config, a pretrained model or any function."""

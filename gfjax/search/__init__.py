@@ -1,0 +1,1 @@
+"""The search for the cheapest format of each layer, on any model."""
