@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gfjax as gf
+from gfjax.data.schema import Data
 from gfjax.formats.catalogue import NAMES
 from gfjax.policy import Plan, syntax
 from gfjax.policy.export import policy_as_data
 from gfjax.policy.policy import Syntax
 from gfjax.policy.yaml import inline, parse_yaml
-from gfjax.runner.config.schema import Data, Mesh, Train
+from gfjax.runner.config.schema import Mesh, Train
 from gfjax.runner.model.experiment import load_config
 
 KEYS = [

@@ -11,12 +11,12 @@ import numpy as np
 from gfjax.adders.accumulator import Accumulator
 from gfjax.adders.alignment import Alignment, alignment_of
 from gfjax.errors import GfjaxError
-from gfjax.policy.precision import OPERANDS
 from gfjax.rounding.bits import Int32
 from gfjax.rounding.grid import Kernel, kernel_of, suits_magic
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 from gfjax.rounding.rounder import Ints, Rounder, choose_among
 
+OPERANDS = ("weights", "activations", "gradients")
 Roles = tuple[str, str]  # of a matmul's operands
 NO_ROLES = ("", "")  # nothing rounds the terms of a reduction
 

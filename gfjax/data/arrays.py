@@ -13,10 +13,10 @@ from gfjax.data.dataset import STANDARD_Y, ArrayFacts
 from gfjax.data.download import check_sha256, fetch
 from gfjax.data.kinds import CSV, PARQUET, File
 from gfjax.data.moments import column_moments, pooled, stored
+from gfjax.data.schema import Data
 from gfjax.data.tables import Table
 from gfjax.data.tokens import release
 from gfjax.errors import GfjaxError, located
-from gfjax.runner.config.schema import Data
 
 MAX_CLASSES = 2**20
 _BLOCK = 2**22  # numbers handled at a time, so that a memory-mapped array stays on disk

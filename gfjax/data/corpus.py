@@ -15,12 +15,12 @@ from gfjax.data.download import check_sha256, fetch
 from gfjax.data.kinds import File
 from gfjax.data.listing import files_at
 from gfjax.data.pretokenized import MAX_VOCAB, stored_tokens
+from gfjax.data.schema import Data
 from gfjax.data.tokens import first_tokens, release, tokens_of_files, tokens_of_text
 from gfjax.errors import GfjaxError, check_count
 from gfjax.files import PathLike, as_path
 from gfjax.models.memory import available
 from gfjax.models.pretrained import Checkpoint
-from gfjax.runner.config.schema import Data
 
 _BLOCK = 2**22  # tokens handled at a time, so that a memory-mapped corpus stays on disk
 _SPREAD_OVER = 2**19  # tokens

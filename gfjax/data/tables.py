@@ -9,10 +9,10 @@ import numpy as np
 from gfjax.data.cells import COMMA, DATES, POINT, WORDS, Cells
 from gfjax.data.dataset import ArrayFacts, ColumnFacts, Facts, TableFacts
 from gfjax.data.kinds import File
+from gfjax.data.schema import Data
 from gfjax.data.sheets import END, MAX_COLUMNS, Sheet, folded, read_sheet
 from gfjax.display import counted
 from gfjax.errors import GfjaxError, located, unknown
-from gfjax.runner.config.schema import Data
 
 _ROW_NAMES = ("", "__index_level_0__")  # what pandas and R call the index that they save
 _SHOWN = 8  # names in one phrase

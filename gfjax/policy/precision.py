@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from gfjax.adders.accumulator import Accumulator, AccumulatorLike, as_accumulator
+from gfjax.adders.adder import OPERANDS
 from gfjax.display import Arguments, Rows, Setting, View
 from gfjax.errors import GfjaxError, check_choice, located
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
 
-OPERANDS = ("weights", "activations", "gradients")
 STORED = ("params", "optimizer")
 CACHED = ("keys", "values")
 BOTH_WAYS = ("outputs", "residual", "arithmetic")  # they round a value, and its cotangent

@@ -20,16 +20,17 @@ from gfjax.reports.tables import (
     where,
 )
 from gfjax.results.runs import (
+    MARGIN,
     Delta,
     Environment,
     Outcome,
+    Point,
     Probe,
     RunRecord,
     RunResults,
     TrainedArm,
 )
-from gfjax.runner.config.schema import MARGIN
-from gfjax.runner.config.sweeps import Point, label
+from gfjax.runner.config.sweeps import label
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.task import CLASSIFY

@@ -10,8 +10,10 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from gfjax.data.dataset import Facts
 from gfjax.files import json_safe
-from gfjax.runner.config.schema import MARGIN
-from gfjax.runner.config.sweeps import Sweeps
+
+MARGIN = 0.01  # the largest difference in the loss that does not matter
+Point = dict[str, object]  # each variable's value
+Sweeps = dict[str, dict[str, Point]]  # by the sweep's name, then by its arms'
 
 Finite = Annotated[float | None, BeforeValidator(json_safe)]  # None stands for Inf and NaN too
 Location = dict[str, str]  # a `layer` and a `role`

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from gfjax.files import SCHEMA
 from gfjax.results.runs import (
+    MARGIN,
     TASK,
     Delta,
     Environment,
@@ -14,7 +15,6 @@ from gfjax.results.runs import (
     Location,
     RunResults,
 )
-from gfjax.runner.config.schema import MARGIN
 
 Measure = Literal["kl", "loss"]
 

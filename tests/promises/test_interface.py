@@ -9,6 +9,7 @@ from flax import nnx
 
 import gfjax as gf
 from gfjax.cli import app
+from gfjax.data.schema import Data
 from gfjax.formats.catalogue import NAMES
 from gfjax.policy import syntax
 from gfjax.runner.config import schema
@@ -19,7 +20,7 @@ MODULES = ("ops", "nn", "optim", "analysis", "testing", "models", "runner")
 METHODS = ("Policy.golden", "Policy.per_block", "Policy.load", "Policy.precision", "Rule.matches")
 FORMAT_FACTS = ("name", "bits", "largest", "smallest", "smallest_normal", "eps")
 SECTIONS = {
-    "data": schema.Data,
+    "data": Data,
     "model": schema.Model,
     "train": schema.Train,
     "mesh": schema.Mesh,

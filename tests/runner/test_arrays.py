@@ -12,7 +12,7 @@ from flax import linen, nnx
 import gfjax as gf
 from gfjax.data import archives
 from gfjax.data.arrays import Arrays
-from gfjax.runner.config.schema import Data
+from gfjax.data.schema import Data
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.training.worker import prepare
 

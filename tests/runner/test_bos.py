@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from gfjax.data.corpus import load_corpus, windows_of
+from gfjax.data.schema import Data
 from gfjax.errors import GfjaxError
 from gfjax.models.pretrained import Checkpoint
-from gfjax.runner.config.schema import Data
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.store.runs import run_ids
 from tests.checkpoints import template, with_post_processor, write_checkpoint

@@ -18,9 +18,9 @@ import zstandard
 
 from gfjax.data import documents, tokens
 from gfjax.data.corpus import load_corpus, windows_of
+from gfjax.data.schema import Data
 from gfjax.errors import GfjaxError
 from gfjax.models.pretrained import Checkpoint
-from gfjax.runner.config.schema import Data
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.store.runs import run_ids
 from tests.checkpoints import write_checkpoint

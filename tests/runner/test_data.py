@@ -18,8 +18,8 @@ import pytest
 
 from gfjax.data import download, tokens
 from gfjax.data.corpus import builtin_text, load_corpus
+from gfjax.data.schema import Data
 from gfjax.files import text_pieces
-from gfjax.runner.config.schema import Data
 
 TEXT = "".join(f"line {i}: naïve φ 😀\n" for i in range(100))
 

@@ -5,7 +5,7 @@ import stat
 import gfjax as gf
 from gfjax.data import tokens
 from gfjax.data.corpus import load_corpus
-from gfjax.runner.config.schema import Data
+from gfjax.data.schema import Data
 
 
 def test_a_private_file_that_is_written_again_stays_private(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import gfjax as gf
 from gfjax.data import cells, sheets
 from gfjax.data.arrays import Arrays
-from gfjax.runner.config.schema import Data
+from gfjax.data.schema import Data
 
 RNG, ROWS = np.random.default_rng(0), 60
 HOUSES = pd.DataFrame(

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from gfjax.reports.html.page import Drawing, short
 from gfjax.reports.searches import degradation_text
 from gfjax.reports.tables import INCONCLUSIVE, Terms, shown_verdict
-from gfjax.results.runs import RunResults, TrainedArm
+from gfjax.results.runs import Point, RunResults, TrainedArm
 from gfjax.results.scores import ScoredArm, Sensitivity
-from gfjax.runner.config.sweeps import Point, label
+from gfjax.runner.config.sweeps import label
 
 _MOST_COLUMNS = 6  # of two maps side by side
 LOSSES = (1e-3, 3.0)  # from where a difference begins to matter, to where nothing was learnt

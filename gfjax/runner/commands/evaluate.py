@@ -29,9 +29,9 @@ from gfjax.policy.yaml import parse_inline
 from gfjax.ptq.prepared import Prepared, needs_text, prepare
 from gfjax.reports.display import shown
 from gfjax.reports.evaluation import BASELINE, eval_finding
-from gfjax.results.runs import Delta, Interval
+from gfjax.results.runs import MARGIN, Delta, Interval
 from gfjax.results.scores import CalibrationText, EvalResults, ScoredArm
-from gfjax.runner.config.schema import MARGIN, export_kinds, positive
+from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.progress import Progress
 from gfjax.runner.store.exports import exported_with, still_to_apply
 from gfjax.runner.store.folder import Folder, environment

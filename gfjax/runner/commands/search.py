@@ -32,10 +32,11 @@ from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.progress import Progress
 from gfjax.runner.store.folder import Folder, environment
+from gfjax.runner.store.journal import Journal
 from gfjax.search.algorithm import Search
 from gfjax.search.function import Arguments, Function
 from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
-from gfjax.search.target import QUICK, Journal, SearchTarget
+from gfjax.search.target import QUICK, SearchTarget
 from gfjax.search.text import OnText
 
 _OUTPUTS = ("results.json", "report.html")

@@ -8,9 +8,8 @@ from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, as_path
 from gfjax.reports.searches import search_table
 from gfjax.reports.tables import shown_verdict
-from gfjax.results.runs import Delta, TrainedArm
+from gfjax.results.runs import MARGIN, Delta, TrainedArm
 from gfjax.results.scores import SearchResults
-from gfjax.runner.config.schema import MARGIN
 from gfjax.runner.config.sweeps import label
 from gfjax.runner.store.folder import read_json
 

@@ -4,70 +4,18 @@ import math
 import numbers
 import re
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from gfjax.errors import GfjaxError, check_choice, unknown
+from gfjax.errors import GfjaxError, check_choice
+from gfjax.sections import Count, Section
 
 MAX_LAYERS, MAX_STEPS = 1024, 10**8
-Count = Annotated[int, Field(ge=1, lt=2**31)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-MARGIN = 0.01  # the largest difference in the loss that does not matter
 EXPORTS = ("csv", "tex", "svg", "pdf")
-
-
-def _as_names(given: object) -> object:
-    """One name or a list. YAML reads a name such as 2024 as a number."""
-    names = given if isinstance(given, list) else [given]
-    return [str(name) if isinstance(name, int | float) else name for name in names]
-
-
-Columns = Annotated[list[str], BeforeValidator(_as_names)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _whole_floats_count(cls, data: dict[str, object]) -> dict[str, object]:
-        """`steps: 1e3` is a thousand steps."""
-        return {
-            k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in data.items()
-        }
-
-
-class Data(Section):
-    path: str | None = None
-    url: str | None = None
-    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
-    field: str | None = None  # the column that holds the text of a record; `text` by default
-    dtype: str | None = None  # of the tokens in a .bin file that has no header
-    bos: bool | None = None  # whether windows start with a BOS token; by default the tokenizer says
-    target: Columns | None = None  # of a table
-    ignore: Columns | None = None
-    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    eval_tokens: Count = 16384
-    eval_examples: Count | None = None
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.path is not None and self.url is not None:
-            raise GfjaxError("give a path or a url, not both")
-        if self.url is not None and self.sha256 is None:
-            raise GfjaxError(
-                "a url needs the file's sha256 beside it, so that runs can be repeated"
-            )
-        if self.sha256 is not None and self.path is None and self.url is None:
-            raise GfjaxError("sha256 needs a path or a url to check")
-        if self.target is not None and not (self.target and all(map(str.strip, self.target))):
-            raise GfjaxError("target is the name of the column to predict, or a list of names")
-        if self.ignore and self.target is None:
-            raise GfjaxError("ignore names columns of a table, so it needs a target beside it")
-        return self
 
 
 class Model(Section):
@@ -192,34 +140,6 @@ class Train(Section):
 class Mesh(Section):
     data: Count = 1  # the devices that share each batch
     shard_params: bool = False
-
-
-S = TypeVar("S", bound=Section)
-
-
-def read_section(kind: type[S], data: object, name: str) -> S:
-    """Validates one section. An error names the key and the fix."""
-    if not isinstance(data, dict | None):
-        raise GfjaxError(
-            f"{name}: expected keys, such as {', '.join(kind.model_fields)}; got {data!r}"
-        )
-    try:
-        return kind.model_validate(data or {})
-    except ValidationError as failure:
-        error = failure.errors()[0]
-    if not error["loc"]:
-        raise GfjaxError(f"{name}: {error['ctx']['error']}")
-    key = error["loc"][0]
-    if error["type"] in ("extra_forbidden", "invalid_key"):
-        raise GfjaxError(f"{name}: {unknown('key', key, kind.model_fields)}")
-    expected = error["msg"].replace("Input should", "it should")
-    if key == "vmap_seeds":
-        expected = "it should be how many seeds train together, from 2 to 1024"
-    if key == "loss_scale":
-        expected = "it should be 'dynamic' or a positive number"
-    raise GfjaxError(
-        f"{name}.{key}: got {error['input']!r}, but {expected[0].lower()}{expected[1:]}"
-    )
 
 
 def export_kinds(given: str | Sequence[str]) -> set[str]:

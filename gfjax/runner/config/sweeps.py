@@ -8,10 +8,9 @@ from collections.abc import Mapping
 
 from gfjax.errors import GfjaxError, located, unknown
 from gfjax.policy.export import as_data
+from gfjax.results.runs import Point, Sweeps
 
 MAX_ARMS = 10_000
-Point = dict[str, object]  # each variable's value
-Sweeps = dict[str, dict[str, Point]]  # by the sweep's name, then by its arms'
 _EXAMPLE = "as in for: {e: [4, 5], m: [3, 9]} or for: [{e: 4, m: 3}, {e: 5, m: 9}]"
 
 

@@ -12,33 +12,32 @@ from flax import nnx
 
 from gfjax.data.arrays import Arrays
 from gfjax.data.dataset import ArrayFacts, Example, Facts
+from gfjax.data.schema import Data
 from gfjax.errors import GfjaxError, located, nearest, unknown
 from gfjax.files import PathLike, as_path, bundled
 from gfjax.policy.export import policy_as_data
 from gfjax.policy.policy import Syntax
 from gfjax.policy.syntax import check_keys
 from gfjax.policy.yaml import MAX_DEPTH, read_yaml
+from gfjax.results.runs import MARGIN, Sweeps
 from gfjax.runner.config.overrides import apply_override
 from gfjax.runner.config.schema import (
     ARRAY_KEYS,
-    MARGIN,
     TEXT_KEYS,
-    Data,
     Mesh,
     Model,
-    Section,
     Train,
     foreign_options,
     is_function,
     positive,
-    read_section,
 )
-from gfjax.runner.config.sweeps import Sweeps, expand
+from gfjax.runner.config.sweeps import expand
 from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.functions import anchored_function, name_for
 from gfjax.runner.model.sources import Source, anchored, source_of
 from gfjax.runner.model.task import LANGUAGE, TASKS, Task, task_of
+from gfjax.sections import Section, read_section
 
 ConfigLike = PathLike | Mapping[str, object]
 KEYS = ("data", "model", "train", "mesh", "seeds", "formats", "arms", "margin", "task")

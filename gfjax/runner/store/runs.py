@@ -14,8 +14,7 @@ from gfjax.files import PathLike, fingerprint, read_array, replacing
 from gfjax.optim.resolved import Resolved
 from gfjax.policy import Plan, Precision
 from gfjax.policy.export import roles_as_data
-from gfjax.results.runs import RunRecord
-from gfjax.runner.config.sweeps import Sweeps
+from gfjax.results.runs import RunRecord, Sweeps
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.task import LANGUAGE

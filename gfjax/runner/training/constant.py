@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from gfjax.data.dataset import as_arrays
-from gfjax.runner.config.schema import MARGIN
+from gfjax.results.runs import MARGIN
 from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.task import LANGUAGE
 
