@@ -32,7 +32,7 @@ from gfjax.runner.model.regression import predict_in_own_units, weighted_by_vari
 from gfjax.runner.model.sources import Source
 from gfjax.runner.model.stacking import Stacking
 from gfjax.runner.model.task import LANGUAGE, Task
-from gfjax.runner.model.tracing import calls_python, is_key, program_hash
+from gfjax.transform.hashing import calls_python, is_key, program_hash
 from gfjax.transform.jaxprs import widen
 from gfjax.transform.simulation import Program
 
