@@ -12,8 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(VENV)/has-base
 	$(BIN)/gfjax run quickstart
 
-test: $(VENV)/has-dev
-	$(MAKE) -j bits rest lint site
+# With a sample of the tests of `make slow` and `make peers`.
+test: $(VENV)/has-test
+	PYTEST_ADDOPTS="-m 'sample or not (slow or exhaustive or installs or peers)'" \
+		$(MAKE) -j bits rest lint site
 
 # The kernels' tests need the compiler as users have it. The others spend their time compiling, so
 # they run with its quickest settings. Plain `pytest` runs them all with the usual ones.
@@ -66,7 +68,16 @@ $(VENV)/has-base: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 # uv installs in a tenth of pip's time, but does not read pip's settings, such as a mirror.
-$(VENV)/has-dev $(VENV)/has-peers: $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
+EXTRAS := $(VENV)/has-dev $(VENV)/has-test $(VENV)/has-peers
+$(EXTRAS): $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) -e '.[$*]' || $(INSTALL) -e '.[$*]'
+	@touch $@
+
+# PyTorch's usual build for Linux brings gigabytes of CUDA, which no test needs. So pip installs it,
+# since its settings may lead to a CPU build. With UV_TORCH_BACKEND=cpu, uv finds one itself.
+$(VENV)/has-test $(VENV)/has-peers: $(VENV)/has-dev $(if $(UV_TORCH_BACKEND),,$(VENV)/has-torch)
+
+$(VENV)/has-torch: constraints.txt | $(VENV)/has-dev
+	$(INSTALL) --no-deps --no-compile torch
 	@touch $@

@@ -10,6 +10,9 @@ on:
 permissions:
   contents: read
 
+env:
+  UV_TORCH_BACKEND: cpu
+
 jobs:
   make:
     name: make ${{ matrix.target }} (Python ${{ matrix.python }})
