@@ -125,6 +125,19 @@ class Accumulator(Setting):
         return self.chip is not None or self.align is not None
 
     @property
+    def takes_elements(self) -> bool:
+        return self.aligned
+
+    @property
+    def sums_reductions(self) -> bool:
+        return not self.chip
+
+    def spelled_out(self, left: Quantizer, right: Quantizer) -> "Accumulator":
+        from gfjax.adders.alignment import spelled_out
+
+        return spelled_out(self, left, right) if self.aligned else self
+
+    @property
     def options(self) -> dict[str, Any]:
         """The constructor's keyword arguments that differ from their defaults."""
         defaults = {"chunk": 1, "inner": FLOAT32, "product": None, "align": None, "promote": None}

@@ -148,6 +148,10 @@ class Format(Setting, NumberFormat):
         return None
 
     @property
+    def as_float(self) -> "Format":
+        return self
+
+    @property
     def with_sign(self) -> "Format":
         """The signed format that has the same magnitudes."""
         return self

@@ -162,6 +162,8 @@ class Precision(Setting):
         parts = (self, self.input_grad, self.weight_grad)
         return any(part and part.accumulator and part.accumulator.aligned for part in parts)
 
+    takes_elements = aligned
+
     def operands(self, reusing: "Precision | None" = None) -> dict[str, Quantizer]:
         """Each operand's format. A backward matmul may be `reusing` a forward one's operands."""
         rounded = (
