@@ -1,4 +1,8 @@
-"""The error for a caller's mistake, the warning about a policy, and the helpers that word them."""
+"""The error for a caller's mistake, the warning about a policy, and the helpers that word them.
+
+A message names an argument as Python passes it, in backticks: `max_kl=`, or with a value,
+`bos=False`. The command line shows its own option in that place, so no message holds a flag.
+"""
 
 import difflib
 import inspect

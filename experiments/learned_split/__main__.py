@@ -16,7 +16,7 @@ import gfjax as gf
 from experiments.common import MODELS, Arms, Study, shakespeare
 from experiments.learned_split.descent import EXPONENTS, every_split, learned, sample
 from gfjax.analysis.probes import kl_divergence
-from gfjax.analysis.schedules import precision_of
+from gfjax.analysis.roles import precision_of
 from gfjax.nn.set_policy import layers_of
 from gfjax.reports.html.page import COLOURS, Drawing
 

@@ -1,5 +1,6 @@
 """The `gfjax` command: argument parsing and printing, nothing else."""
 
+import re
 import sys
 import warnings
 from typing import Annotated
@@ -52,14 +53,36 @@ def main(arguments: list[str] | None = None) -> None:
             stdout_for_results(until_exit=arguments is None),
             warnings.catch_warnings(),  # which puts `showwarning` back
         ):
-            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            warnings.showwarning = lambda text, *_, **__: _tell("warning", text)
             app(arguments, prog_name="gfjax")
     except GfjaxError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _tell("error", error)
         sys.exit(2)
     except OSError as error:
-        print(f"error: {_explain(error)}", file=sys.stderr)
+        _tell("error", _explain(error))
         sys.exit(2)
+
+
+def _tell(kind: str, message: object) -> None:
+    """With a flag in the place of each argument that has one: see errors.py."""
+    commands = typer.main.get_group(app).commands.values()
+    options = {
+        each.name: each
+        for command in commands
+        for each in command.params
+        if each.param_type_name == "option"
+    }
+
+    def flag(argument: re.Match[str]) -> str:
+        option, value = options.get(argument[1]), argument[2].strip('"')
+        if option is None:
+            return argument[0]
+        if option.secondary_opts and value == "False":
+            return option.secondary_opts[0]
+        return option.opts[0] if value in ("", "True") else f"{option.opts[0]} {value}"
+
+    text = re.sub(r"`(\w+)=([^`]*)`", flag, str(message))
+    print(f"{kind}: {text}", file=sys.stderr)
 
 
 def _explain(error: OSError) -> str:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from gfjax.analysis.schedules import Schedule, roles_in
+from gfjax.analysis.roles import roles_in
 from gfjax.policy import Plan
 from gfjax.policy.precision import OPERANDS, STORED
 from gfjax.reports.tables import Table, cell
@@ -19,6 +19,7 @@ from gfjax.results.scores import (
     Verified,
 )
 from gfjax.search.algorithm import Attempt, Search
+from gfjax.search.schedules import Schedule
 
 MEASURES = {"kl": "KL", "loss": "Δ loss"}
 FOUND, CLOSEST = "searched", "closest"

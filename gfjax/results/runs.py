@@ -4,8 +4,12 @@ The fields' names are those of the files. A new field needs a default, so that w
 earlier release stored still reads.
 """
 
+import importlib.metadata
+import json
+import platform
 from typing import Annotated, Any, Literal
 
+import jax
 from pydantic import BaseModel, BeforeValidator, Field
 
 from gfjax.data.dataset import Facts
@@ -46,6 +50,19 @@ class Delta(BaseModel):
 class Environment(BaseModel):
     versions: dict[str, str]
     device: dict[str, str]
+
+
+def environment() -> dict[str, dict[str, str]]:
+    packages = ("gfjax", "jax", "jaxlib", "flax", "optax", "numpy")
+    device = jax.local_devices()[0]
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    kind = {"platform": device.platform, "kind": device.device_kind, "machine": platform.machine()}
+    return {"versions": {"python": platform.python_version()} | versions, "device": kind}
+
+
+def label(value: object) -> str:
+    """A value of a sweep's variable, as it stands in an arm's name and in a table."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 class FormatCurve(BaseModel):

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gfjax.analysis.schedules import Schedule
 from gfjax.analysis.statistics import upper_bound
 from gfjax.search import allocation
 from gfjax.search.allocation import Choice
 from gfjax.search.scans import SensitivityScan
+from gfjax.search.schedules import Schedule
 
 _OPTIMISM = 3  # an estimate counts as this many times lower, so that promising formats get measured
 _MAX_STEPS_BACK = 6

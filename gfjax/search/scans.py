@@ -10,11 +10,12 @@ import numpy as np
 
 from gfjax.analysis.fisher import corrected, to_measure
 from gfjax.analysis.probes import sqnr_db
-from gfjax.analysis.schedules import Candidate, Schedule, SearchSpace, counted_format, precision_of
+from gfjax.analysis.roles import Candidate, precision_of
 from gfjax.linalg import matmul
 from gfjax.policy.paths import any_block
 from gfjax.rounding.quantize import quantize
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
+from gfjax.search.schedules import Schedule, SearchSpace, counted_format
 
 CHECKS = 24  # estimates, drawn at random, that are then measured
 _ANCHOR_DB = 50  # the SQNR to measure at: far from float32's own noise, and from saturation

@@ -12,14 +12,7 @@ import jax
 import numpy as np
 
 from gfjax.analysis.fisher import check_served
-from gfjax.analysis.schedules import (
-    SIZED,
-    Candidate,
-    SearchSpace,
-    has_role,
-    precision_of,
-    roles_in,
-)
+from gfjax.analysis.roles import Candidate, has_role, precision_of, roles_in
 from gfjax.errors import GfjaxError, check_choice, located
 from gfjax.optim.resolved import Resolved
 from gfjax.optim.sizes import parts_of
@@ -32,6 +25,7 @@ from gfjax.policy.precision import CACHED, OPERANDS, SHORTHANDS, STORED
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 from gfjax.rounding.scale import Scale
 from gfjax.search.algorithm import Effort
+from gfjax.search.schedules import SIZED, SearchSpace
 
 QUICK = 10**11  # multiply-adds, which a few cores do in a minute at the small sizes of a scan
 _OVERHEAD = 10**8  # what any probe costs besides

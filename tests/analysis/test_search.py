@@ -9,7 +9,6 @@ from scipy import stats
 
 import gfjax as gf
 from gfjax.analysis.probes import kl_divergence, mean_kl
-from gfjax.analysis.schedules import SearchSpace
 from gfjax.analysis.statistics import seeds_needed, upper_bound
 from gfjax.policy import Plan
 from gfjax.policy.cost import Work, mean_bits
@@ -17,6 +16,7 @@ from gfjax.policy.export import as_data, policy_file
 from gfjax.search import allocation
 from gfjax.search.algorithm import Effort, Search
 from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
+from gfjax.search.schedules import SearchSpace
 from tests.support import normal
 
 FORMATS = tuple(map(gf.Quantizer, ("e6m3", "e6m5", "e6m7", "gf16", "e6m12", "fp32")))

@@ -26,13 +26,13 @@ from gfjax.policy.cost import Workload, mean_bits
 from gfjax.policy.paths import any_block
 from gfjax.policy.policy import Syntax
 from gfjax.policy.yaml import parse_inline
+from gfjax.progress import Progress
 from gfjax.ptq.prepared import Prepared, needs_text, prepare
 from gfjax.reports.display import shown
 from gfjax.reports.evaluation import BASELINE, eval_finding
 from gfjax.results.runs import MARGIN, Delta, Interval
 from gfjax.results.scores import CalibrationText, EvalResults, ScoredArm
 from gfjax.runner.config.schema import export_kinds, positive
-from gfjax.runner.progress import Progress
 from gfjax.runner.store.exports import exported_with, still_to_apply
 from gfjax.runner.store.folder import Folder, environment
 from gfjax.runner.training.probes import Sample, as_sample

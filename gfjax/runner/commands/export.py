@@ -19,13 +19,13 @@ from gfjax.optim.stored import rounded_params
 from gfjax.policy import Plan, Policy
 from gfjax.policy.export import policy_as_data, policy_file
 from gfjax.policy.paths import leaf_paths
+from gfjax.progress import Progress
 from gfjax.ptq.calibration import without_data
 from gfjax.ptq.prepared import Prepared
 from gfjax.results.runs import final_numbers
 from gfjax.runner.commands.evaluate import calibration_record, prepared, read_policy
 from gfjax.runner.commands.report import finished_run, load_model
 from gfjax.runner.model.learned import final_policy
-from gfjax.runner.progress import Progress
 from gfjax.runner.store.exports import (
     CARRIED,
     FACTS,

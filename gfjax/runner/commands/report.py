@@ -11,6 +11,7 @@ from gfjax.data.dataset import outputs_of
 from gfjax.errors import GfjaxError, unknown
 from gfjax.files import PathLike
 from gfjax.policy import Policy
+from gfjax.progress import Progress
 from gfjax.reports.display import shown
 from gfjax.reports.tables import csv_text
 from gfjax.reports.training import metric_rows, summarise
@@ -20,7 +21,6 @@ from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment, load_config
 from gfjax.runner.model.functions import recall_functions
 from gfjax.runner.model.learned import learned_at
-from gfjax.runner.progress import Progress
 from gfjax.runner.store.corrections import arm_corrections
 from gfjax.runner.store.folder import (
     NUMERICS_VERSION,

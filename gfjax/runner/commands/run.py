@@ -9,6 +9,7 @@ from gfjax.data.dataset import outputs_of
 from gfjax.data.tables import how_read
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike
+from gfjax.progress import Progress
 from gfjax.reports.display import shown
 from gfjax.results.runs import RunResults
 from gfjax.runner.commands.report import conclude
@@ -16,7 +17,6 @@ from gfjax.runner.config.schema import export_kinds, positive, read_share
 from gfjax.runner.devices import heed_sigterm, is_first, on_first
 from gfjax.runner.model.experiment import ConfigLike, load_config
 from gfjax.runner.model.functions import remember_functions
-from gfjax.runner.progress import Progress
 from gfjax.runner.store.corrections import corrections_by_arm
 from gfjax.runner.store.provenance import traced
 from gfjax.runner.store.reuse import choose_runs, reuse_notes

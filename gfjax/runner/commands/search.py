@@ -10,32 +10,26 @@ from typing import Any
 import jax
 
 from gfjax.analysis.fisher import SERVED_ROLES
-from gfjax.analysis.schedules import (
-    SIZED,
-    Candidate,
-    Schedule,
-    SearchSpace,
-    counted_format,
-    roles_in,
-)
+from gfjax.analysis.roles import Candidate, roles_in
 from gfjax.errors import GfjaxError, check_choice, located, warn_of
 from gfjax.files import PathLike
 from gfjax.policy import Policy
 from gfjax.policy.export import policy_file
 from gfjax.policy.yaml import parse_yaml
+from gfjax.progress import Progress
 from gfjax.reports.display import shown
 from gfjax.reports.searches import sensitivity_finding, summarise
 from gfjax.results.scores import Measure, RoleScan, ScanResults, Sensitivity
 from gfjax.runner.commands.run import run
-from gfjax.runner.commands.trained_target import Trained
 from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.model.experiment import load_config
-from gfjax.runner.progress import Progress
 from gfjax.runner.store.folder import Folder, environment
 from gfjax.runner.store.journal import Journal
+from gfjax.runner.training.search_target import Trained
 from gfjax.search.algorithm import Search
 from gfjax.search.function import Arguments, Function
 from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
+from gfjax.search.schedules import SIZED, Schedule, SearchSpace, counted_format
 from gfjax.search.target import QUICK, SearchTarget
 from gfjax.search.text import OnText
 

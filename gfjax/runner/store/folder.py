@@ -1,18 +1,16 @@
 """An output folder: whose it is, which of its files are ours, and who may write there now."""
 
 import contextlib
-import importlib.metadata
 import json
-import platform
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
 
 from gfjax.errors import GfjaxError
 from gfjax.files import SCHEMA, PathLike, as_path, has_flock, reading, to_json, write_file
+from gfjax.results.runs import environment  # noqa: F401
 
 # Raise it with any change that moves a bit of a training run, so that old runs never mix with new.
 NUMERICS_VERSION = 2
@@ -62,14 +60,6 @@ def read_remade(path: Path) -> dict[str, Any] | None:
 
 def numerics_of(manifest: Mapping[str, Any]) -> int:
     return manifest.get("numerics", 1)
-
-
-def environment() -> dict[str, dict[str, str]]:
-    packages = ("gfjax", "jax", "jaxlib", "flax", "optax", "numpy")
-    device = jax.local_devices()[0]
-    versions = {name: importlib.metadata.version(name) for name in packages}
-    kind = {"platform": device.platform, "kind": device.device_kind, "machine": platform.machine()}
-    return {"versions": {"python": platform.python_version()} | versions, "device": kind}
 
 
 @contextlib.contextmanager

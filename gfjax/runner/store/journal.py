@@ -7,18 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gfjax.analysis.schedules import (
-    SIZED,
-    Candidate,
-    Schedule,
-    SearchSpace,
-)
+from gfjax.analysis.roles import Candidate
 from gfjax.files import fingerprint
 from gfjax.policy import Policy
 from gfjax.policy.export import as_data
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.runner.store.measurements import read_measured, write_measured
 from gfjax.runner.store.runs import schedule_of
+from gfjax.search.schedules import SIZED, Schedule, SearchSpace
 from gfjax.search.target import SearchTarget, scales_of
 
 # Raise it with any change that moves a forward pass. A config's identity has training's version.
