@@ -92,8 +92,8 @@ def join(coordinator: str | None, process: str | None) -> None:
     if coordinator is None and process is None:
         return
     if coordinator is None or not re.fullmatch(r"auto|.+:\d{1,5}", coordinator):
-        raise GfjaxError("--coordinator is the first process's HOST:PORT, or under Slurm `auto`")
-    index, count = (None, None) if process is None else read_share("--process", process)
+        raise GfjaxError("`coordinator=` is the first process's HOST:PORT, or under Slurm `auto`")
+    index, count = (None, None) if process is None else read_share("`process=`", process)
     address = None if coordinator == "auto" else coordinator
     try:
         # JAX would listen on every interface, even for processes that meet on loopback.
@@ -105,7 +105,8 @@ def join(coordinator: str | None, process: str | None) -> None:
         )
     except ValueError as error:
         raise GfjaxError(
-            f"JAX finds no cluster to ask ({error}); give --coordinator HOST:PORT and --process I/N"
+            f"JAX finds no cluster to ask ({error}); give `coordinator=` as HOST:PORT, and "
+            "`process=` as I/N"
         ) from None
     heed_sigterm()
 

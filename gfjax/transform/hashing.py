@@ -80,6 +80,8 @@ class _Walk:
             return _array(np.asarray(x))
         if isinstance(x, jax.tree_util.PyTreeDef):  # its text would name the user's classes
             return x.num_leaves
+        if hasattr(x, "hashed_as"):  # a value of ours whose fields have changed since ids had them
+            return self._value(x.hashed_as)
         if dataclasses.is_dataclass(x):
             return [self._value(getattr(x, f.name)) for f in dataclasses.fields(x) if f.compare]
         if callable(x) or hasattr(x, "call_wrapped"):  # a derivative rule shows in the gradient

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from gfjax.errors import GfjaxError, located, unknown
 from gfjax.policy.export import as_data
-from gfjax.results.runs import Point, Sweeps
+from gfjax.results.runs import Point, Sweeps, label
 
 MAX_ARMS = 10_000
 _EXAMPLE = "as in for: {e: [4, 5], m: [3, 9]} or for: [{e: 4, m: 3}, {e: 5, m: 9}]"
@@ -33,10 +33,6 @@ def expand(arms: Mapping[str, object]) -> tuple[dict[str, object], Sweeps]:
                 expanded[each] = filled
             _check_count(len(expanded))
     return expanded, sweeps
-
-
-def label(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _check_count(arms: int) -> None:

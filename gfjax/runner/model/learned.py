@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gfjax.analysis.schedules import precision_of
+from gfjax.analysis.roles import precision_of
 from gfjax.policy import Plan, Policy, Precision, Rule
 from gfjax.policy.paths import lineage
 from gfjax.rounding.learned import LearnedFormat

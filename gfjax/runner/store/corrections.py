@@ -13,7 +13,7 @@ from gfjax.runner.model.task import REGRESS
 
 
 def _sums_reductions(precision: Precision) -> bool:
-    return precision.accumulator is not None and not precision.accumulator.chip
+    return precision.accumulator is not None and precision.accumulator.sums_reductions
 
 
 def _learns_unsigned_scale(precision: Precision) -> bool:

@@ -6,8 +6,8 @@ from typing import TypedDict
 import jax
 
 from gfjax.files import fingerprint
+from gfjax.results.runs import environment
 from gfjax.runner.model.architecture import Architecture
-from gfjax.runner.store.folder import environment
 
 # JAX's settings that show in the trace of any model.
 _SETTINGS = (

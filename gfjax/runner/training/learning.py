@@ -67,10 +67,10 @@ def _start(quantizer: Quantizer, sizes: _Sizes) -> Numbers:
     elif fmt.needs_scale:
         largest = min(sizes.top, 2 * sizes.mean * math.sqrt(fmt.largest))
     if not 2.0**-60 < largest < math.inf:
-        return 1, fmt.man_bits, zero
+        return 1, fmt.as_float.man_bits, zero
     if fmt.has_zero_point:
         zero = round(sizes.below / largest * fmt.largest)
-    return largest / sizes.uses, fmt.man_bits, zero
+    return largest / sizes.uses, fmt.as_float.man_bits, zero
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=RUNS_ONCE)

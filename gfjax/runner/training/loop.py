@@ -17,6 +17,7 @@ from gfjax.compiler import LOOP_COMPILER
 from gfjax.data.dataset import Dataset, as_arrays
 from gfjax.optim.resolved import Precisions
 from gfjax.results.runs import Location, Outcome
+from gfjax.results.telemetry import Sample
 from gfjax.runner.devices import Placement, Steps, on_host
 from gfjax.runner.model.architecture import Architecture, Params, Weights
 from gfjax.runner.model.arm import Arm, OptimizerSpec
@@ -26,7 +27,6 @@ from gfjax.runner.training.learning import Learning, formats_from
 from gfjax.runner.training.probes import (
     Evaluator,
     NextStep,
-    Sample,
     first_nonfinite_in,
     nonfinite_weight,
     sample_step,

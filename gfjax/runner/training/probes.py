@@ -11,13 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gfjax.analysis.instrumentation import (
-    LOWEST_EXPONENT,
-    SHARES,
     Tallies,
     first_nonfinite,
     in_use,
     measure,
-    read,
 )
 from gfjax.analysis.probes import sqnr_db
 from gfjax.compiler import RUNS_ONCE
@@ -27,6 +24,7 @@ from gfjax.optim.resolved import Precisions
 from gfjax.policy import Rounders
 from gfjax.policy.paths import parent
 from gfjax.results.runs import Location, Probe
+from gfjax.results.telemetry import Sample, as_sample
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.rounder import Rounder
 from gfjax.runner.devices import Placement, on_host
@@ -47,7 +45,6 @@ from gfjax.runner.training.step import (
 KL_TOKENS, KL_LOGITS = 4096, 2**25  # the most of each that a probe compares
 _MOST_TRIES = 24  # a dynamic loss scale halves at each
 _SETTLING = 3  # passes that fill delayed histories, in which early ones lose the small gradients
-Sample = dict[str, dict[str, dict[str, Any]]]  # by layer and role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,23 +131,6 @@ class Evaluator:
         if moments := example.target_moments:  # the mean would cancel in every difference
             outputs = [own.reshape(len(own), -1) * moments.std for own in outputs]
         return Probed(outputs, gradient)
-
-
-def as_sample(vectors: Tallies) -> Sample:
-    """Histograms keep only the span that is in use, and say at which exponent it begins."""
-
-    def plain(vector: jax.Array) -> dict[str, Any]:
-        facts = read(np.asarray(vector))
-        (used,) = np.nonzero(facts["exponents"])
-        first, last = (used[0], used[-1]) if len(used) else (0, -1)
-        return {key: int(facts[key]) for key in ("count", *SHARES)} | {
-            "sqnr_db": round(float(facts["sqnr_db"]), 2),
-            "all_zero": bool(facts["all_zero"]),
-            "lowest_exponent": int(first) + LOWEST_EXPONENT,
-            "exponents": facts["exponents"][first : last + 1].astype(np.int64).tolist(),
-        }
-
-    return {layer: {name: plain(v) for name, v in row.items()} for layer, row in vectors.items()}
 
 
 class NextStep(NamedTuple):

@@ -16,14 +16,14 @@ from gfjax.errors import located
 from gfjax.files import write_file
 from gfjax.policy.cost import multiply_adds
 from gfjax.policy.export import policy_as_data, policy_file
-from gfjax.results.runs import Outcome, final_numbers
+from gfjax.progress import Progress
+from gfjax.results.runs import Outcome, environment, final_numbers
 from gfjax.runner.devices import Placement, Steps, complete, on_first, width_for
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.learned import final_policy
 from gfjax.runner.model.memory import check_memory
 from gfjax.runner.model.task import CLASSIFY
-from gfjax.runner.progress import Progress
-from gfjax.runner.store.folder import environment, locked
+from gfjax.runner.store.folder import locked
 from gfjax.runner.store.runs import RunStore
 from gfjax.runner.training.log import Log
 from gfjax.runner.training.loop import Curves, TrainingRun, drive, lane_of
