@@ -1,1 +1,1 @@
-"""Corpora and texts, as tokens."""
+"""What there is to run on: corpora as tokens, and arrays and tables as examples."""

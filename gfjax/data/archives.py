@@ -15,7 +15,6 @@ from gfjax.errors import GfjaxError, located
 from gfjax.files import cache_folder, read_array, reading
 
 IN_MEMORY = 2**26  # bytes. A larger array is unpacked to disk, and memory-mapped.
-_PAIRS = (("x", "y"), ("x_val", "y_val"))
 _SAVE = "save the examples with numpy.savez(path, x=inputs, y=targets)"
 
 
@@ -74,8 +73,8 @@ def _member(archive: zipfile.ZipFile, key: str) -> np.ndarray:
 
 
 def _wanted(keys: Collection[str]) -> list[str]:
-    has_split = any(key in keys for key in _PAIRS[1])
-    wanted = [key for pair in _PAIRS[: 1 + has_split] for key in pair]
+    has_split = "x_val" in keys or "y_val" in keys
+    wanted = ["x", "y", "x_val", "y_val"] if has_split else ["x", "y"]
     if missing := [key for key in wanted if key not in keys]:
         there = ", ".join(sorted(keys)[:12]) or "none"
         raise GfjaxError(
@@ -84,19 +83,23 @@ def _wanted(keys: Collection[str]) -> list[str]:
         )
     others = sorted(key for key in keys if re.match(r"(?i)[xy]_?(val|test|dev)", key))
     if others and not has_split:
-        warnings.warn(
+        unread = (
             f"gfjax does not read {' or '.join(others)}, and holds out a part of x; to validate "
-            "on your own split, name it x_val and y_val",
-            stacklevel=1,
+            "on your own split, name it x_val and y_val"
         )
+        if any("test" not in key.lower() for key in others):
+            raise GfjaxError(unread)
+        warnings.warn(unread, stacklevel=1)  # a test set is meant to stay unread
     return wanted
 
 
 def _check(arrays: dict[str, np.ndarray]) -> None:
     for key, x in arrays.items():
         if x.dtype.kind not in "biuf":
-            fix = ", as numpy.unique(y, return_inverse=True) does for names" * (key[0] == "y")
-            raise GfjaxError(f"{key} holds {x.dtype}; convert it to real numbers{fix}")
+            raise GfjaxError(
+                f"{key} holds {x.dtype}; convert it to real numbers, as "
+                f"numpy.unique({key}, return_inverse=True) does for names"
+            )
         if not x.ndim or not x.size:
             raise GfjaxError(f"{key} has the shape {x.shape}; it needs a row for each example")
         if x.shape[1:] != (own := arrays[key[0]].shape[1:]):
@@ -104,10 +107,9 @@ def _check(arrays: dict[str, np.ndarray]) -> None:
                 f"a row of {key} has the shape {x.shape[1:]}, and one of {key[0]} {own}; "
                 "make them the same"
             )
-    for inputs, targets in _PAIRS[: len(arrays) // 2]:
-        rows = len(arrays[inputs]), len(arrays[targets])
-        if rows[0] != rows[1]:
+        inputs = key.replace("y", "x")
+        if len(x) != (rows := len(arrays[inputs])):
             raise GfjaxError(
-                f"{inputs} has {rows[0]} rows and {targets} has {rows[1]}, so row {min(rows)} has "
+                f"{inputs} has {rows} rows and {key} has {len(x)}, so row {min(rows, len(x))} has "
                 "no partner; give each example one row in both"
             )

@@ -14,7 +14,7 @@ from gfjax.data.download import check_sha256, fetch
 from gfjax.data.kinds import CSV, PARQUET, File
 from gfjax.data.moments import column_moments, pooled, stored
 from gfjax.data.schema import Data
-from gfjax.data.tables import Table
+from gfjax.data.tables import EncodedTable
 from gfjax.data.tokens import release
 from gfjax.errors import GfjaxError, located
 
@@ -164,9 +164,9 @@ def _local(data: Data) -> Path:
     return Path(data.path)
 
 
-def _read(file: File, data: Data, task: str) -> tuple[dict[str, np.ndarray], Table | None]:
+def _read(file: File, data: Data, task: str) -> tuple[dict[str, np.ndarray], EncodedTable | None]:
     if data.target is not None:
-        table = Table(file, data, task, functools.partial(_split, data=data))
+        table = EncodedTable(file, data, task, functools.partial(_split, data=data))
         return {"x": table.x, "y": table.y}, table
     if file.named_kind in (CSV, PARQUET) and not file.path.is_dir():
         raise GfjaxError(f"{file.name} is a table; name the column to predict in data.target")

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn
@@ -25,11 +26,12 @@ def _number(mark: str, thousands: str) -> re.Pattern[str]:
 _PATTERNS = {
     POINT: _number(".", ","),
     COMMA: _number(",", "."),
-    DATES: re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?Z?)?"),
+    DATES: re.compile(r"\d{4}[-/]\d\d[-/]\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?Z?)?"),
 }
 _TO_PYTHON = {
     POINT: str.maketrans("−", "-", f",{_SPACES}"),
     COMMA: str.maketrans("−,", "-.", f".{_SPACES}"),
+    DATES: str.maketrans("/", "-", "Z"),
 }
 _TO_SHAPES = str.maketrans("23456789", "11111111")
 # Such as $12, 12 kg, 12%, (12), 12:30, 31/01/2024, 31 Jan 2024 and Jan 31, 2024.
@@ -100,7 +102,7 @@ class Cells:
 
     def _days(self) -> np.ndarray:
         try:
-            times = np.array(self._text.replace("Z", "").split(END), "datetime64[us]")
+            times = np.array(self._text.translate(_TO_PYTHON[DATES]).split(END), "datetime64[us]")
         except ValueError as error:
             raise GfjaxError(
                 f"the column {self.name!r} holds an impossible date ({error}); correct it"
@@ -116,8 +118,19 @@ class Cells:
             distinct = set(cells)
         self._check_categories(distinct)
         words = sorted(distinct, key=lambda word: (word.casefold(), word))
+        self._check_spellings(words, cells)
         places = {word: place for place, word in enumerate(words)}
         return words, np.fromiter(map(places.__getitem__, cells), np.int32, len(cells))
+
+    def _check_spellings(self, words: list[str], cells: list[str]) -> None:
+        """Each spelling of `setosa`, `Setosa` and `setosa.` would be a category of its own."""
+        spellings: dict[str, str] = {}
+        for word in words:
+            plain = " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
+            if (other := spellings.setdefault(plain, word)) != word:
+                rare, usual = sorted([word, other], key=cells.count)
+                fix = "spell them alike, or make them differ by more if they are two categories"
+                self.refuse(cells.index(rare), f", which also holds {usual!r:.60}; {fix}")
 
     def _check_categories(self, words: Collection[str]) -> None:
         count, rows = len(words), len(self._rows)

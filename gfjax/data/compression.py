@@ -1,4 +1,4 @@
-"""The bytes inside a compressed file, as a stream."""
+"""The bytes inside a file that may be compressed, as a stream."""
 
 import lzma
 import zlib
@@ -14,7 +14,7 @@ from gfjax.files import blocks_of
 _FEED = 2**13  # bytes at a time: few, since they can unpack to thousands of times as many
 # The libraries' file objects would pass over a zstd frame that is cut off, a later xz stream that
 # is damaged, and a gzip file of no bytes.
-_DECOMPRESSORS: dict[str | None, Callable[[], Any]] = {
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     GZIP: lambda: zlib.decompressobj(wbits=16 + zlib.MAX_WBITS),
     XZ: lzma.LZMADecompressor,
     ZSTD: lambda: zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj(),
@@ -23,6 +23,9 @@ _DECOMPRESSORS: dict[str | None, Callable[[], Any]] = {
 
 def unpacked(file: File) -> Iterator[bytes]:
     """All its frames in turn, of which parallel compressors and `cat` make many."""
+    if not file.compression:
+        yield from blocks_of(file.path, 2**20)
+        return
     new_frame = _DECOMPRESSORS[file.compression]
     frame, lines = new_frame(), 0
     try:

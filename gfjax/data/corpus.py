@@ -10,13 +10,12 @@ from typing import NotRequired
 import numpy as np
 from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
 
-from gfjax.data.documents import check_field
 from gfjax.data.download import check_sha256, fetch
 from gfjax.data.kinds import File
 from gfjax.data.listing import files_at
 from gfjax.data.pretokenized import MAX_VOCAB, stored_tokens
 from gfjax.data.schema import Data
-from gfjax.data.tokens import first_tokens, release, tokens_of_files, tokens_of_text
+from gfjax.data.tokens import first_tokens, release, tokens_of_files, tokens_of_passages
 from gfjax.errors import GfjaxError, check_count
 from gfjax.files import PathLike, as_path
 from gfjax.models.memory import available
@@ -75,9 +74,9 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
     split: int | None = None
     alphabet: str | None
     if data.path is None and data.url is None:
-        _stored([], data.field, data.dtype, name)
+        stored_tokens([], data.field, data.dtype, name)  # which refuses both settings
         training, held_out = builtin_text(data.val_fraction)
-        tokens, alphabet = tokens_of_text(training + held_out, checkpoint)
+        tokens, alphabet = tokens_of_passages([training + held_out], checkpoint)
         # One more, since a token may span the cut.
         split = len(checkpoint.tokenize(training)) + 1 if checkpoint else len(training)
     else:
@@ -87,10 +86,7 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
     if split is None:
         split = int(len(tokens) * (1 - data.val_fraction))
     _check_length(name, len(tokens), split, context, data.val_fraction)
-    sha256, vocab = _scan(tokens, name)
-    if checkpoint:
-        _check_vocab(name, vocab, checkpoint)
-        vocab = checkpoint.decoder_config.vocab
+    sha256, vocab = _scan(tokens, name, checkpoint)
     whole = (len(tokens) - split - 1) // context
     count = min(whole, max(data.eval_tokens // context, 1))
     starts = split + np.arange(count) * whole // count * context
@@ -141,52 +137,36 @@ def _files(data: Data) -> list[File]:
 
 def _read(data: Data, name: str, checkpoint: Checkpoint | None) -> tuple[np.ndarray, str | None]:
     files = _files(data)
-    stored = _stored(files, data.field, data.dtype, name)
+    stored = stored_tokens(files, data.field, data.dtype, name)
     return tokens_of_files(files, data.field, checkpoint) if stored is None else (stored, None)
 
 
-def _stored(
-    files: list[File], field: str | None, dtype: str | None, name: str
-) -> np.ndarray | None:
-    """The files' tokens, or None for text. A setting that they have no use for is refused."""
-    check_field(files, field, name)
-    return stored_tokens(files, dtype)
-
-
-def _check_vocab(name: str, vocab: int, checkpoint: Checkpoint) -> None:
-    if vocab > checkpoint.decoder_config.vocab:
-        raise GfjaxError(
-            f"{name} holds the token {vocab - 1}, and the model has only "
-            f"{checkpoint.decoder_config.vocab}; give the text, or the tokens of this model, "
-            "with a .bin's own `dtype`"
-        )
-
-
-def _scan(tokens: np.ndarray, name: str) -> tuple[str, int]:
+def _scan(tokens: np.ndarray, name: str, checkpoint: Checkpoint | None) -> tuple[str, int]:
     """The hash of the tokens, whatever their dtype, and the size of their vocabulary."""
     digest, vocab = hashlib.sha256(), 0
     for start in range(0, len(tokens), _BLOCK):
         block = tokens[start : start + _BLOCK]
-        if block.dtype.kind == "f":
-            _check_whole(block, name)
-        low, high = int(block.min()), int(block.max())
-        if low < 0 or high >= MAX_VOCAB:
-            raise GfjaxError(
-                f"{name} holds the token {low if low < 0 else high}; "
-                f"number the tokens from 0 to at most {MAX_VOCAB - 1}, or correct a .bin's `dtype`"
-            )
+        _check_tokens(block, name)
         digest.update(block.astype("<u4").tobytes())
-        vocab = max(vocab, high + 1)
+        vocab = max(vocab, int(block.max()) + 1)
         release(tokens)
-    return digest.hexdigest(), vocab
-
-
-def _check_whole(block: np.ndarray, name: str) -> None:
-    with np.errstate(invalid="ignore"):
-        others = block[block % 1 != 0]
-    if others.size:
+    known = checkpoint.decoder_config.vocab if checkpoint else vocab
+    if vocab > known:
         raise GfjaxError(
-            f"{name} holds {others[0]}, which is no token; give whole numbers, or correct `dtype`"
+            f"{name} holds the token {vocab - 1}, and the model has only {known}; give the text, "
+            "or the tokens of this model, with a .bin's own `dtype`"
+        )
+    return digest.hexdigest(), known
+
+
+def _check_tokens(block: np.ndarray, name: str) -> None:
+    is_wrong = (block < 0) | (block >= MAX_VOCAB)
+    if block.dtype.kind == "f":
+        is_wrong |= block != np.rint(block)
+    if is_wrong.any():
+        raise GfjaxError(
+            f"{name} holds {block[is_wrong][0]}, which is no token; give whole numbers from 0 to "
+            f"at most {MAX_VOCAB - 1}, or correct a .bin's `dtype`"
         )
 
 
@@ -219,13 +199,13 @@ def windows_of(
     """
     first = checkpoint.bos if checkpoint.starts_with_bos(bos) else None
     longest = checkpoint.decoder_config.context
-    tokens = check_count("tokens", tokens, least=2)
-    context = check_count(
-        "context", min(256, longest, tokens) if context is None else context, 2, longest
-    )
+    tokens = check_count("`tokens=`", tokens, least=2)
+    context = min(256, longest, tokens) if context is None else context
+    context = check_count("`context=`", context, 2, longest)
     if tokens < context:
         raise GfjaxError(
-            f"{tokens} tokens do not fill a window of {context}; raise --tokens or lower --context"
+            f"{tokens} tokens do not fill a window of {context}; raise `tokens=` or lower "
+            "`context=`"
         )
     check_forward_memory(checkpoint, context)
     wanted = max(tokens, _SPREAD_OVER) if spread else tokens
@@ -234,7 +214,7 @@ def windows_of(
     if not len(starts):
         raise GfjaxError(
             f"{path} is shorter than one window: it has {len(found)} tokens, and a window "
-            f"{context}; use a longer text, or lower --context"
+            f"{context}; use a longer text, or lower `context=`"
         )
     count = min(tokens // context, len(starts))
     chosen = starts[np.arange(count) * len(starts) // count] if spread else starts[:count]
@@ -257,10 +237,9 @@ def beginning_of(
 ) -> np.ndarray:
     """Up to so many of a corpus's first tokens."""
     files = files_at(path)
-    if (stored := _stored(files, field, dtype, str(path))) is None:
+    if (stored := stored_tokens(files, field, dtype, str(path))) is None:
         return first_tokens(files, field, checkpoint, tokens)
-    _, vocab = _scan(stored[:tokens], str(path))
-    _check_vocab(str(path), vocab, checkpoint)
+    _scan(stored[:tokens], str(path), checkpoint)
     return np.array(stored[:tokens], np.int32)
 
 
@@ -270,11 +249,11 @@ def check_forward_memory(checkpoint: Checkpoint, context: int) -> None:
     count, dtype = checkpoint.parameters, checkpoint.stored_dtype
     window = 4 * context * (2 * decoder_config.vocab + decoder_config.heads * context)
     # Weights of 16 bits are widened as they are used, and the head is commonly the largest.
-    widened = 4 * decoder_config.vocab * decoder_config.width * (dtype.itemsize < 4)
+    widened = 4 * decoder_config.vocab * decoder_config.width if dtype.itemsize < 4 else 0
     needed = dtype.itemsize * count + widened + window
     if needed > limit:
         raise GfjaxError(
             f"{checkpoint.name} needs about {needed / 1e9:,.1f} GB of memory or more, for "
             f"{count:,} parameters in {dtype} and windows of {context:,}. The device has "
-            f"{limit / 1e9:,.1f} GB. Choose a smaller model, or lower --context"
+            f"{limit / 1e9:,.1f} GB. Choose a smaller model, or lower `context=`"
         )

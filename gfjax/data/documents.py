@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gfjax.data.compression import unpacked
-from gfjax.data.kinds import JSON_LINES, PARQUET, TEXT, File
+from gfjax.data.kinds import PARQUET, TEXT, File
 from gfjax.data.parquet import parquet_file
 from gfjax.errors import GfjaxError, nearest
-from gfjax.files import blocks_of, decoded
+from gfjax.files import decoded
 
 PIECE = 2**20  # bytes. A long text is tokenized piece by piece, so run ids depend on it.
 Document = Iterable[str]  # its text, in the pieces that a file of it is read in
@@ -22,13 +22,6 @@ _ROWS = 256  # of a Parquet table, at a time
 # Run ids depend on these.
 _JUDGED_ROWS, _LONGEST_LINE = 1000, 2**16
 _FEW = 0.05  # of the rows, which may be unlike the others
-
-
-def check_field(files: list[File], field: str | None, name: str) -> None:
-    if field is not None and not any(file.kind in (JSON_LINES, PARQUET) for file in files):
-        raise GfjaxError(
-            f"`field` picks a column of JSON Lines or Parquet, and {name} is neither; leave it out"
-        )
 
 
 def documents_of(files: list[File], field: str | None) -> Iterator[Document]:
@@ -105,7 +98,8 @@ def joined(documents: Iterable[Document]) -> Document:
 
     def texts() -> Iterator[str]:
         for index, document in enumerate(documents):
-            yield "\n\n" if index else ""
+            if index:
+                yield "\n\n"
             yield from document
 
     return _in_pieces(texts())
@@ -131,7 +125,7 @@ def _evenly(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _pieces(file: File) -> Iterator[str]:
-    blocks = _evenly(unpacked(file)) if file.compression else blocks_of(file.path, PIECE)
+    blocks = _evenly(unpacked(file))
     block = next(blocks, b"")
     file.check_signature(block, file.kind)
     pieces = decoded(itertools.chain([block], blocks), file.name)
@@ -188,7 +182,7 @@ def _parquet(file: File, field: str) -> Iterator[tuple[int, object]]:
 def _missing(where: str, field: str, names: list[str]) -> GfjaxError:
     fix = "add it"
     if names:
-        fix += f", or set data.field or --field to one of {nearest(field, names, 12)}"
+        fix += f", or set data.field or `field=` to one of {nearest(field, names, 12)}"
     return GfjaxError(f"{where} has no field {field!r}; {fix}")
 
 

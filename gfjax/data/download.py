@@ -1,11 +1,11 @@
 """Downloads, checked against their SHA-256 and kept in the user's cache."""
 
 import http.client
+import string
 import time
-import urllib.parse
-import urllib.request
 from pathlib import Path
-from typing import BinaryIO
+from urllib.parse import quote
+from urllib.request import urlopen
 
 from gfjax.errors import GfjaxError
 from gfjax.files import cache_folder, replacing, sha256_of
@@ -29,40 +29,26 @@ def fetch(url: str, sha256: str) -> Path:
     if not url.lower().startswith(("http://", "https://")):
         raise GfjaxError(f"the url {url!r} must begin with https:// or http://; or use data.path")
     path = cache_folder() / sha256.lower()
-    try:
-        check_sha256(path, sha256, path)
-        return path
-    except GfjaxError:
-        pass  # not fetched yet, or damaged since
-    try:
+    if not path.is_file() or sha256_of(path) != path.name:
         with replacing(path) as scratch:
-            address = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
-            with (
-                urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response,
-                scratch.open("wb") as file,
-            ):
-                _copy(response, file)
+            _download(url, scratch)
             check_sha256(scratch, sha256, url)
-    except GfjaxError:
-        raise
-    except http.client.IncompleteRead:
-        raise GfjaxError(
-            f"the download of {url} was cut short; repeat the command, or fetch it another way "
-            "and pass data.path=FILE"
-        ) from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise GfjaxError(
-            f"could not download {url} ({getattr(error, 'reason', error)}); "
-            "fetch it another way and pass data.path=FILE"
-        ) from None
     return path
 
 
-def _copy(response: http.client.HTTPResponse, file: BinaryIO) -> None:
-    began = time.monotonic()
-    while piece := response.read1(2**20):
-        file.write(piece)
-        if time.monotonic() - began > min(TIMEOUT_SECONDS + file.tell() / SLOWEST, LONGEST):
-            raise TimeoutError(f"too slow: {file.tell():,} bytes have come so far")
-    if response.length:  # of the bytes that the server announced, those that never came
-        raise http.client.IncompleteRead(b"", response.length)
+def _download(url: str, path: Path) -> None:
+    address, began = quote(url, safe=string.punctuation), time.monotonic()
+    try:
+        with urlopen(address, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
+            while piece := response.read1(2**20):
+                file.write(piece)
+                if time.monotonic() - began > min(TIMEOUT_SECONDS + file.tell() / SLOWEST, LONGEST):
+                    raise TimeoutError(f"too slow: {file.tell():,} bytes have come so far")
+            if response.length:  # of the bytes that the server announced, those that never came
+                raise http.client.IncompleteRead(b"", response.length)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = "it was cut short" if isinstance(error, http.client.IncompleteRead) else error
+        raise GfjaxError(
+            f"could not download {url} ({cause}); repeat the command, or fetch it another way "
+            "and pass data.path=FILE"
+        ) from None

@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 
-from gfjax.data.kinds import BIN, NPY, File
+from gfjax.data.kinds import BIN, JSON_LINES, NPY, PARQUET, File
 from gfjax.errors import GfjaxError
 from gfjax.files import blocks_of, read_array
 
@@ -17,7 +17,7 @@ _SAMPLE = 2**16  # bytes
 _HEADER = 1024  # bytes
 _DTYPES: dict[int, np.dtype] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
 _SAVE = "save the tokens as one row of integers with numpy.save"
-_SET = "set data.dtype or --dtype"
+_SET = "set data.dtype or `dtype=`"
 _USUAL = np.dtype("<u2")
 _COMMON = list(map(np.dtype, ["<u2", "u1", ">u2", "<u4", ">u4", "<u8", "<f4", ">f4", "<f8"]))
 _MOST = 0.99  # of the tokens; the others may be special ones, far beyond the vocabulary
@@ -26,8 +26,14 @@ _CHANCE = 16  # bits
 _DECISIVE = 0.6  # a reading this much shorter leaves no doubt
 
 
-def stored_tokens(files: list[File], dtype: str | None) -> np.ndarray | None:
-    """None if the files hold text."""
+def stored_tokens(
+    files: list[File], field: str | None, dtype: str | None, name: str
+) -> np.ndarray | None:
+    """None if the files hold text. A setting that they have no use for is refused."""
+    if field is not None and not any(file.kind in (JSON_LINES, PARQUET) for file in files):
+        raise GfjaxError(
+            f"`field` picks a column of JSON Lines or Parquet, and {name} is neither; leave it out"
+        )
     file = next((file for file in files if file.kind in (NPY, BIN)), None)
     if file is None:
         if dtype is not None:
@@ -88,7 +94,7 @@ def _bin(file: File, stated: np.dtype | None) -> np.ndarray:
     if size % stated.itemsize:
         raise GfjaxError(
             f"{file.name} has {size:,} bytes, which are no whole number of {stated}; fetch it "
-            "again, or correct data.dtype or --dtype"
+            "again, or correct data.dtype or `dtype=`"
         )
     likeliest = _likeliest(start, stated)
     if _bits(start, likeliest) < _DECISIVE * _bits(start, stated):

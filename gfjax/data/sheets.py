@@ -16,7 +16,6 @@ from gfjax.data.kinds import CSV, PARQUET, File
 from gfjax.data.parquet import parquet_file
 from gfjax.display import counted
 from gfjax.errors import GfjaxError, located, nearest
-from gfjax.files import blocks_of
 
 MAX_BYTES, MAX_ROWS, MAX_COLUMNS = 2**33, 50_000_000, 100_000
 END = "\0"  # between a column's cells, which as one string take a tenth of the memory
@@ -72,7 +71,7 @@ def _check_limit(count: int, limit: int, subject: str, unit: str) -> None:
 def _content(file: File) -> bytes:
     subject, content, lines = f"{file.name}: it has", io.BytesIO(), 0
     _check_limit(file.path.stat().st_size, MAX_BYTES, subject, "bytes")
-    for block in unpacked(file) if file.compression else blocks_of(file.path, 2**22):
+    for block in unpacked(file):
         content.write(block)
         lines += block.count(b"\n")
         _check_limit(content.tell(), MAX_BYTES, subject, "bytes")

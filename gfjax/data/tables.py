@@ -18,7 +18,7 @@ _ROW_NAMES = ("", "__index_level_0__")  # what pandas and R call the index that 
 _SHOWN = 8  # names in one phrase
 
 
-class Table:
+class EncodedTable:
     """In `x`, a word is its place in the column's `words`, or -1. `encoded` makes that one-hot.
 
     `held_out` gives the held-out rows of so many. A word that only they have gets no feature.

@@ -1,11 +1,13 @@
 """Text as tokens. Those of a long text go to a file in the cache, which is memory-mapped."""
 
+import io
 import itertools
 import json
 import mmap
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import BinaryIO
 
 import numpy as np
@@ -23,12 +25,10 @@ Tokens = tuple[np.ndarray, str | None]  # and, where they are characters, their 
 Passage = str | int  # text that is tokenized at once, or the token between two documents
 
 
-def tokens_of_text(text: str, checkpoint: Checkpoint | None) -> Tokens:
+def tokens_of_passages(passages: Iterable[Passage], checkpoint: Checkpoint | None) -> Tokens:
     """By a pretrained model's tokenizer, or each character's index in the sorted alphabet."""
-    if checkpoint:
-        return checkpoint.tokenize(text), None
-    alphabet = _alphabet([text])
-    return _encoder(alphabet)(text), alphabet
+    alphabet, dtype = _write(passages, checkpoint, file := io.BytesIO())
+    return np.frombuffer(file.getbuffer(), dtype), alphabet
 
 
 def tokens_of_files(files: list[File], field: str | None, checkpoint: Checkpoint | None) -> Tokens:
@@ -45,7 +45,7 @@ def tokens_of_files(files: list[File], field: str | None, checkpoint: Checkpoint
         passages, length = _passages(documents, eos), 0
         while length <= LONG:
             if (passage := next(passages, None)) is None:
-                return _in_memory(start, checkpoint)
+                return tokens_of_passages(start, checkpoint)
             start.append(passage)
             length += len(passage) if isinstance(passage, str) else 1
         with replacing(tokens) as scratch, scratch.open("wb") as file:
@@ -62,7 +62,8 @@ def first_tokens(
     documents, eos = _kept_apart(files, field, checkpoint)
     found: list[int] = []
     for index, document in enumerate(documents):
-        found += [eos] if index and eos is not None else []
+        if index and eos is not None:
+            found.append(eos)
         found += _beginning(checkpoint, iter(document), count - len(found)).tolist()
         if len(found) >= count:
             break
@@ -107,33 +108,32 @@ def _passages(documents: Iterable[Document], eos: int | None) -> Iterator[Passag
             yield from _by_lines(itertools.chain(start, pieces))
 
 
-def _tokenized(passage: Passage, checkpoint: Checkpoint) -> np.ndarray:
-    if isinstance(passage, str):
-        return checkpoint.tokenize(passage)
-    return np.array([passage], np.int32)
-
-
-def _in_memory(passages: list[Passage], checkpoint: Checkpoint | None) -> Tokens:
-    if checkpoint:
-        return np.concatenate([_tokenized(each, checkpoint) for each in passages or [""]]), None
-    return tokens_of_text("".join(map(str, passages)), None)
-
-
 def _write(
     passages: Iterable[Passage], checkpoint: Checkpoint | None, file: BinaryIO
 ) -> tuple[str | None, str]:
     """Writes the tokens, and returns their alphabet and their dtype."""
-    if checkpoint:
-        file.writelines(_tokenized(passage, checkpoint).data for passage in passages)
-        return None, np.dtype(np.int32).str
-    # No character has an index until all are known. A copy spares unpacking and parsing twice.
-    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=cache_folder()) as copy:
-        alphabet = _alphabet(text for text in map(str, passages) if copy.write(text))
-        encode = _encoder(alphabet)
+    if not checkpoint:
+        return _write_characters(map(str, passages), file)
+    for passage in passages:
+        tokens = checkpoint.tokenize(passage) if isinstance(passage, str) else np.int32(passage)
+        file.write(tokens.tobytes())
+    return None, np.dtype(np.int32).str
+
+
+def _write_characters(texts: Iterable[str], file: BinaryIO) -> tuple[str, str]:
+    """No character has an index until all are known. A copy spares unpacking and parsing twice."""
+    is_seen = np.zeros(sys.maxunicode + 1, bool)
+    with SpooledTemporaryFile(
+        4 * LONG, "w+", encoding="utf-8", newline="", dir=cache_folder()
+    ) as copy:
+        for text in texts:
+            copy.write(text)
+            is_seen[_code_points(text)] = True
+        indices = (is_seen.cumsum() - 1).astype(np.min_scalar_type(is_seen.sum()))
         copy.seek(0)
         while text := copy.read(PIECE):
-            file.write(encode(text).data)
-    return alphabet, encode("").dtype.str
+            file.write(indices[_code_points(text)].data)
+    return "".join(map(chr, np.flatnonzero(is_seen))), indices.dtype.str
 
 
 def _beginning(checkpoint: Checkpoint, pieces: Iterator[str], tokens: int) -> np.ndarray:
@@ -160,16 +160,3 @@ def _by_lines(pieces: Iterable[str]) -> Iterator[str]:
 
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
-
-
-def _alphabet(pieces: Iterable[str]) -> str:
-    seen = np.zeros(0x110000, bool)
-    for piece in pieces:
-        seen[_code_points(piece)] = True
-    return "".join(map(chr, np.flatnonzero(seen)))
-
-
-def _encoder(alphabet: str) -> Callable[[str], np.ndarray]:
-    table = np.zeros(0x110000, np.min_scalar_type(len(alphabet)))
-    table[_code_points(alphabet)] = np.arange(len(alphabet))
-    return lambda text: table[_code_points(text)]

@@ -4,6 +4,7 @@ Each block is a call of its own, so blocks that are alike share their compiled c
 fixed size and the position is data, so every step runs the same programs.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -57,7 +58,7 @@ def generate(
             f"got {type(model).__name__}"
         )
     config, steps = model.decoder_config, check_count("steps", steps, least=0)
-    prompt = checked_prompt(tokens, steps, config.vocab, config.context)
+    prompt = _checked_prompt(tokens, steps, config.vocab, config.context)
     key = None if key is None else _checked_key(key)
     rows = [jnp.asarray(np.atleast_2d(prompt))]
     (batch, length), total = rows[0].shape, prompt.shape[-1] + steps
@@ -66,7 +67,7 @@ def generate(
 
     outer = nnx.clone(model)
     outer.blocks = nnx.List()
-    ends, *blocks = (_Part(module) for module in (outer, *model.blocks))
+    ends, *blocks = (_Part.of(module) for module in (outer, *model.blocks))
     start, finite = 0, []
     for step in range(steps):
         place = np.int32(start)
@@ -91,7 +92,7 @@ class NonFiniteLogitsError(GfjaxError):
     """The model overflowed, which a comparison of policies reports and outlives."""
 
 
-def checked_prompt(tokens: ArrayLike, steps: int, vocab: int, context: int) -> np.ndarray:
+def _checked_prompt(tokens: ArrayLike, steps: int, vocab: int, context: int) -> np.ndarray:
     if isinstance(tokens, jax.core.Tracer):
         raise GfjaxError("generate compiles its own steps, so call it outside jit and vmap")
     if isinstance(tokens, str):
@@ -140,28 +141,23 @@ def _empty_caches(model: Decoder, batch: int, slots: int) -> list[Stored]:
     return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(blocks)]
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class _Part:
     """A module that is flattened once, and not for every token."""
 
-    def __init__(self, module: nnx.Module) -> None:
-        graph, state = nnx.split(module)
-        leaves, structure = jax.tree.flatten(state)
-        self._leaves, self._structure = jax.device_put(leaves), (graph, structure)
+    leaves: list[jax.Array]
+    structure: Any = dataclasses.field(metadata={"static": True})
 
-    def tree_flatten(self) -> tuple[list[Any], Any]:
-        return self._leaves, self._structure
-
-    @classmethod
-    def tree_unflatten(cls, structure: Any, leaves: Any) -> "_Part":
-        part = cls.__new__(cls)
-        part._leaves, part._structure = list(leaves), structure
-        return part
+    @staticmethod
+    def of(module: nnx.Module) -> "_Part":
+        leaves, structure = jax.tree.flatten(nnx.split(module))
+        return _Part(jax.device_put(leaves), structure)
 
     def at(self, start: jax.Array) -> Any:
         """The module. Stochastic rounding has new noise at each position, but not for weights."""
-        graph, structure = self._structure
-        module = nnx.merge(graph, widened(jax.tree.unflatten(structure, self._leaves)), copy=True)
+        graph, state = jax.tree.unflatten(self.structure, self.leaves)
+        module = nnx.merge(graph, widened(state), copy=True)
         for layer in layers_of(module).values():
             if (own := layer.rounders) is not None:
                 layer.rounding = PrecisionState(own.fold(start)._replace(weights=own.weights))

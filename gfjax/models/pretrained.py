@@ -216,11 +216,11 @@ class Checkpoint:
             if len(self._leading) > 1:
                 raise GfjaxError(
                     f"its tokenizer starts a text with the tokens {self._leading}, and gfjax adds "
-                    "one at most; give --no-bos, or set data.bos to false"
+                    "one at most; give `bos=False`, or set data.bos to false"
                 )
             token = self._leading[0] if self._leading else self._bos
             if token is None:
-                raise GfjaxError("config.json names no bos_token_id; leave --bos or data.bos out")
+                raise GfjaxError("config.json names no bos_token_id; leave `bos=` or data.bos out")
             return check_count("bos_token_id", token, 0, self.decoder_config.vocab - 1)
 
     @property

@@ -127,6 +127,7 @@ def test_a_split_of_ones_own_is_kept_and_may_be_sampled(tmp_path):
         ({"x": X[:0], "y": Y[:0]}, "a row for each example"),
         ({"x": X[:3], "y": Y[:3]}, "holds out 0"),
         ({"x_val": X}, "no array `y_val`"),
+        ({"X_valid": X, "y_valid": Y}, "not read X_valid or y_valid.*name it x_val and y_val"),
         ({"x_val": X[:, :2], "y_val": Y}, r"a row of x_val has the shape \(2, 4\)"),
         ({"x_val": changed(X, 17, np.inf), "y_val": Y}, "row 17 of x_val holds inf"),
         ({"x_val": X, "y_val": changed(Y, 17, 3)}, "row 17 of y_val holds 3, but there are 3"),

@@ -333,7 +333,7 @@ def test_a_bin_is_read_as_its_dtype_says_and_never_taken_for_uint16(save, count,
         if dtype == "<u2":
             assert load("a.bin").facts == corpus.facts
         else:
-            with pytest.raises(GfjaxError, match=r"set data\.dtype or --dtype"):
+            with pytest.raises(GfjaxError, match=r"set data\.dtype or `dtype=`"):
                 load("a.bin")
 
 

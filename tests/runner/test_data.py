@@ -65,7 +65,7 @@ def test_batches_come_from_the_training_part_and_evaluation_from_the_rest(tmp_pa
     [
         (np.ones(500), "one row of integers"),
         (np.ones((50, 10), int), "one row of integers"),
-        (np.arange(-1, 500), "the token -1"),
+        (np.arange(-1, 500), "holds -1, which is no token"),
         (np.array([{}] * 500), "not a whole .npy array"),
         (np.array([]), "is empty"),
     ],
@@ -153,7 +153,7 @@ def test_a_download_that_is_cut_short_says_so(tmp_path, monkeypatch, header):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), Cut) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
-        with pytest.raises(ValueError, match="was cut short; repeat"):
+        with pytest.raises(ValueError, match=r"was cut short\); repeat"):
             download.fetch(f"http://127.0.0.1:{server.server_port}/a", "0" * 64)
 
 

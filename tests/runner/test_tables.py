@@ -74,6 +74,7 @@ SPELLINGS = {
     "thousands points": spelt(
         sep=";", float_format=lambda x: f"{x:_}".replace(".", ",").replace("_", ".")
     ),
+    "dates with slashes": spelt(date_format="%Y/%m/%d"),
     "exponents": spelt(float_format="%.12e"),
     "single quotes": spelt(quotechar="'", quoting=1),
     "a title that names the target": 'Price,,,\n"Houses" of 2024\ntarget,price\n\n' + CLEAN,
@@ -143,6 +144,9 @@ TOTALS = pd.concat([HOUSES[["area", "price"]], HOUSES[["area", "price"]].sum().t
 REFUSALS = [
     ("Title\n\n" + changed(17, "area", ""), "row 19 has an empty cell in the column 'area'"),
     (changed(17, "city", " "), "row 17 has an empty cell in the column 'city'"),
+    (changed(17, "city", "OSLO"), "row 17 holds 'OSLO' .* also holds 'oslo'; spell them alike"),
+    (changed(17, "city", "oslo."), r"row 17 holds 'oslo\.' .* also holds 'oslo'"),
+    (changed(17, "city", "Paris,\u00a0FR"), "row 17 holds .* also holds 'Paris, FR'"),
     (changed(17, "rooms", "n/a"), "row 17 holds 'n/a' in the column 'rooms', which otherwise"),
     (changed(17, "area", "2,5"), "row 17 holds '2,5' in the column 'area'"),
     (changed(17, "built", "soon"), "row 17 holds 'soon' .* otherwise holds dates"),
