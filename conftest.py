@@ -11,7 +11,6 @@ from flax import nnx
 from hypothesis import settings
 
 import gfjax as gf
-from gfjax.compiler import processor
 from tests.support import ROOT, blank_figures
 
 jax.config.update("jax_num_cpu_devices", 2)
@@ -19,7 +18,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Most of the tests' time is compiling. JAX's key holds the whole program, so nothing goes stale.
 for name, value in {
-    "jax_compilation_cache_dir": str(ROOT / "build/compiled" / processor()),
+    "jax_compilation_cache_dir": str(ROOT / "build/compiled"),
     "jax_persistent_cache_min_compile_time_secs": 0,
     "jax_traceback_in_locations_limit": 0,
 }.items():

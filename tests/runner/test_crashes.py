@@ -11,8 +11,8 @@ import socket
 import subprocess
 import sys
 import time
-import zlib
 
+import jax
 import pytest
 
 import gfjax as gf
@@ -154,18 +154,50 @@ def test_without_flock_a_lock_that_is_left_is_named(folders, tmp_path, monkeypat
     assert run(copy) == folders[1]
 
 
-def test_a_compiled_entry_whose_write_was_interrupted_is_dropped(tmp_path):
-    whole = zlib.compress(bytes(range(256)))
-    for name in ("good", "later", "cut", "empty", "unstamped"):
-        content = {"cut": whole[:-9], "empty": b""}.get(name, whole)
-        (tmp_path / f"{name}-cache").write_bytes(content)
-        (tmp_path / f"{name}-atime").write_bytes(bytes(8))
-    (tmp_path / "unstamped-atime").unlink()
-    compiler.drop_broken_entries(tmp_path)
-    assert {path.name for path in tmp_path.glob("*-cache")} == {"good-cache", "later-cache"}
-    (tmp_path / "later-cache").write_bytes(whole[:9])
-    compiler.drop_broken_entries(tmp_path)
-    assert {path.name for path in tmp_path.glob("*-*")} == {"good-cache", "good-atime"}
+COMPILES = """
+import jax
+from gfjax.compiler import keep_compiled_code
+
+keep_compiled_code()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+for n in (2, 3, 4):
+    print(jax.jit(lambda x: x**n)(2.0))
+"""
+
+
+def test_a_compiled_entry_whose_write_was_interrupted_is_written_again(tmp_path):
+    settings = os.environ | {"PYTHONPATH": str(ROOT), "GFJAX_CACHE": str(tmp_path)}
+    del settings["JAX_COMPILATION_CACHE_DIR"]
+
+    def powers():
+        """JAX warns of an entry that it cannot read or write."""
+        command = [sys.executable, "-W", "error::UserWarning", "-c", COMPILES]
+        return subprocess.check_output(command, env=settings, text=True).split()
+
+    assert powers() == ["4.0", "8.0", "16.0"]
+    whole, *torn = sorted(tmp_path.glob("compiled/*-cache"))
+    written = whole.stat().st_mtime_ns
+    for path in torn:
+        path.write_bytes(path.read_bytes()[:20])
+    torn[0].with_name(torn[0].name.replace("-cache", "-atime")).unlink()
+    assert powers() == ["4.0", "8.0", "16.0"]
+    assert whole.stat().st_mtime_ns == written and all(path.stat().st_size > 20 for path in torn)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_no_compiled_code_is_kept(tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setenv("GFJAX_CACHE", str(tmp_path))
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", None)
+    try:
+        compiler.keep_compiled_code()
+        assert jax.config.jax_compilation_cache_dir is None
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
 
 
 @pytest.mark.slow
