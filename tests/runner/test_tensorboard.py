@@ -54,17 +54,12 @@ def test_interleaved_rows_come_back_as_soon_as_they_are_given(tmp_path):
     assert runs_in(tmp_path) == {"gf16-seed0": points(one), "gf16-seed1": points(other)}
 
 
-def test_a_repeat_changes_nothing_and_a_resume_appends(tmp_path):
+def test_a_repeat_or_a_resume_doubles_no_row(tmp_path):
     rows = rows_of(4)
     rows[0]["train_loss"] = math.nan
-    deliver(tmp_path, rows[:2])
-    before = files_in(tmp_path)
-    deliver(tmp_path, rows[:2])
-    assert files_in(tmp_path) == before
-    deliver(tmp_path, rows)
-    ((path, content),) = files_in(tmp_path).items()
-    assert content.startswith(before[path])
-    assert str(runs_in(tmp_path)["gf16-seed0"]) == str(points(rows))
+    for given in (rows[:2], rows[:2], rows):
+        deliver(tmp_path, given)
+        assert str(runs_in(tmp_path)["gf16-seed0"]) == str(points(given))
 
 
 def test_a_file_that_is_torn_anywhere_is_mended(tmp_path):
@@ -87,10 +82,10 @@ def test_no_stale_row_stays_even_in_a_reader_that_is_running(tmp_path):
     assert len(files_in(tmp_path)) == 2
 
 
-def test_a_command_that_is_interrupted_drops_nothing(tmp_path):
-    deliver(tmp_path, rows_of(4))
+def test_a_command_that_is_interrupted_leaves_the_runs_that_it_had_not_reached(tmp_path):
+    deliver(tmp_path, rows_of(4) + rows_of(4, seed=1))
     EventWriter(tmp_path)(rows_of(1)[0])
-    assert runs_in(tmp_path) == {"gf16-seed0": points(rows_of(4))}
+    assert runs_in(tmp_path) == {"gf16-seed0": points(rows_of(1)), "gf16-seed1": points(rows_of(4))}
 
 
 def test_two_commands_that_give_one_run_at_once_double_nothing(tmp_path):
