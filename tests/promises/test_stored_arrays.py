@@ -48,11 +48,17 @@ def test_a_repeated_run_says_what_was_corrected_and_deletes_no_run(stored, capsy
     assert old != new and Path("prices/runs", old, "run.json").exists()
 
 
+LEARNED = {"format": "int8", "scale": "learned"}
 # The ids are those that the release of schema-1-arrays gave.
 CASES = [
     (True, "gf16", "6f86b1cb476da7b8", True),
     (True, {"matmul": "bf16", "accumulator": "h100"}, "77011f431ab5c88d", True),
-    (True, {"weights": {"format": "int8", "scale": "learned"}}, "9e3ea79ced4efd0b", True),
+    (True, {"weights": LEARNED}, "9e3ea79ced4efd0b", True),
+    (True, [{"layers": "blocks.*", "accumulator": "gf16"}], "9043fc38652f3bce", True),
+    (True, [{"layers": "*norm", "arithmetic": "gf16"}], "cc0c2a7d3449bb37", True),
+    (True, [{"layers": "*.mlp", "activations": LEARNED}], "7f40a6b7465febc0", True),
+    (True, {"activations": LEARNED}, "7c4a8509a26ac721", False),
+    (True, {"arithmetic": "gf16"}, "90bd5a4c0c4f810a", False),
     (False, "gf16", "57e9bfa4e924ce30", False),
     (True, {"accumulator": "gf16"}, "40619e9809d762e1", False),
     (True, {"weights": {"format": "uint8", "scale": "learned"}}, "17ed87cd30a14a90", False),

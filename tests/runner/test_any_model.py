@@ -1,12 +1,16 @@
 """Experiments on a factory's model, and on a pretrained one."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen, nnx
 from scipy import special
 
 import gfjax as gf
 from gfjax.data.corpus import load_corpus
 from gfjax.runner.model.experiment import load_config
+from gfjax.runner.store.checkpoints import Checkpoints
 from tests.checkpoints import reference_logits, write_checkpoint
 from tests.support import stopped_at
 
@@ -120,6 +124,65 @@ def test_mistakes_are_refused_before_any_training(config, overrides, message, tm
     with pytest.raises(gf.GfjaxError, match=message):
         gf.runner.run(config, tmp_path / "out", overrides=overrides, progress=False)
     assert not (tmp_path / "out").exists()
+
+
+class Table(nnx.Embed):
+    def __init__(self, vocab, rngs):
+        super().__init__(vocab, vocab, rngs=rngs)
+
+
+class DroppedTable(Table):
+    def __call__(self, tokens, train=False, rngs=None):
+        return nnx.Dropout(0.5)(super().__call__(tokens), deterministic=not train, rngs=rngs)
+
+
+def architecture_of(factory):
+    config = {"model": {"factory": factory, "context": 4}, "arms": {"a": "fp32"}}
+    return load_config(config).architecture(8)
+
+
+def test_a_text_model_gets_its_mode_and_streams():
+    architecture = architecture_of(DroppedTable)
+    weights, batch = architecture.initial_weights(0), np.arange(10).reshape(2, 5) % 8
+    trained, validated = (
+        architecture.losses(architecture.model(weights, training=training), None, batch)[1]
+        for training in (True, False)
+    )
+    assert np.array_equal(validated, weights.params["embedding"][batch[:, :-1]])
+    assert set(np.unique(trained / validated)) == {0, 2}
+
+
+def test_a_text_model_that_was_stored_without_streams_opens(tmp_path):
+    stored = jax.device_get(architecture_of(Table).initial_weights(0))
+    Checkpoints(tmp_path).save_weights(stored)
+    architecture = architecture_of(DroppedTable)
+    model = architecture.users_model(Checkpoints(tmp_path).weights(architecture.shapes))
+    assert np.array_equal(model(jnp.arange(8)), stored.params["embedding"])
+
+
+def test_a_sequence_of_layers_that_take_no_streams_stores_none():
+    architecture = architecture_of(lambda vocab, rngs: nnx.Sequential(Table(vocab, rngs)))
+    assert architecture.shapes.rest == {}
+
+
+class LinenWithDefault(linen.Module):
+    @linen.compact
+    def __call__(self, tokens, train=False):
+        return linen.Embed(8, 8)(tokens)
+
+
+class LinenWithoutDefault(LinenWithDefault):
+    def __call__(self, tokens, train):
+        return super().__call__(tokens)
+
+
+@pytest.mark.parametrize("kind", [LinenWithDefault, LinenWithoutDefault])
+def test_a_linen_model_whose_mode_nothing_would_set_is_refused(kind):
+    def factory(rngs):
+        return nnx.bridge.ToNNX(kind(), rngs=rngs).lazy_init(jnp.zeros((1, 4), int), train=False)
+
+    with pytest.raises(gf.GfjaxError, match="the Linen model takes `train`"):
+        architecture_of(factory).checked_outputs()
 
 
 @pytest.mark.slow

@@ -7,12 +7,16 @@ import shutil
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors import numpy as safetensors
 
 import gfjax as gf
 from gfjax.runner.model.experiment import load_config
+from gfjax.runner.store.corrections import corrections_by_arm
 from tests.checkpoints import write_checkpoint
 from tests.support import FIXED_TEXT, ROOT, compilations, steps_taken
 
@@ -219,6 +223,28 @@ def test_after_an_upgrade_a_folder_opens_unless_its_source_has_changed(project):
     edit(project / "lazy.py", "0.1", "0.2")
     with pytest.raises(gf.GfjaxError, match="has changed since"):
         gf.runner.load_model(project / "out")
+
+
+@pytest.mark.parametrize(
+    ("product", "correction"),
+    [
+        (lambda x, w: x @ w[0], None),
+        (lambda x, w: jax.lax.ragged_dot(x, w, jnp.array([1, len(x) - 1])), "ragged dot"),
+        (lambda x, w: (jax.lax.complex(x, x) @ jax.lax.complex(*w)).real, "complex matmul"),
+    ],
+)
+def test_a_product_that_now_runs_otherwise_is_a_correction_of_every_arm(product, correction):
+    class Net(nnx.Module):
+        def __init__(self, vocab):
+            self.w = nnx.Param(jnp.ones((2, vocab, vocab)))
+
+        def __call__(self, tokens):
+            x = jax.nn.one_hot(tokens.ravel(), self.w.shape[1])
+            return jax.jit(product)(x, self.w[...]).reshape(*tokens.shape, -1)
+
+    experiment = load_config({"model": {"factory": Net}, "arms": {"a": "fp32", "b": "mxfp8"}})
+    for names in corrections_by_arm(experiment).values():
+        assert [correction in name for name in names] == ([True] if correction else [])
 
 
 def test_a_copy_of_a_checkpoint_keeps_its_weights_when_the_first_is_overwritten(tmp_path):

@@ -1,6 +1,6 @@
 """A model's structure apart from its weights, so that compiled code can be shared between runs."""
 
-import contextlib
+import abc
 import functools
 import hashlib
 import math
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from gfjax.data.dataset import Example, batched
 from gfjax.errors import GfjaxError
@@ -27,13 +27,13 @@ from gfjax.policy import Plan, Policy, Precision, Rounders
 from gfjax.policy.cost import Workload
 from gfjax.policy.evidence import TRAINING, Evidence
 from gfjax.policy.paths import dotted
-from gfjax.runner.model.calling import call, remove_arguments
+from gfjax.runner.model.calling import call, refuse_linen_mode, remove_arguments
 from gfjax.runner.model.regression import predict_in_own_units, weighted_by_variance
 from gfjax.runner.model.sources import Source
 from gfjax.runner.model.stacking import Stacking
 from gfjax.runner.model.task import LANGUAGE, Task
 from gfjax.transform.hashing import calls_python, is_key, program_hash
-from gfjax.transform.jaxprs import widen
+from gfjax.transform.jaxprs import equations, widen
 from gfjax.transform.simulation import Program
 
 T = TypeVar("T")
@@ -50,59 +50,65 @@ class Weights(NamedTuple):
     formats: Params  # those that are learned, as in `training/formats.py`
 
 
-class Architecture:
+class Architecture(abc.ABC):
     """Equal ones compute the same on each of their `batches`, and share compiled code.
 
-    A model gets its policy through its `gf.nn` layers if they hold all its matmuls, and else
-    through `simulate`. `shapes` and plans name each block, and `model` takes what is stacked.
+    `shapes` and plans name each block, and `model` takes what is stacked.
     """
+
+    stacking = Stacking()
+    sequence_length = 0  # the tokens or patches that attend to each other, if that is known
+    is_traced: bool  # whether it has code of the user's, which counts by the hash of its jaxprs
+    _on_layers = True  # whether `gf.nn` layers apply the policy, and not `simulate`
+    _data_facts: object  # all that the data decides and `computation` does not show
 
     def __init__(
         self, source: Source, task: Task, example: Example, batches: tuple[int, ...]
     ) -> None:
         self.source, self.task, self.example, self.batches = source, task, example, batches
-        checkpoint = source.checkpoint
-        self._abstract: Any = (
-            checkpoint.abstract if checkpoint else nnx.eval_shape(lambda: source.build(example, 0))
-        )
-        self._is_ours = not source.is_factory
-        if not self._is_ours:
-            _refuse_bare_arrays(self._abstract)
-            install(layers_of(self._abstract), None, {})  # only the arms say how it computes
+        self._abstract = self._abstract_model()
         self._split = self._compiled_split = graph, state = nnx.split(self._abstract)
         self.shapes = jax.eval_shape(lambda state: self.weights_of(nnx.merge(graph, state)), state)
-        decoder_config = getattr(self._abstract, "decoder_config", None) if self._is_ours else None
-        self.stacking = Stacking(decoder_config.layers if decoder_config else 0)
-        if decoder_config:
-            kind = StackedDecoder if task is LANGUAGE else StackedVisionTransformer
-            stacked = nnx.eval_shape(lambda: kind(decoder_config, nnx.Rngs(0)))
-            self._compiled_split = nnx.split(stacked)
-        self._program = functools.cache(self._trace)
         self.computation = functools.cache(self._computation)
-        self._on_layers = self._is_ours or isinstance(self._program(2), LayerProgram)
 
     @staticmethod
     @functools.lru_cache(32)
     def of(
         source: Source, task: Task, example: Example, batches: tuple[int, ...] = ()
     ) -> "Architecture":
-        return Architecture(source, task, example, batches)
+        kind = FactoryArchitecture if source.is_factory else DecoderArchitecture
+        return kind(source, task, example, batches)
+
+    @abc.abstractmethod
+    def identity(self, batch: int) -> str:
+        """For a run's id."""
+
+    @abc.abstractmethod
+    def outputs(self, batch: int) -> Any:
+        """Their shapes and types."""
+
+    @abc.abstractmethod
+    def plan(self, policy: Policy) -> Plan: ...
+
+    @abc.abstractmethod
+    def workload(self, batch: int) -> Workload: ...
+
+    @abc.abstractmethod
+    def initial_weights(self, seed: int) -> Weights: ...
+
+    @abc.abstractmethod
+    def _model_hash(self, batch: int) -> str: ...
+
+    def _abstract_model(self) -> Any:
+        return nnx.eval_shape(lambda: self.source.build(self.example, 0))
 
     @functools.cached_property
     def _key(self) -> object:
         if self.is_traced and not self.batches:
             return self.source, self.task, self.example
         task = None if self.task.own else self.task
-        return (
-            task,
-            self.example if self._is_ours else (self.example.targets, self.example.target_moments),
-            tuple(map(self.computation, self.batches)) or self.source.identity,
-        )
-
-    @property
-    def is_traced(self) -> bool:
-        """Whether it has code of the user's, which counts by the hash of its jaxprs."""
-        return not self._is_ours or self.task.own is not None
+        computations = tuple(map(self.computation, self.batches))
+        return task, self._data_facts, computations or self.source.identity
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Architecture) and self._key == other._key
@@ -110,42 +116,8 @@ class Architecture:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def _importing(self) -> contextlib.AbstractContextManager[None]:
-        return self.source.factory.importing() if self.source.factory else contextlib.nullcontext()
-
-    def _abstractly(self, function: Callable[..., T], batch: int) -> T:
-        """Of the model and a batch of inputs, with no values."""
-        found = []
-
-        def trace(weights: Weights, inputs: jax.Array) -> None:
-            found.append(function(self.model(weights, training=True), inputs))
-
-        inputs = batched(self.example.inputs, batch)
-        try:
-            with self._importing():
-                jax.eval_shape(trace, self.shapes, inputs)
-        except (TypeError, ValueError) as error:
-            if self.task is LANGUAGE or isinstance(error, GfjaxError):
-                raise
-            cause = str(error).partition("\n")[0]
-            raise GfjaxError(
-                f"model.factory: the model fails on a batch {inputs.dtype}{list(inputs.shape)} "
-                f"({type(error).__name__}: {cause}). Examples keep the shape that they have in x; "
-                "reshape that, or call the model on such a batch to see where"
-            ) from error
-        return found[0]
-
-    def _trace(self, batch: int) -> LayerProgram | Program:
-        return self._abstractly(lambda *args: program_of(call, args, {}), batch)
-
-    def identity(self, batch: int) -> str:
-        """For a run's id. A factory's comes from what it computes, and how it is initialised."""
-        if self._is_ours:
-            return self.computation(batch) if self.is_traced else self.source.identity
-        return fingerprint([self.computation(batch), self._initialisation[0]])
-
     def _computation(self, batch: int) -> str:
-        model = self.source.identity if self._is_ours else self._passes_hash(batch)
+        model = self._model_hash(batch)
         return fingerprint([model, self._loss_hash(batch)]) if self.task.own else model
 
     def _loss_hash(self, batch: int) -> object:
@@ -156,63 +128,6 @@ class Architecture:
         given = self.outputs(batch), batched(self.example.targets, batch)
         jaxpr, own = jax.make_jaxpr(passes)(*given), self.task.own
         return [program_hash(jaxpr), own and calls_python(jaxpr) and own.sources]
-
-    def outputs(self, batch: int) -> Any:
-        if self._is_ours:
-            return jax.ShapeDtypeStruct((batch, self.example.outputs), jnp.float32)
-        outputs = self._abstractly(call, batch)
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype), outputs
-        )
-
-    def _passes_hash(self, batch: int) -> str:
-        """The hash of a factory's passes. Sizes such as an expert's capacity follow the batch."""
-
-        def forward(weights: Weights, inputs: jax.Array, training: bool) -> tuple[Any, Params]:
-            model = self.model(weights, training=training)
-            return call(model, inputs), self.weights_of(model).rest
-
-        def passes(weights: Weights, inputs: jax.Array) -> object:
-            def train(params: Params) -> tuple[Any, Params]:
-                return forward(weights._replace(params=params), inputs, True)
-
-            outputs, backward, rest = jax.vjp(train, weights.params, has_aux=True)
-            # Under differentiation a custom rule takes the place of its function, so both count.
-            plain = [forward(weights, inputs, training) for training in (True, False)]
-            return plain, backward(outputs), rest, self._on_layers and marked(weights, inputs)
-
-        def marked(weights: Weights, inputs: jax.Array) -> object:
-            """Only a rounding shows which results pass through a `gf.nn` layer."""
-            model = self.model(weights, training=True)
-            plan = Plan.of(Policy(Precision(outputs="bf16")), list(layers_of(model)))
-            return LayerProgram(call, model, inputs).run(plan.rounders(0.0))
-
-        with self._importing():
-            jaxpr = jax.make_jaxpr(passes)(self.shapes, batched(self.example.inputs, batch))
-        names = [sorted(self.shapes.params), sorted(self.shapes.rest), *self.plan(Policy()).layers]
-        return fingerprint([self._hash(jaxpr), names])
-
-    def _hash(self, jaxpr: ClosedJaxpr) -> object:
-        sources = [self.source.identity, self.source.module_hashes()] if calls_python(jaxpr) else []
-        return [program_hash(jaxpr), *sources]
-
-    @functools.cached_property
-    def _initialisation(self) -> tuple[object, ClosedJaxpr, Any]:
-        """A factory's weights as a program of the seed's key: its hash, itself and its pytree."""
-
-        def trace() -> tuple[ClosedJaxpr, Weights]:
-            # A new function each time, since JAX would keep the trace of an old one.
-            build = jax.make_jaxpr(lambda key: self._built(key), return_shape=True)
-            return build(jax.random.key(0))
-
-        jaxpr, shapes = trace()
-        if (found := self._hash(jaxpr)) != self._hash(trace()[0]):
-            warnings.warn(
-                f"{self.source.description} differs each time it is built. One draw serves all "
-                "seeds, and a repeated command may train again. Draw random values from `rngs`",
-                stacklevel=1,
-            )
-        return found, jaxpr, jax.tree.structure(shapes)
 
     @functools.cached_property
     def source_identity(self) -> str:
@@ -231,49 +146,13 @@ class Architecture:
         self.task.check_outputs(outputs, self.example)
         return math.prod(jax.tree.leaves(outputs)[0].shape[1:][-1:])
 
-    def plan(self, policy: Policy) -> Plan:
-        if not self._is_ours:
-            return self._program(2).plan(policy, TRAINING)
-        if self.task is LANGUAGE:
-            evidence = plan_evidence(self._abstract, *self.example.inputs.shape)
-        else:
-            evidence = self._evidence(1)
-        return Plan.of(policy, list(layers_of(self._abstract)), evidence=evidence, purpose=TRAINING)
-
     def empty_histories(self, plan: Plan) -> dict[str, History]:
         return empty_histories(layers_of(self._abstract), plan) if self._on_layers else {}
-
-    def workload(self, batch: int) -> Workload:
-        return self._evidence(batch).workload
-
-    def _evidence(self, batch: int) -> Evidence:
-        if not self._is_ours:
-            return self._program(batch).evidence
-        kind = Decoder if self.task is LANGUAGE else VisionTransformer
-        shape = batch, *self.example.inputs.shape
-        return decoder_evidence(self._abstract.decoder_config, shape, kind)
-
-    @property
-    def sequence_length(self) -> int:
-        """The tokens or patches that attend to each other. For a factory's model, none is known."""
-        if not self._is_ours:
-            return 0
-        is_text = self.task is LANGUAGE
-        return self.example.inputs.shape[0] if is_text else self._abstract.decoder_config.context
 
     def _built(self, seed: int | jax.Array) -> Weights:
         model = self.source.build(self.example, seed)
         install(layers_of(model), None, {})
         return self.weights_of(model)
-
-    def initial_weights(self, seed: int) -> Weights:
-        """A factory's come from the program that was hashed, whatever its files hold by now."""
-        if self._is_ours:
-            return self.stacked(self._built(seed))
-        _, jaxpr, structure = self._initialisation
-        leaves = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, jax.random.key(seed))
-        # Copies, since a training step consumes its state.
-        return self.stacked(jax.tree.unflatten(structure, map(jnp.array, leaves)))
 
     def stacked(self, weights: Weights) -> Weights:
         return jax.device_put(self.stacking.stack(weights))
@@ -300,10 +179,7 @@ class Architecture:
             value = jax.random.wrap_key_data(value) if is_key(_value(old)) else value
             return old.replace(value) if isinstance(old, nnx.Variable) else value
 
-        model = nnx.merge(graph, nnx.map_state(restore, state), copy=True)
-        if not self._is_ours:
-            model.train() if training else model.eval()
-        return model
+        return nnx.merge(graph, nnx.map_state(restore, state), copy=True)
 
     def losses(
         self, model: Any, rounders: Mapping[str, Rounders] | None, batch: Any
@@ -335,6 +211,195 @@ class Architecture:
     @staticmethod
     def by_path(state: nnx.State) -> dict[str, Any]:
         return {dotted(path): _value(leaf) for path, leaf in nnx.to_flat_state(state)}
+
+
+class DecoderArchitecture(Architecture):
+    """A built-in transformer or a checkpoint. Its blocks are stacked, and one is compiled."""
+
+    def __init__(
+        self, source: Source, task: Task, example: Example, batches: tuple[int, ...]
+    ) -> None:
+        super().__init__(source, task, example, batches)
+        self.is_traced, self._data_facts = task.own is not None, example
+        self._config = config = self._abstract.decoder_config
+        self.stacking = Stacking(config.layers)
+        self.sequence_length = example.inputs.shape[0] if task is LANGUAGE else config.context
+        kind = StackedDecoder if task is LANGUAGE else StackedVisionTransformer
+        self._compiled_split = nnx.split(nnx.eval_shape(lambda: kind(config, nnx.Rngs(0))))
+
+    def _abstract_model(self) -> Any:
+        checkpoint = self.source.checkpoint
+        return checkpoint.abstract if checkpoint else super()._abstract_model()
+
+    def identity(self, batch: int) -> str:
+        return self.computation(batch)
+
+    def _model_hash(self, batch: int) -> str:
+        return self.source.identity
+
+    def outputs(self, batch: int) -> Any:
+        return jax.ShapeDtypeStruct((batch, self.example.outputs), jnp.float32)
+
+    def plan(self, policy: Policy) -> Plan:
+        if self.task is LANGUAGE:
+            evidence = plan_evidence(self._abstract, self.sequence_length)
+        else:
+            evidence = self._evidence(1)
+        return Plan.of(policy, list(layers_of(self._abstract)), evidence=evidence, purpose=TRAINING)
+
+    def workload(self, batch: int) -> Workload:
+        return self._evidence(batch).workload
+
+    def _evidence(self, batch: int) -> Evidence:
+        kind = Decoder if self.task is LANGUAGE else VisionTransformer
+        return decoder_evidence(self._config, (batch, *self.example.inputs.shape), kind)
+
+    def initial_weights(self, seed: int) -> Weights:
+        return self.stacked(self._built(seed))
+
+
+class FactoryArchitecture(Architecture):
+    """The user's model, which is compiled as it was written.
+
+    It gets its policy through its `gf.nn` layers if they hold all its matmuls, and else through
+    `simulate`.
+    """
+
+    is_traced = True
+
+    def __init__(
+        self, source: Source, task: Task, example: Example, batches: tuple[int, ...]
+    ) -> None:
+        super().__init__(source, task, example, batches)
+        assert source.factory is not None
+        self._importing = source.factory.importing
+        self._data_facts = example.targets, example.target_moments
+        self._program = functools.cache(self._trace)
+        self._on_layers = isinstance(self._program(2), LayerProgram)
+
+    def _abstract_model(self) -> Any:
+        model = super()._abstract_model()
+        _refuse_bare_arrays(model)
+        install(layers_of(model), None, {})  # only the arms say how it computes
+        return model
+
+    def _restored(self, split: Split, weights: Weights, training: bool) -> nnx.Module:
+        model = super()._restored(split, weights, training)
+        if training:
+            model.train()
+        else:
+            model.eval()
+        return model
+
+    def _abstractly(self, function: Callable[..., T], batch: int) -> T:
+        """Of the model and a batch of inputs, with no values."""
+        found = []
+
+        def trace(weights: Weights, inputs: jax.Array) -> None:
+            found.append(function(self.model(weights, training=True), inputs))
+
+        inputs = batched(self.example.inputs, batch)
+        try:
+            with self._importing():
+                jax.eval_shape(trace, self.shapes, inputs)
+        except (TypeError, ValueError) as error:
+            refuse_linen_mode(self._abstract)
+            if self.task is LANGUAGE or isinstance(error, GfjaxError):
+                raise
+            cause = str(error).partition("\n")[0]
+            raise GfjaxError(
+                f"model.factory: the model fails on a batch {inputs.dtype}{list(inputs.shape)} "
+                f"({type(error).__name__}: {cause}). Examples keep the shape that they have in x; "
+                "reshape that, or call the model on such a batch to see where"
+            ) from error
+        return found[0]
+
+    def _trace(self, batch: int) -> LayerProgram | Program:
+        return self._abstractly(lambda *args: program_of(call, args, {}), batch)
+
+    def outputs(self, batch: int) -> Any:
+        outputs = self._abstractly(call, batch)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype), outputs
+        )
+
+    def checked_outputs(self) -> int:
+        refuse_linen_mode(self._abstract)
+        return super().checked_outputs()
+
+    def plan(self, policy: Policy) -> Plan:
+        return self._program(2).plan(policy, TRAINING)
+
+    def workload(self, batch: int) -> Workload:
+        return self._program(batch).evidence.workload
+
+    def _forward(self, weights: Weights, inputs: jax.Array, training: bool) -> tuple[Any, Params]:
+        model = self.model(weights, training=training)
+        return call(model, inputs), self.weights_of(model).rest
+
+    @functools.cached_property
+    def equations(self) -> list[JaxprEqn]:
+        """All those of a forward pass in training."""
+        forward = functools.partial(self._forward, training=True)
+        with self._importing():
+            jaxpr = jax.make_jaxpr(forward)(self.shapes, batched(self.example.inputs, 2))
+        return [inner for eqn in jaxpr.eqns for inner in equations(eqn)]
+
+    def identity(self, batch: int) -> str:
+        """From what it computes, and how it is initialised."""
+        return fingerprint([self.computation(batch), self._initialisation[0]])
+
+    def _model_hash(self, batch: int) -> str:
+        """Of its passes. Sizes such as an expert's capacity follow the batch."""
+
+        def passes(weights: Weights, inputs: jax.Array) -> object:
+            def train(params: Params) -> tuple[Any, Params]:
+                return self._forward(weights._replace(params=params), inputs, True)
+
+            outputs, backward, rest = jax.vjp(train, weights.params, has_aux=True)
+            # Under differentiation a custom rule takes the place of its function, so both count.
+            plain = [self._forward(weights, inputs, training) for training in (True, False)]
+            return plain, backward(outputs), rest, self._on_layers and marked(weights, inputs)
+
+        def marked(weights: Weights, inputs: jax.Array) -> object:
+            """Only a rounding shows which results pass through a `gf.nn` layer."""
+            model = self.model(weights, training=True)
+            plan = Plan.of(Policy(Precision(outputs="bf16")), list(layers_of(model)))
+            return LayerProgram(call, model, inputs).run(plan.rounders(0.0))
+
+        with self._importing():
+            jaxpr = jax.make_jaxpr(passes)(self.shapes, batched(self.example.inputs, batch))
+        names = [sorted(self.shapes.params), sorted(self.shapes.rest), *self.plan(Policy()).layers]
+        return fingerprint([self._hash(jaxpr), names])
+
+    def _hash(self, jaxpr: ClosedJaxpr) -> object:
+        sources = [self.source.identity, self.source.module_hashes()] if calls_python(jaxpr) else []
+        return [program_hash(jaxpr), *sources]
+
+    @functools.cached_property
+    def _initialisation(self) -> tuple[object, ClosedJaxpr, Any]:
+        """The weights as a program of the seed's key: its hash, itself and its pytree."""
+
+        def trace() -> tuple[ClosedJaxpr, Weights]:
+            # A new function each time, since JAX would keep the trace of an old one.
+            build = jax.make_jaxpr(lambda key: self._built(key), return_shape=True)
+            return build(jax.random.key(0))
+
+        jaxpr, shapes = trace()
+        if (found := self._hash(jaxpr)) != self._hash(trace()[0]):
+            warnings.warn(
+                f"{self.source.description} differs each time it is built. One draw serves all "
+                "seeds, and a repeated command may train again. Draw random values from `rngs`",
+                stacklevel=1,
+            )
+        return found, jaxpr, jax.tree.structure(shapes)
+
+    def initial_weights(self, seed: int) -> Weights:
+        """From the program that was hashed, whatever the factory's files hold by now."""
+        _, jaxpr, structure = self._initialisation
+        leaves = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, jax.random.key(seed))
+        # Copies, since a training step consumes its state.
+        return self.stacked(jax.tree.unflatten(structure, map(jnp.array, leaves)))
 
 
 def _refuse_bare_arrays(abstract: nnx.Module) -> None:

@@ -18,7 +18,7 @@ from gfjax.models.pretrained import Checkpoint
 from gfjax.models.vision import VisionConfig, VisionTransformer
 from gfjax.nn.attention import check_heads
 from gfjax.runner.config.schema import TEXT_KEYS, Model
-from gfjax.runner.model.calling import add_arguments
+from gfjax.runner.model.calling import add_arguments, takes_streams
 from gfjax.runner.model.functions import UserFunction, anchored_function, load_function
 
 
@@ -110,18 +110,17 @@ def _pretrained(model: Model, checkpoint: Checkpoint) -> Source:
 def _factory(model: Model, factory: UserFunction, on_text: bool) -> Source:
     without = {"factory", "options", "outputs", *(() if on_text else TEXT_KEYS["model"])}
     given = model.model_dump(exclude_none=True, exclude=without) | (model.options or {})
-    name, bound = factory.name, {} if on_text else getattr(factory.call, "keywords", {})
+    name = factory.name
     try:
         signature = inspect.signature(_constructor(factory.call))
     except ValueError as error:
         raise GfjaxError(f"{name}: {error}; correct its arguments") from None
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     offers = ("vocab", "context", "rngs") if on_text else ("shape", "outputs", "rngs")
-    if not on_text and (
-        taken := sorted(((model.options or {}) | bound).keys() & {"shape", "outputs"})
-    ):
+    taken = {"shape", "outputs"} & {*(model.options or ()), *getattr(factory.call, "keywords", ())}
+    if taken and not on_text:
         raise GfjaxError(
-            f"`{taken[0]}` comes from the data, so do not pass it to the factory. "
+            f"`{min(taken)}` comes from the data, so do not pass it to the factory. "
             "model.outputs sets the number of outputs"
         )
 
@@ -147,8 +146,8 @@ def _factory(model: Model, factory: UserFunction, on_text: bool) -> Source:
             raise GfjaxError(
                 f"model.factory: {name} must return an NNX module, not {type(built).__name__}"
             )
-        if not on_text:  # where stored runs were called with their tokens alone
-            add_arguments(built, rngs)
+        # The ids of runs on arrays hash even the streams that no layer takes.
+        add_arguments(built, None if on_text and not takes_streams(built) else rngs)
         return built
 
     identity = full_repr((factory.sources, name, sorted(given.items())))

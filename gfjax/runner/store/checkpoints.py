@@ -20,6 +20,7 @@ import numpy as np
 
 from gfjax.runner.devices import on_first
 from gfjax.runner.model.architecture import Weights
+from gfjax.runner.model.calling import ARGUMENTS
 from gfjax.runner.store.folder import Damaged
 
 T = TypeVar("T")
@@ -70,7 +71,7 @@ class Checkpoints:
 
     def weights(self, like: Weights) -> Weights:
         """The final weights, on the host and without the histories of delayed scaling."""
-        found = _load(self._weights, like.params | like.rest)
+        found = _load(self._weights, like.params | like.rest) or self._with_new_streams(like)
         if found is None:
             raise Damaged(
                 f"{self._weights} is missing or damaged; delete {self._folder} to train that "
@@ -78,6 +79,12 @@ class Checkpoints:
             )
         params, rest = ({path: found[path] for path in part} for part in (like.params, like.rest))
         return Weights(params, rest, {}, {})
+
+    def _with_new_streams(self, like: Weights) -> Arrays | None:
+        """Runs on text that an earlier release stored have no random streams for their call."""
+        rest = {path: x for path, x in like.rest.items() if not path.startswith(ARGUMENTS)}
+        found = _load(self._weights, like.params | rest)
+        return found and {path: np.zeros(x.shape, x.dtype) for path, x in like.rest.items()} | found
 
 
 def _numbered(tree: object) -> Arrays:
