@@ -93,7 +93,7 @@ def _argument(value: object) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def changed(values: Mapping[str, Any], **defaults: object) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from gfjax.analysis.probes import sqnr_db
 from gfjax.display import Displayed, Rows, View, properties
 from gfjax.errors import GfjaxError
-from gfjax.formats import Format, get_format
+from gfjax.formats import NumberFormat, get_format
 from gfjax.rounding.quantizer import QuantizerLike
 
 MAX_MISMATCHES = 20
@@ -128,7 +128,7 @@ def compare(
     """
     if not threshold >= 0:
         raise GfjaxError(f"threshold is a relative error, 0 or more; got {threshold}")
-    fmt = None if format is None else get_format(format)
+    grid = None if format is None else get_format(format)
     left, right = _leaves(reference), _leaves(actual)
     _check_alike(left, right)
     a = np.concatenate([np.empty(0), *(leaf.ravel() for leaf in left.values())])
@@ -143,7 +143,7 @@ def compare(
         a_unit, b_unit = (np.where(np.isinf(v), np.sign(v), v / size) for v in (a, b))
         relative = np.where(np.isinf(absolute), np.abs(a_unit - b_unit), absolute / size)
         relative[equal] = 0
-        steps = None if fmt is None else np.where(equal, 0, abs(_place(a, fmt) - _place(b, fmt)))
+        steps = None if grid is None else np.where(equal, 0, abs(_place(a, grid) - _place(b, grid)))
 
     def pair(i: int | np.integer) -> Pair:
         leaf = int(np.searchsorted(starts, i, side="right")) - 1
@@ -181,14 +181,16 @@ def compare(
     )
 
 
-def _place(x: np.ndarray, fmt: Format) -> np.ndarray:
+def _place(x: np.ndarray, grid: NumberFormat) -> np.ndarray:
     """Where values lie along the format's grid: the signed code, and a fraction in between."""
-    if fmt.table:
-        return np.interp(x, fmt.table.values, np.arange(len(fmt.table.values)))
-    size = np.abs(x)
-    exponent = np.frexp(np.maximum(size, 2.0**fmt.min_exponent))[1] - 1
-    code = (exponent + fmt.bias - 1.0) * 2**fmt.man_bits + np.ldexp(size, fmt.man_bits - exponent)
-    steps = np.where(size < fmt.smallest, size / fmt.smallest, code - fmt.smallest_code + 1)
+    if grid.table:
+        return np.interp(x, grid.table.values, np.arange(len(grid.table.values)))
+    grid, size = grid.as_float, np.abs(x)
+    exponent = np.frexp(np.maximum(size, 2.0**grid.min_exponent))[1] - 1
+    code = (exponent + grid.bias - 1.0) * 2**grid.man_bits + np.ldexp(
+        size, grid.man_bits - exponent
+    )
+    steps = np.where(size < grid.smallest, size / grid.smallest, code - grid.smallest_code + 1)
     return np.sign(x) * steps
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gfjax.analysis.comparison import compare
 from gfjax.errors import GfjaxError
-from gfjax.formats import Format
+from gfjax.formats import NumberFormat
 from gfjax.formats.golden import PHI
 from gfjax.rounding.codec import decode, encode
 from gfjax.rounding.quantize import quantize, to_odd_float
@@ -36,39 +36,39 @@ def parse_number(text: str) -> float:
 
 def explain_rounding(x: float, quantizer: Quantizer) -> dict[str, Any]:
     """The rounded value and its code, the format's values on either side of x, and the error."""
-    fmt = quantizer.format
+    format = quantizer.format
     if quantizer.rounding == "stochastic":
         raise GfjaxError("stochastic rounding gives either neighbour; choose another rounding mode")
     if quantizer.scale:
         raise GfjaxError(
-            f"in {quantizer} a value depends on its block; for its elements, use {fmt}"
+            f"in {quantizer} a value depends on its block; for its elements, use {format}"
         )
     value = float(quantize(x, quantizer))
-    return _point(int(encode(x, quantizer)), fmt) | {
+    return _point(int(encode(x, quantizer)), format) | {
         "value": value,
-        "below": _neighbour(x, fmt, -1),
-        "above": _neighbour(x, fmt, 1),
+        "below": _neighbour(x, format, -1),
+        "above": _neighbour(x, format, 1),
         "error": value - x,
         "rel_error": compare(x, value).max_rel_error,
     }
 
 
-def _point(code: int, fmt: Format) -> dict[str, object]:
+def _point(code: int, format: NumberFormat) -> dict[str, object]:
     return {
-        "value": float(decode(code, fmt)),
+        "value": float(decode(code, format)),
         "code": code,
-        "hex": f"0x{code:0{math.ceil(fmt.bits / 4)}X}",
-        "fields": fmt.code_fields(code),
+        "hex": f"0x{code:0{math.ceil(format.bits / 4)}X}",
+        "fields": format.code_fields(code),
     }
 
 
-def _neighbour(x: float, fmt: Format, direction: int) -> dict[str, object] | None:
+def _neighbour(x: float, format: NumberFormat, direction: int) -> dict[str, object] | None:
     """The closest finite value strictly beyond x."""
-    low, high = fmt.span or (-fmt.largest, fmt.largest)
+    low, high = format.span or (-format.largest, format.largest)
     if math.isnan(x) or (x >= high if direction > 0 else x <= low):
         return None
     past = min(max(math.nextafter(x, direction * math.inf), low), high)
-    if 0 < past * direction < fmt.smallest:  # a format that flushes would round this to zero
-        past = direction * fmt.smallest
+    if 0 < past * direction < format.smallest:  # a format that flushes would round this to zero
+        past = direction * format.smallest
     mode = "up" if direction > 0 else "down"
-    return _point(int(encode(past, fmt, rounding=mode, overflow="saturate")), fmt)
+    return _point(int(encode(past, format, rounding=mode, overflow="saturate")), format)

@@ -8,6 +8,8 @@ import numpy as np
 
 from gfjax.errors import GfjaxError
 
+INCONCLUSIVE = "inconclusive"
+
 
 class Paired(NamedTuple):
     """A mean difference, its 95% interval, and what that says. See `paired`.
@@ -54,9 +56,26 @@ def paired(baseline_losses: Sequence[float | None], arm_losses: Sequence[float |
     if not np.isfinite(baseline).all():
         return Paired(None, None, None, None)
     mean, low, high = interval(arm - baseline)
+    return Paired(mean, low, high, verdict(low, high))
+
+
+def verdict(low: float | None, high: float | None, equivalent: bool = True) -> str | None:
+    """What the interval of a difference says. Tables also give what `is_equivalent` found.
+
+    An interval that holds zero shows no likeness if it also holds differences that matter.
+    """
     if low is None or high is None:
-        return Paired(mean, None, None, None)
-    return Paired(mean, low, high, "worse" if low > 0 else "better" if high < 0 else "within noise")
+        return None
+    if low > 0:
+        return "worse"
+    if high < 0:
+        return "better"
+    return "within noise" if equivalent else INCONCLUSIVE
+
+
+def is_equivalent(low: float | None, high: float | None, margin: float) -> bool:
+    """Whether there is an interval, and all of it lies within ±margin."""
+    return low is not None and high is not None and -margin <= low and high <= margin
 
 
 def interval(values: Sequence[float] | np.ndarray) -> tuple[float, float | None, float | None]:

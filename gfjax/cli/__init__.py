@@ -66,12 +66,9 @@ def main(arguments: list[str] | None = None) -> None:
 def _tell(kind: str, message: object) -> None:
     """With a flag in the place of each argument that has one: see errors.py."""
     commands = typer.main.get_group(app).commands.values()
-    options = {
-        each.name: each
-        for command in commands
-        for each in command.params
-        if each.param_type_name == "option"
-    }
+    parameters = [each for command in commands for each in command.params]
+    parameters.sort(key=lambda each: each.param_type_name == "option")  # which so take precedence
+    options = {each.name: each for each in parameters}
 
     def flag(argument: re.Match[str]) -> str:
         option, value = options.get(argument[1]), argument[2].strip('"')

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -82,6 +82,13 @@ def running() -> Iterator[ModuleType]:
     keep_compiled_code()
     with contextlib.redirect_stdout(sys.stderr):
         yield runner
+
+
+def _call(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """A command's parameters have the names of its function's. None leaves its default."""
+    given = {key: x for key, x in options.items() if x is not None and key != "as_json"}
+    with running() as runner:
+        return getattr(runner, name)(**given)
 
 
 def _print_results(results: dict[str, object], as_json: bool, *, seeds: bool = False) -> None:
@@ -187,12 +194,7 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Rebuild the results and the report from stored runs."""
-    sizes = {"resolve": resolve} if resolve else {}
-    with running() as runner:
-        results = runner.report(
-            folder, baseline=baseline, export=export or (), margin=margin, **sizes
-        )
-    _print_results(results, as_json, seeds=bool(resolve))
+    _print_results(_call("report", locals()), as_json, seeds=bool(resolve))
 
 
 def evaluate(
@@ -200,15 +202,16 @@ def evaluate(
     text: Annotated[Path, typer.Option(help="The text file or corpus to score.")],
     field: Field = None,
     dtype: Dtype = None,
-    policy: Annotated[
+    policies: Annotated[
         list[str] | None,
         typer.Option(
+            "--policy",
             help="Written as an arm is: gf16, '{matmul: mxfp8}' or a YAML file. Repeat it. "
-            "NAME=POLICY gives it a name."
+            "NAME=POLICY gives it a name.",
         ),
     ] = None,
     tokens: Annotated[int, typer.Option(help="At most so many, from the text's start.")] = 4096,
-    context: Annotated[int | None, typer.Option(help="Tokens in a window. Default: 256.")] = None,
+    context: Context = None,
     out: Annotated[
         Path | None, typer.Option(help="A folder for results.json and report.html.")
     ] = None,
@@ -226,28 +229,8 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a pretrained model under each policy, against float32."""
-    given = {} if margin is None else {"margin": margin}
-    with running() as runner:
-        results = runner.evaluate(
-            model,
-            text,
-            policy or (),
-            out,
-            tokens=tokens,
-            context=context,
-            export=export or (),
-            bos=bos,
-            revision=revision,
-            sample=sample,
-            calibration=calibration,
-            calibration_tokens=calibration_tokens,
-            field=field,
-            calibration_field=calibration_field,
-            dtype=dtype,
-            calibration_dtype=calibration_dtype,
-            **given,
-        )
-    _print_results(results, as_json)
+    policies = policies or []
+    _print_results(_call("evaluate", locals()), as_json)
 
 
 def export_weights(
@@ -268,14 +251,9 @@ def export_weights(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a Hugging Face folder whose weights are rounded, with the policy beside them."""
-    text: dict[str, object] = {"calibration": calibration, "calibration_tokens": calibration_tokens}
-    text |= {"context": context, "bos": bos, "revision": revision}
-    text |= {"calibration_field": calibration_field, "calibration_dtype": calibration_dtype}
-    with running() as runner:
-        facts = runner.export(model, out, policy=policy, arm=arm, seed=seed, **text)
-    print(
-        to_json(facts) if as_json else "\n".join([f"Wrote the weights to {out}", *facts["notes"]])
-    )
+    facts = _call("export", locals())
+    lines = [f"Wrote the weights to {out}", *facts["notes"]]
+    print(to_json(facts) if as_json else "\n".join(lines))
 
 
 def warn(name: str, warnings: list[str]) -> None:
@@ -283,14 +261,13 @@ def warn(name: str, warnings: list[str]) -> None:
         print(f"warning: {name}: {warning}", file=sys.stderr)
 
 
-def _given(
-    words: list[str] | None, formats: list[str] | None, **options: object
-) -> dict[str, object]:
-    """In `--formats e4m3 gf16`, the second name arrives among the overrides."""
-    more = [word for word in words or () if formats and "=" not in word]
-    options["overrides"] = [word for word in words or () if word not in more]
-    options["formats"] = formats and [*formats, *more]
-    return {key: value for key, value in options.items() if value is not None}
+def _sorted_words(
+    words: list[str] | None, formats: list[str] | None
+) -> tuple[list[str] | None, list[str] | None]:
+    """Overrides and formats. In `--formats e4m3 gf16`, the second name arrives as an override."""
+    if not (words and formats):
+        return words, formats
+    return [word for word in words if "=" in word], formats + [w for w in words if "=" not in w]
 
 
 def search(
@@ -326,12 +303,8 @@ def search(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the schedule with the fewest bits within a budget. Status 1 means that none is."""
-    options = _given(
-        overrides, formats, export=export, cost=cost, field=field, bos=bos, dtype=dtype
-    )
-    options |= {"text": text, "tokens": tokens, "context": context, "role": role, "scan": scan}
-    with running() as runner:
-        results = runner.search(subject, out, max_loss=max_loss, max_kl=max_kl, **options)
+    overrides, formats = _sorted_words(overrides, formats)
+    results = _call("search", locals())
     warn(list(results["arms"])[-1], results["warnings"])
     _print_results(results, as_json)
     raise typer.Exit(0 if results["met"] else 1)
@@ -345,8 +318,9 @@ def sensitivity(
     dtype: Dtype = None,
     bos: Bos = None,
     formats: Formats = None,
-    role: Annotated[
-        list[str] | None, typer.Option(help="One or several. Default: weights,activations.")
+    roles: Annotated[
+        list[str] | None,
+        typer.Option("--role", help="One or several. Default: weights,activations."),
     ] = None,
     tokens: Tokens = None,
     context: Context = None,
@@ -356,10 +330,5 @@ def sensitivity(
     as_json: JsonFlag = False,
 ) -> None:
     """Show the damage that each layer alone does, in each role and format."""
-    options = _given(
-        overrides, formats, roles=role, export=export, field=field, bos=bos, dtype=dtype
-    )
-    options |= {"text": text, "tokens": tokens, "context": context, "scan": scan}
-    with running() as runner:
-        results = runner.sensitivity(subject, out, **options)
-    _print_results(results, as_json)
+    overrides, formats = _sorted_words(overrides, formats)
+    _print_results(_call("sensitivity", locals()), as_json)

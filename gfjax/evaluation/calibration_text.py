@@ -7,12 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gfjax.data.corpus import beginning_of, check_forward_memory, windows_of
+from gfjax.data.corpus import beginning_of, check_forward_memory
+from gfjax.data.text_options import TextOptions
 from gfjax.errors import GfjaxError, check_count, located, warn_of
 from gfjax.files import PathLike, as_path
 from gfjax.models.pretrained import Checkpoint
+from gfjax.models.staged import Pretrained, tokens_sha256
 from gfjax.policy import Policy
-from gfjax.ptq.prepared import needs_text
+from gfjax.progress import Progress
+from gfjax.ptq.prepared import Prepared, needs_text, prepare
+from gfjax.results.scores import CalibrationText
 
 CALIBRATION_TOKENS = 4096
 _PASSAGE = 32  # tokens. Two texts may share shorter runs by chance.
@@ -23,10 +27,14 @@ class CalibrationWindows(NamedTuple):
     windows: list[np.ndarray]  # of which the last may be short
     tokens: int  # in the windows, and no more than the text has
 
+    def record(self) -> CalibrationText:
+        sha256 = tokens_sha256(self.windows)
+        return CalibrationText(text=self.path, tokens=self.tokens, sha256=sha256)
+
 
 @dataclasses.dataclass(frozen=True)
 class CalibrationOptions:
-    """`--calibration` and the options that go with it."""
+    """The argument `calibration`, and those that go with it."""
 
     path: PathLike | None
     tokens: int | None
@@ -41,17 +49,17 @@ class CalibrationOptions:
         if self.path is None and is_needed:
             raise GfjaxError(
                 "`rounding: gptq` and `scale: calibrated` take their statistics from a text; add "
-                "--calibration FILE, with other text than is scored"
+                "`calibration=`, with other text than is scored"
             )
         if self.path is None:
             if self.field is not None or self.dtype is not None:
                 option = "field" if self.field is not None else "dtype"
-                raise GfjaxError(f"--calibration-{option} is about --calibration; give that too")
+                raise GfjaxError(f"`calibration_{option}=` is about `calibration=`; give that too")
             return None
         if not is_needed:
-            warn_of(["--calibration does nothing without `rounding: gptq` or `scale: calibrated`"])
+            warn_of(["`calibration=` does nothing without `rounding: gptq` or `scale: calibrated`"])
             return None
-        with located("--calibration"):
+        with located("`calibration=`"):
             return self._windows(checkpoint, as_path(self.path), context, bos)
 
     def _windows(
@@ -59,9 +67,9 @@ class CalibrationOptions:
     ) -> CalibrationWindows:
         longest = checkpoint.decoder_config.context
         asked = CALIBRATION_TOKENS if self.tokens is None else self.tokens
-        asked = check_count("calibration_tokens", asked, least=2)
+        asked = check_count("`calibration_tokens=`", asked, least=2)
         context = min(256, longest, asked) if context is None else context
-        context = check_count("context", context, 2, longest)
+        context = check_count("`context=`", context, 2, longest)
         check_forward_memory(checkpoint, context)
         wanted = max(asked, context)
         text = beginning_of(checkpoint, as_path(path), self.field, self.dtype, wanted)
@@ -72,8 +80,8 @@ class CalibrationOptions:
         if self.tokens is None and len(text) < wanted:
             windows = _all_of(text, context, checkpoint.bos if bos else None)
         else:
-            reading = {"field": self.field, "dtype": self.dtype}
-            windows = list(windows_of(checkpoint, path, wanted, context, bos=bos, **reading))
+            options = TextOptions(path, wanted, context, bos, self.field, self.dtype)
+            windows = list(options.windows(checkpoint))
         return CalibrationWindows(os.fspath(path), windows, min(sum(map(len, windows)), len(text)))
 
 
@@ -82,12 +90,12 @@ def _check_enough(asked: int, found: int, context: int, bos: bool) -> None:
     if found + added < asked:
         raise GfjaxError(
             f"{asked} tokens were asked for, and the text has {found}; give a longer text, or "
-            "leave --calibration-tokens out to use all of this one"
+            "leave `calibration_tokens=` out to use all of this one"
         )
     if asked < context:
         raise GfjaxError(
-            f"{asked} tokens do not fill a window of {context}; raise --calibration-tokens or "
-            "lower --context"
+            f"{asked} tokens do not fill a window of {context}; raise `calibration_tokens=` or "
+            "lower `context=`"
         )
 
 
@@ -98,6 +106,18 @@ def _all_of(text: np.ndarray, context: int, bos: int | None) -> list[np.ndarray]
         own, text = np.split(text, [context - len(first)])
         windows.append(np.concatenate([first, own]))
     return windows
+
+
+def prepared(
+    name: str, policy: Policy, model: Pretrained, seen: CalibrationWindows | None, display: Progress
+) -> Prepared:
+    if not (seen and needs_text(policy)):
+        return prepare(policy, model, lambda done: None)
+    display.log(f"{name}: calibrating on {seen.tokens:,} tokens")
+    with display.bar("calibration", 100) as advance:
+        return prepare(
+            policy, model.on(seen.windows), lambda done: advance(round(100 * done), name)
+        )
 
 
 def check_apart(
@@ -124,5 +144,5 @@ def check_apart(
         raise GfjaxError(
             f"the calibration text repeats what is scored: {is_shared.sum():,} of the "
             f"{len(theirs):,} tokens, from token {is_shared.argmax():,} on. That would flatter the "
-            "result; give --calibration another file, or another part of this one"
+            "result; give `calibration=` another file, or another part of this one"
         )

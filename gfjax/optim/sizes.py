@@ -55,7 +55,8 @@ def parts_of(params: object, plan: Plan, storage: Storage) -> Iterator[Part]:
     for path, x in zip(leaf_paths(params), jax.tree.leaves(params), strict=True):
         uses = {role: use for role, known in by_role.items() if (use := known.get(path))}
         names = storage.names.get(path, ())
-        across, along = (1, 1, *x.shape[len(names) > 1 :])[-2:]
+        shape = x.shape[1:] if len(names) > 1 else x.shape  # of one layer's slice
+        across, along = (1, 1, *shape)[-2:]
         count = max([1, len(names), *(len(use.layers) for use in uses.values())])
         for i in range(count):
             name = _cycled(names, i) if names else path

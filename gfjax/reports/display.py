@@ -8,9 +8,7 @@ from gfjax.reports.evaluation import basis_lines, eval_table, sample_lines
 from gfjax.reports.searches import estimate_notes, search_table, sensitivity_table
 from gfjax.reports.training import results_table
 from gfjax.results.runs import RunResults
-from gfjax.results.scores import EvalResults, ScanResults, SearchResults, as_dict
-
-AnyResults = RunResults | EvalResults | ScanResults
+from gfjax.results.scores import AnyResults, EvalResults, SearchResults, as_dict
 
 
 class Results(DisplayedDict):

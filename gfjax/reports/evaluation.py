@@ -1,9 +1,10 @@
 """An evaluation's results in sentences and a table, for both the terminal and the page."""
 
+from gfjax.analysis.statistics import INCONCLUSIVE
 from gfjax.display import counted
+from gfjax.evaluation.policies import BASELINE
 from gfjax.reports.tables import (
-    INCONCLUSIVE,
-    Table,
+    ReportTable,
     cell,
     inconclusive,
     listed,
@@ -11,13 +12,11 @@ from gfjax.reports.tables import (
     span,
     where,
 )
-from gfjax.results.scores import EvalResults, ScoredArm
-
-BASELINE = "fp32"
+from gfjax.results.scores import EvalResults
 
 
-def eval_finding(arms: dict[str, ScoredArm], margin: float) -> str:
-    sentences = []
+def eval_finding(results: EvalResults) -> str:
+    arms, sentences = results.arms, []
     for name, arm in arms.items():
         if arm.status != "ok":
             sentences.append(f"{name} gives Inf or NaN{where(arm.first_nonfinite)}.")
@@ -25,7 +24,7 @@ def eval_finding(arms: dict[str, ScoredArm], margin: float) -> str:
             moved = f"{name} moves the loss by {arm.delta.mean:+.2g} (KL {cell(arm.kl, '.2g')})"
             sentences.append(f"{moved}{_cause(arm.kl_by_kind)}.")
     if unclear := [name for name, arm in arms.items() if shown_verdict(arm) == INCONCLUSIVE]:
-        sentences.append(inconclusive(unclear, BASELINE, margin, "tokens"))
+        sentences.append(inconclusive(unclear, BASELINE, results.margin, "tokens"))
     return " ".join(sentences) or f"In float32 the loss is {arms[BASELINE].loss:.4f}."
 
 
@@ -73,7 +72,7 @@ def sample_lines(results: EvalResults) -> list[str]:
     ]
 
 
-def eval_table(results: EvalResults) -> Table:
+def eval_table(results: EvalResults) -> ReportTable:
     rows, records = [], []
     for name, arm in results.arms.items():
         row = {
@@ -105,4 +104,4 @@ def eval_table(results: EvalResults) -> Table:
                 "bits_per_parameter": arm.bits_per_parameter,
             }
         )
-    return Table.of(rows, records, text=("policy", "verdict"))
+    return ReportTable.of(rows, records, text=("policy", "verdict"))

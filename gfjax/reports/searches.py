@@ -1,81 +1,18 @@
-"""A search or a scan as results, sentences and tables."""
+"""The results of a search or a scan in sentences and tables."""
 
 import math
 import statistics
-from collections.abc import Callable
-from typing import Any
 
 from gfjax.analysis.roles import roles_in
-from gfjax.policy import Plan
 from gfjax.policy.precision import OPERANDS, STORED
-from gfjax.reports.tables import Table, cell
-from gfjax.results.scores import (
-    Measure,
-    Point,
-    ScanResults,
-    SearchedArm,
-    SearchResults,
-    Sensitivity,
-    Verified,
-)
-from gfjax.search.algorithm import Attempt, Search
-from gfjax.search.schedules import Schedule
+from gfjax.reports.tables import ReportTable, cell
+from gfjax.results.scores import SearchedArm, SearchResults, Sensitivity
 
 MEASURES = {"kl": "KL", "loss": "Δ loss"}
-FOUND, CLOSEST = "searched", "closest"
 _SOURCES = {"gradient": " from a backward pass", "estimate": " from the formats' noise", None: ""}
 
 
-def summarise(
-    search: Search,
-    winner: Attempt,
-    measure: Measure,
-    plan: Plan,
-    scan: ScanResults,
-    size: Callable[[Schedule], int] | None,
-) -> SearchResults:
-    """`size` gives a schedule's weight bytes, if those were the cost."""
-    space, met = search.space, winner.bound <= search.budget
-    marks = {str(quantizer): space.uniform(quantizer) for quantizer in space.formats}
-    marks |= {"golden": space.golden(), FOUND if met else CLOSEST: winner.schedule}
-
-    def point(schedule: Schedule, degradation: float) -> dict[str, Any]:
-        sized = {"weight_bytes": size(schedule)} if size else {}
-        return {"bits": space.bits(schedule), **sized, measure: degradation}
-
-    def verified(attempt: Attempt) -> Verified:
-        return Verified(
-            **point(attempt.schedule, statistics.fmean(attempt.values)),
-            bound=attempt.bound,
-            met=attempt.bound <= search.budget,
-            values=list(attempt.values),
-        )
-
-    checked = {attempt.schedule: verified(attempt) for attempt in search.attempts}
-    results = SearchResults(
-        **dict(scan),
-        **verified(winner).model_dump(exclude_unset=True),
-        role=space.role,
-        cost="weight-bytes" if size else "bits",
-        measure=measure,
-        budget=search.budget,
-        policy=[space.rule_as_data(*rule) for rule in space.rules(winner.schedule)],
-        schedule={layer: str(each) for layer, each in space.by_layer(winner.schedule).items()},
-        attempts=list(map(verified, search.attempts)),
-        arms={
-            name: SearchedArm(**point(each, search.trial(each)), verified=checked.get(each))
-            for name, each in marks.items()
-        },
-        frontier=[
-            Point.model_validate({"bits": bits, measure: value})
-            for bits, value in search.frontier()
-        ],
-        warnings=plan.warnings(),
-    )
-    return results.model_copy(update={"finding": _search_finding(results)})
-
-
-def _search_finding(results: SearchResults) -> str:
+def search_finding(results: SearchResults) -> str:
     measure = MEASURES[results.measure]
     limit = f"a {measure} of {results.budget:g}"
     if results.degradation is None:
@@ -119,7 +56,7 @@ def bits_label(results: SearchResults) -> str:
     return "bits/operand" if roles & {*OPERANDS} else f"bits of {results.role}"
 
 
-def search_table(results: SearchResults) -> Table:
+def search_table(results: SearchResults) -> ReportTable:
     key, rows, records = results.measure, [], []
     pattern = ".2e" if key == "kl" else "+.4g"
     for name, arm in sorted(results.arms.items(), key=lambda item: item[1].bits):
@@ -134,10 +71,10 @@ def search_table(results: SearchResults) -> Table:
         figures = {"bits": arm.bits, key: seen, "unseen": unseen, "bound": bound}
         figures |= {"weight_bytes": arm.weight_bytes} if arm.weight_bytes else {}
         records.append({"schedule": name, **figures, "within": within})
-    return Table.of(rows, records, text=("schedule", "within budget"))
+    return ReportTable.of(rows, records, text=("schedule", "within budget"))
 
 
-def sensitivity_table(sensitivity: Sensitivity) -> Table:
+def sensitivity_table(sensitivity: Sensitivity) -> ReportTable:
     """An estimate is marked with ≈."""
     rows, records, formats = [], [], sensitivity.formats
     for role, scan in sensitivity.roles.items():
@@ -148,7 +85,7 @@ def sensitivity_table(sensitivity: Sensitivity) -> Table:
                 {"layer": layer, "role": role, "format": name, "damage": d, "measured": known}
                 for name, d, known in cells
             ]
-    return Table(("layer", "role", *formats), rows, (0, 1), records)
+    return ReportTable(("layer", "role", *formats), rows, (0, 1), records)
 
 
 def degradation_text(value: float | None, measured: bool, places: int) -> str:

@@ -1,4 +1,4 @@
-"""What reports are written with: `Table`, for the terminal, the page and exports; and phrases."""
+"""What reports are written with: a table for the terminal, the page and exports; and phrases."""
 
 import csv
 import io
@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from gfjax.analysis.statistics import verdict
 from gfjax.results.runs import Location, TrainedArm
 from gfjax.results.scores import ScoredArm
 
@@ -29,10 +30,9 @@ _LATEX = str.maketrans(
 )
 _FORMULA = re.compile(r"\s*[=+@-](?!\d*\.?\d+(e[+-]?\d+)?$)")  # but not a signed number
 MOST_NAMED = 6  # more arms than this are counted
-INCONCLUSIVE = "inconclusive"
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     left: Sequence[int]  # the columns that hold text
@@ -43,10 +43,10 @@ class Table(NamedTuple):
         rows: Sequence[Mapping[str, str]],
         records: Sequence[Mapping[str, object]],
         text: Collection[str],
-    ) -> "Table":
+    ) -> "ReportTable":
         """From rows that name each cell's column. The columns in `text` hold no numbers."""
         left = [i for i, column in enumerate(rows[0]) if column in text]
-        return Table(list(rows[0]), [list(row.values()) for row in rows], left, records)
+        return ReportTable(list(rows[0]), [list(row.values()) for row in rows], left, records)
 
     def as_csv(self) -> str:
         keys = list(dict.fromkeys(key for record in self.records for key in record))
@@ -107,10 +107,7 @@ def _as_text(value: object) -> object:
 
 
 def shown_verdict(arm: TrainedArm | ScoredArm) -> str:
-    """An interval that holds zero shows no likeness if it also holds differences that matter."""
-    if arm.verdict == "within noise" and not arm.equivalent:
-        return INCONCLUSIVE
-    return arm.verdict or "–"
+    return verdict(arm.delta.low, arm.delta.high, arm.equivalent) or arm.verdict or "–"
 
 
 def cell(value: float | None, pattern: str) -> str:
@@ -137,3 +134,6 @@ def inconclusive(names: list[str], baseline: str, margin: float, samples: str) -
 
 def where(first: Location | None) -> str:
     return f", beginning in the {first['role']} of {first['layer']}" if first else ""
+
+
+Table = ReportTable

@@ -1,16 +1,12 @@
-"""From stored runs to their results, and those in sentences and tables."""
+"""An experiment's results in sentences and tables, for both the terminal and the page."""
 
 import statistics
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-from gfjax.analysis import Paired, paired
-from gfjax.analysis.statistics import seeds_needed
-from gfjax.data.dataset import outputs_of
+from gfjax.analysis.statistics import INCONCLUSIVE
 from gfjax.reports.tables import (
-    INCONCLUSIVE,
     MOST_NAMED,
-    Table,
+    ReportTable,
     Terms,
     cell,
     inconclusive,
@@ -19,131 +15,18 @@ from gfjax.reports.tables import (
     span,
     where,
 )
-from gfjax.results.runs import (
-    MARGIN,
-    Delta,
-    Environment,
-    Outcome,
-    Point,
-    Probe,
-    RunRecord,
-    RunResults,
-    TrainedArm,
-)
-from gfjax.runner.config.sweeps import label
-from gfjax.runner.model.arm import Arm
-from gfjax.runner.model.experiment import Experiment
-from gfjax.runner.model.task import CLASSIFY
-from gfjax.runner.store.metrics import Row, named, rows_after
-from gfjax.runner.store.runs import Manifest
-from gfjax.runner.training.constant import beats_constant
+from gfjax.results.runs import Delta, Point, RunResults, TrainedArm, label
 
-Runs = list[RunRecord | None]  # by seed; None if not finished
 Arms = dict[str, TrainedArm]
-_RESOLVE = (0.1, 0.01, 0.001)  # these and the next are multiples of `Example.loss_unit`
-_PLAIN_GAP = 0.1  # if every seed puts an arm so far behind, that is said whatever the interval
+# If every seed puts an arm so many `Example.loss_unit`s behind, that is said whatever the interval.
+_PLAIN_GAP = 0.1
 _MOMENTS = {"mu": "Adam's first moment", "nu": "Adam's second moment", "trace": "the momentum"}
 
 
-def summarise(
-    experiment: Experiment,
-    manifest: Manifest,
-    baseline: str,
-    records: dict[str, Runs],
-    probes: dict[str, list[Probe]],
-    sizes: Sequence[float] | None,
-    constant: float | None,
-) -> RunResults:
-    architecture = experiment.architecture(outputs_of(manifest["data"]))
-    unit = experiment.example.loss_unit
-    losses = [run.val_loss for run in records[baseline] if run and run.val_loss is not None]
-    loss = statistics.fmean(losses or [0])
-    margin = experiment.margin or unit * _relative_margin(loss / unit)
-    sizes = [unit * size for size in _RESOLVE] if sizes is None else sizes
-    has_learned = beats_constant(loss, constant) if losses and constant is not None else None
-    arms, by_seed = {}, TrainedArm.model_fields.keys() & Outcome.model_fields.keys() - {"status"}
-    for name, runs in records.items():
-        own = experiment.arms[name]
-        arm = Arm.of(own.plan.policy, architecture, own.train)  # with the true vocabulary
-        statuses = {run.status for run in runs if run}
-        difference, gaps = _difference(records[baseline], runs)
-        wanted = sizes if difference.verdict and gaps and name != baseline else ()
-        delta = _delta(difference)
-        lists: dict[str, Any] = {key: [getattr(run, key, None) for run in runs] for key in by_seed}
-        arms[name] = TrainedArm(
-            status="diverged" if "diverged" in statuses else "ok" if all(runs) else "incomplete",
-            delta=delta,
-            verdict=difference.verdict,
-            equivalent=delta.is_within(margin) and has_learned is not False,
-            seeds_needed={f"{size:g}": seeds_needed(gaps, size) for size in wanted},
-            kl=_mean([probe.kl for probe in probes[name]]),
-            output_mse=_mean([probe.output_mse for probe in probes[name]]),
-            gradient_sqnr_db=_mean([probe.gradient_sqnr_db for probe in probes[name]]),
-            bits=arm.bits(architecture),
-            weight_bytes=arm.weight_bytes(architecture.shapes.params),
-            **lists,
-            warnings=arm.plan.warnings(),
-            runs=manifest["runs"][name],
-        )
-        if experiment.task is CLASSIFY:
-            arms[name].accuracy = [run.accuracy if run else None for run in runs]
-            arms[name].accuracy_delta = _delta(_difference(records[baseline], runs, "accuracy")[0])
-    finished = [run for runs in records.values() for run in runs if run]
-    environments = [Environment(versions=run.versions, device=run.device) for run in finished]
-    results = RunResults(
-        name=manifest["name"],
-        task=experiment.task.name,
-        baseline=baseline,
-        seeds=list(experiment.seeds),
-        margin=margin,
-        constant_loss=constant,
-        beats_constant=has_learned,
-        finding="",
-        remarks=remarks(arms),
-        arms=arms,
-        sweeps=manifest["sweeps"],
-        data=manifest["data"],
-        config=manifest["config"],
-        environments=list({repr(each): each for each in environments}.values()),
-    )
-    results.finding = finding(results, unit)
-    return results
-
-
-def _relative_margin(loss: float) -> float:
-    """1% of the loss, as 0.01 nats are 1% of a perplexity."""
-    return float(f"{MARGIN * abs(loss):.2g}") or MARGIN
-
-
-def _delta(difference: Paired) -> Delta:
-    return Delta(mean=difference.mean, low=difference.low, high=difference.high)
-
-
-def _difference(baseline: Runs, runs: Runs, of: str = "val_loss") -> tuple[Paired, list[float]]:
-    """Over the seeds that both sides have finished. Any divergence leaves no figure."""
-    if any(run and run.status == "diverged" for run in runs):
-        return Paired(None, None, None, "diverged"), []
-    losses = ([getattr(run, of, None) for run in side] for side in (baseline, runs))
-    pairs = [(a, b) for a, b in zip(*losses, strict=True) if a is not None and b is not None]
-    if not pairs or any(run and run.status == "diverged" for run in baseline):
-        return Paired(None, None, None, None), []
-    return paired(*zip(*pairs, strict=True)), [b - a for a, b in pairs]
-
-
-def _mean(values: list[float | None]) -> float | None:
+def mean_of(values: list[float | None]) -> float | None:
+    """None if any is missing."""
     finite = [value for value in values if value is not None]
     return statistics.fmean(finite) if finite and finite == values else None
-
-
-def metric_rows(experiment: Experiment, records: dict[str, Runs]) -> list[Row]:
-    rows, task = [], experiment.task
-    for name, runs in records.items():
-        for seed, run in zip(experiment.seeds, runs, strict=True):
-            if run is not None:
-                rows += named(
-                    rows_after(0, run, experiment.arms[name].train, task), name, seed, task
-                )
-    return rows
 
 
 def _first_divergence(arm: TrainedArm) -> int:
@@ -257,7 +140,7 @@ def remarks(arms: Arms) -> list[str]:
     return sentences
 
 
-def results_table(results: RunResults) -> Table:
+def results_table(results: RunResults) -> ReportTable:
     # Enough places to show the narrowest interval, which may span a few millionths.
     finest = min(filter(None, (arm.delta.reach for arm in results.arms.values())), default=1)
     signed = f"+.{next((n for n in (4, 5) if finest >= 10 ** (1 - n)), 6)}f"
@@ -302,7 +185,7 @@ def results_table(results: RunResults) -> Table:
                 "grad dB": cell(arm.gradient_sqnr_db, ".1f"),
             }
         )
-    return Table.of(rows, records, text=("arm", "verdict"))
+    return ReportTable.of(rows, records, text=("arm", "verdict"))
 
 
 def _accuracy_columns(
@@ -311,7 +194,7 @@ def _accuracy_columns(
     """A classifier's, for the record and for the row. The row has the difference in points."""
     if arm.accuracy is None or arm.accuracy_delta is None:
         return {}, {}
-    mean, delta = _mean(arm.accuracy), Delta() if is_baseline else arm.accuracy_delta
+    mean, delta = mean_of(arm.accuracy), Delta() if is_baseline else arm.accuracy_delta
     points = "–" if delta.mean is None else f"{100 * delta.mean:+z.1f}"
     if delta.mean is not None and delta.high is not None:
         points += f" ± {100 * (delta.high - delta.mean):.1f}"
@@ -320,7 +203,7 @@ def _accuracy_columns(
     return record, {"accuracy": cell(mean, ".1%"), "Δ accuracy": points}
 
 
-def seeds_table(results: RunResults) -> Table | None:
+def seeds_table(results: RunResults) -> ReportTable | None:
     """How many seeds would resolve a difference of each size, for the arms that have a verdict."""
     needed = {name: arm.seeds_needed for name, arm in results.arms.items() if arm.seeds_needed}
     rows = [
@@ -328,4 +211,4 @@ def seeds_table(results: RunResults) -> Table | None:
         for name, each in needed.items()
     ]
     records = [{"arm": name, **each} for name, each in needed.items()]
-    return Table.of(rows, records, text=("arm",)) if needed else None
+    return ReportTable.of(rows, records, text=("arm",)) if needed else None

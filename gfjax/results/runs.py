@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 import jax
 from pydantic import BaseModel, BeforeValidator, Field
 
+from gfjax.analysis.statistics import Paired
 from gfjax.data.dataset import Facts
 from gfjax.files import json_safe
 
@@ -42,9 +43,9 @@ class Delta(BaseModel):
     def reach(self) -> float:
         return max(abs(value or 0) for value in (self.mean, self.low, self.high))
 
-    def is_within(self, margin: float) -> bool:
-        """Whether there is an interval, and all of it lies within ±margin."""
-        return self.low is not None and self.high is not None and self.reach <= margin
+    @staticmethod
+    def of(difference: Paired) -> "Delta":
+        return Delta(mean=difference.mean, low=difference.low, high=difference.high)
 
 
 class Environment(BaseModel):
@@ -164,10 +165,10 @@ class RunResults(BaseModel):
     margin: float = MARGIN
     constant_loss: Finite = OPTIONAL  # of the best constant prediction, unless the task is language
     beats_constant: bool | None = OPTIONAL  # whether the baseline does
-    finding: str
+    finding: str = ""
     remarks: list[str]
     arms: dict[str, TrainedArm]
     sweeps: Sweeps
     data: Facts
-    config: dict[str, object]
+    config: dict[str, Any]
     environments: list[Environment]

@@ -1,4 +1,4 @@
-"""What the `results.json` of an evaluation or a search holds, under the rules of results.py."""
+"""What the `results.json` of an evaluation or a search holds, under the rules of runs.py."""
 
 from typing import Any, Literal
 
@@ -61,11 +61,11 @@ class EvalResults(Environment):
     sha256: str
     baseline: str
     margin: float = MARGIN
-    finding: str
+    finding: str = ""
     arms: dict[str, ScoredArm]
 
 
-class Point(BaseModel):
+class CostPoint(BaseModel):
     """A schedule's cost, and its degradation under the name of what the budget limits."""
 
     bits: float  # under the cost `weight-bytes`, for each parameter
@@ -78,13 +78,13 @@ class Point(BaseModel):
         return self.loss if self.kl is None else self.kl
 
 
-class Verified(Point):
+class Verified(CostPoint):
     bound: Finite
     met: bool
     values: list[Finite]
 
 
-class SearchedArm(Point):
+class SearchedArm(CostPoint):
     verified: Verified | None
 
 
@@ -117,7 +117,7 @@ class ScanResults(Environment):
     bos: bool | None = None  # for a pretrained model
     seen: str
     unseen: str | None
-    finding: str
+    finding: str = ""
     sensitivity: Sensitivity
 
 
@@ -130,11 +130,14 @@ class SearchResults(Verified, ScanResults):
     schedule: dict[str, str]
     attempts: list[Verified]
     arms: dict[str, SearchedArm]  # the last is the winner
-    frontier: list[Point]
+    frontier: list[CostPoint]
     warnings: list[str]
 
 
-def as_dict(results: RunResults | EvalResults | ScanResults) -> dict[str, Any]:
+AnyResults = RunResults | EvalResults | ScanResults
+
+
+def as_dict(results: AnyResults) -> dict[str, Any]:
     """As users get them. A search names only the one measure that it went by."""
     data = results.model_dump(exclude_unset=isinstance(results, SearchResults))
     last = {key: data.pop(key) for key in Environment.model_fields if key in data}

@@ -1,13 +1,21 @@
 """A sample of telemetry, as a run stores it and a page draws it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from gfjax.analysis.instrumentation import LOWEST_EXPONENT, SHARES, Tallies, read
+from gfjax.policy import Plan
 
 Sample = dict[str, dict[str, dict[str, Any]]]  # by layer and role
+
+
+class RunSample(NamedTuple):
+    seed: int
+    step: int
+    layers: Sample
+    plan: Plan  # with the formats that the run learned
 
 
 def as_sample(vectors: Tallies) -> Sample:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +12,7 @@ from gfjax.analysis.probes import sqnr_db
 from gfjax.analysis.roles import Candidate, precision_of
 from gfjax.linalg import matmul
 from gfjax.policy.paths import any_block
+from gfjax.results.scores import EstimateCheck, RoleScan
 from gfjax.rounding.quantize import quantize
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 from gfjax.search.schedules import Schedule, SearchSpace, counted_format
@@ -70,7 +70,7 @@ class SensitivityScan:
         """By layer and format: the measurement, or else the estimate."""
         return self.measured.copy()
 
-    def check(self) -> dict[str, Any] | None:
+    def check(self) -> EstimateCheck | None:
         """Measures some estimates. It gives the factors by which those above the noise were off."""
         table, open_places = self.table(), np.argwhere(np.isnan(self.measured))
         drawn = np.random.PCG64(0).random_raw(len(open_places)).argsort()[:CHECKS]
@@ -79,22 +79,19 @@ class SensitivityScan:
             return None
         pairs = [(estimate, found) for estimate, found in pairs if found > _NOISE]
         factors = sorted(max(pair) / min(pair) for pair in np.maximum(pairs, _NOISE).tolist())
-        return {
-            "count": len(pairs),
-            "below_noise": len(drawn) - len(pairs),
-            "median_factor": float(np.median(factors)) if factors else None,
-            "largest_factor": float(factors[-1]) if factors else None,
-            "pairs": [[float(a), b] for a, b in pairs],
-        }
+        return EstimateCheck(
+            count=len(pairs),
+            below_noise=len(drawn) - len(pairs),
+            median_factor=float(np.median(factors)) if factors else None,
+            largest_factor=float(factors[-1]) if factors else None,
+            pairs=[[float(a), b] for a, b in pairs],
+        )
 
-    def as_data(self) -> dict[str, Any]:
+    def results(self) -> RoleScan:
         check, layers = self.check(), self.space.layers
-        return {
-            "damage": dict(zip(layers, self.table().tolist(), strict=True)),
-            "measured": dict(zip(layers, (~np.isnan(self.measured)).tolist(), strict=True)),
-            "check": check,
-            "scan": self.name,
-        }
+        damage = dict(zip(layers, self.table().tolist(), strict=True))
+        measured = dict(zip(layers, (~np.isnan(self.measured)).tolist(), strict=True))
+        return RoleScan(damage=damage, measured=measured, check=check, scan=self.name)
 
 
 class GradientScan(SensitivityScan):

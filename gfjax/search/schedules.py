@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from gfjax.adders.alignment import spelled_out
 from gfjax.analysis.roles import Candidate, precision_of, roles_in
 from gfjax.policy import Policy, Precision, Rule
 from gfjax.policy.cost import Work, Workload, multiply_adds
@@ -28,8 +27,8 @@ def counted_format(candidate: Candidate) -> Quantizer:
     precision = precision_of("accumulator", candidate)
     adder, operands = precision.accumulator, precision.operands()
     assert adder is not None
-    if adder.chip:
-        return spelled_out(adder, operands["activations"], operands["weights"]).format
+    if adder.takes_elements and not adder.sums_reductions:
+        return adder.spelled_out(operands["activations"], operands["weights"]).format
     return adder.format
 
 

@@ -101,7 +101,7 @@ class SearchTarget(abc.ABC):
         """A search leaves out the layers that its bits do not count."""
         self._check_role(role, searched)
         for candidate in formats:
-            with located(f"formats: {candidate}"):
+            with located(f"`formats=`: {candidate}"):
                 precision_of(role, candidate).check_whole()
                 if any(scale.history for scale in scales_of(candidate)):
                     raise GfjaxError("a delayed scale needs a history; use scale: tensor")
@@ -139,7 +139,7 @@ class SearchTarget(abc.ABC):
         if self.params is None:
             raise GfjaxError("a function stores no parameters to count; use the cost `bits`")
         if not roles_in(space.role) & {"weights", "embeddings", "params"}:
-            raise GfjaxError(f"`{space.role}` does not change the model's size; leave --role out")
+            raise GfjaxError(f"`{space.role}` does not change the model's size; leave `role=` out")
         count, chosen = sum(x.size for x in jax.tree.leaves(self.params)), set(space.layers)
 
         def shares(candidate: Candidate) -> dict[str | None, Fraction]:

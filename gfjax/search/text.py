@@ -1,4 +1,4 @@
-"""A pretrained model as a subject: its damage is the KL from float32 on windows of a text."""
+"""A pretrained model as a target: its damage is the KL from float32 on windows of a text."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from flax import nnx
 
 from gfjax.analysis.fisher import candidates_of, draws_for
 from gfjax.analysis.probes import mean_kl
-from gfjax.data.corpus import windows_of
+from gfjax.data.text_options import TextOptions
 from gfjax.display import counted
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike
@@ -21,6 +21,7 @@ from gfjax.policy import Policy
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.search.target import QUICK, SearchTarget
 
+TOKENS = 6144  # by default
 _KEPT_LOGITS = 2**28  # of float32's; any beyond these are computed again
 _EVERY = 4  # of so many windows, the search sees one
 
@@ -28,25 +29,14 @@ _EVERY = 4  # of so many windows, the search sees one
 class OnText(SearchTarget):
     measure, probed = "kl", "KL from float32, in nats per token"
 
-    def __init__(
-        self,
-        model: PathLike,
-        text: PathLike,
-        tokens: int,
-        context: int | None,
-        field: str | None = None,
-        bos: bool | None = None,
-        dtype: str | None = None,
-    ) -> None:
-        checkpoint = Checkpoint(model)
-        self.bos = checkpoint.starts_with_bos(bos)
-        windows = windows_of(
-            checkpoint, text, tokens, context, spread=True, bos=self.bos, field=field, dtype=dtype
-        )
+    def __init__(self, model: PathLike, options: TextOptions) -> None:
+        checkpoint, text = Checkpoint(model), options.text
+        self.bos = checkpoint.starts_with_bos(options.bos)
+        windows = options.windows(checkpoint, spread=True)
         if len(windows) < 2:
             raise GfjaxError(
                 f"{text} gives one window of {windows.shape[1]} tokens, and another is needed to "
-                "verify on; use a longer text, raise --tokens or lower --context"
+                "verify on; use a longer text, raise `tokens=` or lower `context=`"
             )
         self._seen = range(0, len(windows), _EVERY)
         self._unseen = [i for i in range(len(windows)) if i not in self._seen]

@@ -66,7 +66,7 @@ def test_estimates_reach_the_direct_scans_bits_with_far_fewer_measurements():
     assert guessed.values[0] <= 1e-2
     assert space.bits(guessed.schedule) == pytest.approx(space.bits(exact.schedule), rel=0.005)
     assert np.isnan(found.scan.measured).mean() > 0.3
-    assert found.scan.check()["largest_factor"] < 1.2
+    assert found.scan.check().largest_factor < 1.2
 
 
 def test_a_gradient_scan_measures_large_and_missing_entries_and_adds_float32s_noise():
@@ -90,7 +90,7 @@ def test_the_check_exposes_estimates_that_are_wrong():
     space, rng = space_of(LAYERS), np.random.default_rng(0)
     scan = NoiseScan(space, lambda schedule: math.exp(5 * rng.normal()))
     scan.begin(lambda done: None)
-    assert scan.check()["median_factor"] > 10
+    assert scan.check().median_factor > 10
 
 
 def test_it_steps_back_until_the_unseen_data_agrees():

@@ -108,7 +108,7 @@ def test_a_start_that_cannot_be_given_is_refused(tmp_path):
     with pytest.raises(GfjaxError, match=r"data\.bos needs model\.pretrained"):
         load_corpus(Data(bos=True), 8)
     folder = with_post_processor(write_checkpoint(tmp_path, "llama"), template(2, 3, "A"))
-    with pytest.raises(GfjaxError, match=r"starts a text with the tokens \[2, 3\].*--no-bos"):
+    with pytest.raises(GfjaxError, match=r"starts a text with the tokens \[2, 3\].*`bos=False`"):
         Checkpoint(folder).prompt("w5")
     with_post_processor(folder, template(2, "A") | {"special_tokens": {}})
     with pytest.raises(GfjaxError, match="damaged post_processor"):

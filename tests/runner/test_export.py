@@ -158,7 +158,7 @@ def test_a_config_that_needs_calibration_is_refused_before_it_trains(tmp_path):
 
 
 def test_calibration_text_is_needed_and_must_be_other_text(folder):
-    with pytest.raises(gf.GfjaxError, match="add --calibration FILE"):
+    with pytest.raises(gf.GfjaxError, match="add `calibration=`"):
         scored(folder, GPTQ)
     (folder / "shifted.txt").write_text("w1 w2 w3 " + TEXT)
     with pytest.raises(gf.GfjaxError, match="repeats what is scored"):

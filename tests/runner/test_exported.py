@@ -110,7 +110,7 @@ def test_a_fine_tune_is_quantized_as_its_float32_export_would_be(folder, tmp_pat
     trained = gf.runner.load_model(run).embed.embedding[...]
     head = load_file(tmp_path / "int8/model.safetensors")["lm_head.weight"]
     np.testing.assert_array_equal(head, by_rows(trained, 127))
-    with pytest.raises(gf.GfjaxError, match="--arm for a run's folder"):
+    with pytest.raises(gf.GfjaxError, match="`arm=` for a run's folder"):
         gf.runner.export(run, tmp_path / "other", policy="w8a8")
 
 

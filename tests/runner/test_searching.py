@@ -206,8 +206,7 @@ def test_a_checkpoints_gradient_scan_agrees_with_the_model_rounded_by_policy(tmp
     assert scan["damage"]["blocks.1.mlp.up"] == pytest.approx([expected], rel=1e-3)
 
 
-@mock.patch("gfjax.reports.html.search_page.search_page", mock.Mock())
-@mock.patch("gfjax.runner.commands.search.QUICK", 0)
+@mock.patch("gfjax.search.scanner.QUICK", 0)
 @pytest.mark.slow
 def test_auto_takes_gradients_for_a_large_model_unless_its_folder_began_without(
     enumerated, tmp_path, monkeypatch
@@ -236,8 +235,8 @@ def test_a_gradient_scan_of_a_loss_is_refused(tmp_path):
     ("arguments", "message"),
     [
         ([], "give one budget"),
-        (["--max-kl", "-1"], "must be a positive number"),
-        (["--max-loss", "1"], "`text` has no meaning for a config"),
+        (["--max-kl", "-1"], "--max-kl must be a positive number"),
+        (["--max-loss", "1"], "--text has no meaning for a config"),
         (["--max-kl", "1", "--formats", "gf61"], "did you mean 'gf16'"),
         (["--max-kl", "1", "--formats", "int8"], "needs a scale"),
         (["--max-kl", "1", "--role", "weight"], "did you mean 'weights'"),

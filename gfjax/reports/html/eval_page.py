@@ -1,15 +1,15 @@
 """The page of `gfjax eval`: each policy's distance from float32, and its causes."""
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from gfjax.policy import Plan
 from gfjax.reports.evaluation import basis_lines, eval_table
 from gfjax.reports.html import ranges
-from gfjax.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, short
+from gfjax.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, plain_ticks, short
 from gfjax.reports.tables import where
 from gfjax.results.scores import EvalResults, ScoredArm
-from gfjax.runner.training.probes import Sample
+from gfjax.results.telemetry import Sample
 
 Arms = dict[str, ScoredArm]
 _FLOOR = 1e-9  # a smaller KL is float32's own noise
@@ -54,8 +54,7 @@ def _distances(figure: Figure, arms: Arms) -> None:
         arm_axis(axes, list(arms))
     if any(arm.kl for arm in arms.values()):
         left.set_xscale("log")
-        left.xaxis.set_major_formatter("{x:g}")
-        left.xaxis.set_minor_locator(NullLocator())
+        plain_ticks(left)
         low, high = left.get_xlim()
         left.set_xlim(low / 3, high * 3)
     right.xaxis.set_major_formatter(PercentFormatter(1))
@@ -75,6 +74,5 @@ def _causes(figure: Figure, arms: Arms, kinds: list[str]) -> None:
     arm_axis(axes, kinds)
     axes.grid(axis="y", visible=True)
     axes.set(xscale="log", xlabel="KL from float32, in nats per token")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_locator(NullLocator())
+    plain_ticks(axes)
     figure.legend(lines, labels, loc="outside lower center", ncols=3, frameon=False)

@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
+from gfjax.analysis.statistics import INCONCLUSIVE
 from gfjax.reports.html.page import Drawing, short
 from gfjax.reports.searches import degradation_text
-from gfjax.reports.tables import INCONCLUSIVE, Terms, shown_verdict
-from gfjax.results.runs import Point, RunResults, TrainedArm
+from gfjax.reports.tables import Terms, shown_verdict
+from gfjax.results.runs import Point, RunResults, TrainedArm, label
 from gfjax.results.scores import ScoredArm, Sensitivity
-from gfjax.runner.config.sweeps import label
 
 _MOST_COLUMNS = 6  # of two maps side by side
 LOSSES = (1e-3, 3.0)  # from where a difference begins to matter, to where nothing was learnt
@@ -71,7 +71,7 @@ def draw_sweeps(results: RunResults) -> list[Drawing]:
         values = {name: [label(v) for v in point.values()] for name, point in points.items()}
         places = {name: (", ".join(row[:-1]), row[-1]) for name, row in values.items()}
         rows, columns = (list(dict.fromkeys(side)) for side in zip(*places.values(), strict=True))
-        stacked = 1 + (len(columns) > _MOST_COLUMNS)
+        stacked = 2 if len(columns) > _MOST_COLUMNS else 1
         draw = functools.partial(_sweep, results, points, places, rows, columns)
         height, width = stacked * (1.1 + 0.34 * len(rows)), max(9.5, 2 + 0.6 * len(columns))
         drawings.append(Drawing(f"sweep-{number}", height, draw, width))

@@ -29,15 +29,14 @@ def draw_learned(results: RunResults) -> list[Drawing]:
 
 def _draw(curves: Curves, title: str, figure: Figure) -> None:
     splits = any(curve.bits for curve in curves.values())
-    panels = figure.subplots(1, 1 + splits, sharey=True, squeeze=False)[0]
+    panels = figure.subplots(1, 2 if splits else 1, sharey=True, squeeze=False)[0]
     steps = sorted({step for curve in curves.values() for step in curve.steps})
     ranges, exponents = np.full((2, len(curves), len(steps)), np.nan)
     for row, curve in enumerate(curves.values()):
         columns = list(map(steps.index, curve.steps))
         ranges[row, columns] = curve.largest
-        exponents[row, columns] = (
-            curve.bits - 1 - np.array(curve.man_bits) if curve.bits else np.nan
-        )
+        if curve.bits:
+            exponents[row, columns] = curve.bits - 1 - np.array(curve.man_bits)
     lasts = [f"{curve.largest[-1]:.2g}" for curve in curves.values()]
     _panel(panels[-1], steps, ranges, lasts, LogNorm(), "largest value")
     if splits:

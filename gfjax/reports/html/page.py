@@ -1,4 +1,4 @@
-"""report.html, one file that needs no network and no script; its figures; the files beside it."""
+"""report.html, one file that needs no network and no script; and its figures."""
 
 import dataclasses
 import io
@@ -11,13 +11,11 @@ import jinja2
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 
 from gfjax.policy import Plan
-from gfjax.reports.tables import Table, listed
-from gfjax.results.runs import RunResults
-from gfjax.results.scores import EvalResults, ScanResults, as_dict
-from gfjax.runner.progress import Progress
-from gfjax.runner.store.folder import EXPORT, Folder, json_text
+from gfjax.reports.tables import ReportTable
+from gfjax.results.scores import AnyResults
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, and three more.
 COLOURS = (
@@ -75,6 +73,12 @@ def arm_axis(axes: Axes, names: list[str]) -> None:
     axes.grid(axis="y", visible=False)
 
 
+def plain_ticks(axes: Axes) -> None:
+    """Ordinary numbers and no minor ticks, even where the x axis is logarithmic."""
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
 def note(axes: Axes, row: int, text: str) -> None:
     where = axes.get_yaxis_transform()
     axes.text(0.01, row, text, transform=where, va="center", color="#777777", style="italic")
@@ -83,33 +87,23 @@ def note(axes: Axes, row: int, text: str) -> None:
 @dataclasses.dataclass(frozen=True)
 class Page:
     template: str
-    results: RunResults | EvalResults | ScanResults
-    tables: Mapping[str, Table]
+    results: AnyResults
+    tables: Mapping[str, ReportTable]
     drawings: Sequence[Drawing]
     plans: dict[str, Plan]
     values: Mapping[str, object]
 
-    def publish(
-        self, folder: Folder, export: Collection[str], display: Progress, **more: str
-    ) -> None:
-        """The caller holds the folder. `more` has the command's own files, by name."""
-        export = {*export, *folder.exported_kinds()}  # or they would keep the old figures
-        files = {"results.json": json_text(as_dict(self.results)), **more}
-        folder.publish(files | self._files(export))
-        names = [*files, "report.html", *[EXPORT] * bool(export)]
-        display.say(f"Wrote {listed(names)} in {folder.path}")
-
-    def _files(self, export: Collection[str]) -> dict[str, str | bytes]:
-        """The page, and under export/ each table and figure in the kinds asked for."""
-        files: dict[str, str | bytes] = {"report.html": self._html()}
-        for kind, write in (("csv", Table.as_csv), ("tex", Table.as_latex)):
-            if kind in export:
-                files |= {f"{EXPORT}{name}.{kind}": write(t) for name, t in self.tables.items()}
-        for kind in sorted({"svg", "pdf"} & set(export)):
-            files |= {f"{EXPORT}{each.name}.{kind}": each.file(kind) for each in self.drawings}
+    def exports(self, kinds: Collection[str]) -> dict[str, str | bytes]:
+        """Each table and figure in the kinds asked for, by its file's name."""
+        files: dict[str, str | bytes] = {}
+        for kind, write in (("csv", ReportTable.as_csv), ("tex", ReportTable.as_latex)):
+            if kind in kinds:
+                files |= {f"{name}.{kind}": write(table) for name, table in self.tables.items()}
+        for kind in sorted({"svg", "pdf"} & set(kinds)):
+            files |= {f"{each.name}.{kind}": each.file(kind) for each in self.drawings}
         return files
 
-    def _html(self) -> str:
+    def html(self) -> str:
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader(str(__package__)),
             autoescape=True,

@@ -10,13 +10,13 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from gfjax.analysis.instrumentation import BACKWARD, FORWARD, SHARES
-from gfjax.formats import Format
+from gfjax.formats import NumberFormat
 from gfjax.policy import Plan, Precision
 from gfjax.policy.precision import BACKWARD_MATMULS
 from gfjax.reports.html.page import Drawing
-from gfjax.reports.tables import Table
+from gfjax.reports.tables import ReportTable
+from gfjax.results.telemetry import Sample
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
-from gfjax.runner.training.probes import Sample
 
 _COLUMNS = ("layer", "role", "format", *SHARES[:3], "Inf or NaN", "SQNR dB")
 _ROLES = {name: role for name, (role, _) in (FORWARD | BACKWARD).items()}
@@ -46,7 +46,7 @@ def describe(
         "figure": figure.inline(),
         "caption": caption,
         "open": unfolded,
-        "worst": Table(_COLUMNS, _worst(sample, formats), (0, 1, 2), ()),
+        "worst": ReportTable(_COLUMNS, _worst(sample, formats), (0, 1, 2), ()),
     }
 
 
@@ -73,14 +73,16 @@ def _worst(sample: Sample, formats: Formats) -> list[tuple[str, ...]]:
             name,
             str(formats[layer, name]),
             *(f"{100 * facts[key] / facts['count']:.3g}%" for key in SHARES),
-            f"{db:.1f}"
-            if (db := facts["sqnr_db"]) is not None and math.isfinite(db)
-            else "all zero"
-            if facts.get("all_zero")
-            else "–",
+            _sqnr(facts),
         )
         for layer, name, facts in rows[:_MOST_ROWS]
     ]
+
+
+def _sqnr(facts: dict[str, Any]) -> str:
+    if (db := facts["sqnr_db"]) is not None and math.isfinite(db):
+        return f"{db:.1f}"
+    return "all zero" if facts.get("all_zero") else "–"
 
 
 def _draw(figure: Figure, sample: Sample, plan: Plan, formats: Formats, names: list[str]) -> None:
@@ -104,7 +106,7 @@ def _draw(figure: Figure, sample: Sample, plan: Plan, formats: Formats, names: l
         axes.set_ylabel("exponent")
 
 
-def _panel(axes: Axes, tensors: list[dict[str, Any]], formats: list[Format]) -> None:
+def _panel(axes: Axes, tensors: list[dict[str, Any]], formats: list[NumberFormat]) -> None:
     used = [each for each in tensors if each["exponents"]]
     low = min((each["lowest_exponent"] for each in used), default=0)
     high = max((each["lowest_exponent"] + len(each["exponents"]) for each in used), default=1)
@@ -120,10 +122,10 @@ def _panel(axes: Axes, tensors: list[dict[str, Any]], formats: list[Format]) -> 
         )
     shown = [low, high]
     for limit, style in (("largest", "-"), ("smallest_normal", "--"), ("smallest", ":")):
-        levels = np.log2([getattr(fmt, limit) for fmt in formats])
+        levels = np.log2([getattr(each, limit) for each in formats])
         axes.stairs(levels, baseline=None, color="#c0392b", linestyle=style, linewidth=1.1)
         shown += [level for level in levels if low - _NEAR <= level <= high + _NEAR]
     # What lies far below the format's range would only squeeze the rest.
-    bottom = max(min(shown), min(math.log2(fmt.smallest) for fmt in formats) - _NEAR)
+    bottom = max(min(shown), min(math.log2(each.smallest) for each in formats) - _NEAR)
     axes.set(xlim=(0, len(tensors)), ylim=(bottom - 2, max(shown) + 2))
     axes.grid(visible=False)

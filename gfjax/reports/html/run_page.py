@@ -8,66 +8,54 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, PercentFormatter
 
-from gfjax.data.dataset import outputs_of
 from gfjax.data.tables import how_read
+from gfjax.policy import Plan
 from gfjax.reports.html import ranges
 from gfjax.reports.html.heat_maps import draw_sweeps
 from gfjax.reports.html.learned import draw_learned
-from gfjax.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, short
+from gfjax.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, plain_ticks, short
 from gfjax.reports.tables import Terms, where
 from gfjax.reports.training import results_table, seeds_table
-from gfjax.results.runs import RunResults, final_numbers
-from gfjax.runner.model.experiment import Experiment
-from gfjax.runner.model.learned import final_policy
-from gfjax.runner.store.metrics import Row
+from gfjax.results.runs import RunResults
+from gfjax.results.telemetry import RunSample
 
 _DASHES = ("-", "--", ":", "-.")
-_PLAIN = "{x:g}"
+Row = dict[str, Any]  # of metrics.csv
 
 
 def run_page(
-    experiment: Experiment,
     results: RunResults,
+    model: str,
+    plans: dict[str, Plan],
+    summaries: dict[str, list[tuple[str, str, str]]],
     rows: list[Row],
-    samples: dict[str, tuple[int, dict[str, Any]]],
+    samples: dict[str, RunSample],
 ) -> Page:
+    """`model` describes it in words. Each arm's summary is its plan's, with any loss scale."""
     shown = {}
-    for name, (seed, sample) in samples.items():
-        arm, found = experiment.arms[name], results.arms[name]
-        time = min((sample["step"] - 1) / arm.train.steps, 1)
-        step = "after training" if sample["step"] > arm.train.steps else f"step {sample['step']}"
-        first = found.diverged_in[results.seeds.index(seed)]
-        caption = f": seed {seed}, {step}" + (f". Inf or NaN{where(first)}" if first else "")
-        unfolded = found.status == "diverged" or name == list(samples)[-1]
-        plan = arm.plan
-        if found.status == "ok" and (
-            numbers := final_numbers(found.learned[results.seeds.index(seed)])
-        ):
-            plan = experiment.architecture(outputs_of(results.data)).plan(
-                final_policy(plan, numbers)
-            )
-        shown[name] = ranges.describe(
-            name, sample["layers"], plan, time, caption, unfolded=unfolded
-        )
-    tables = {"results": results_table(results), "seeds": seeds_table(results)}
-    return Page(
-        "run",
-        results,
-        {name: table for name, table in tables.items() if table},
-        [*draw_sweeps(results), *draw_learned(results), *_drawings(results, rows)],
-        {name: arm.plan for name, arm in experiment.arms.items()},
-        {
-            "summaries": {name: arm.summary() for name, arm in experiment.arms.items()},
-            "experiment": experiment,
-            "baseline": experiment.arms[results.baseline],
-            "terms": Terms.of(results.task),
-            "ranges": shown,
-            "columns": how_read(results.data),
-            "config": json.dumps(results.config, indent=2, ensure_ascii=False),
-        },
-    )
+    for name, (seed, step, layers, plan) in samples.items():
+        arm, steps = results.arms[name], results.config["arms"][name]["train"]["steps"]
+        when = "after training" if step > steps else f"step {step}"
+        first = arm.diverged_in[results.seeds.index(seed)]
+        caption = f": seed {seed}, {when}" + (f". Inf or NaN{where(first)}" if first else "")
+        unfolded = arm.status == "diverged" or name == list(samples)[-1]
+        time = min((step - 1) / steps, 1)
+        shown[name] = ranges.describe(name, layers, plan, time, caption, unfolded=unfolded)
+    tables = {"results": results_table(results)}
+    if seeds := seeds_table(results):
+        tables["seeds"] = seeds
+    drawings = [*draw_sweeps(results), *draw_learned(results), *_drawings(results, rows)]
+    values = {
+        "summaries": summaries,
+        "model": model,
+        "terms": Terms.of(results.task),
+        "ranges": shown,
+        "columns": how_read(results.data),
+        "config": json.dumps(results.config, indent=2, ensure_ascii=False),
+    }
+    return Page("run", results, tables, drawings, plans, values)
 
 
 def _drawings(results: RunResults, rows: list[Row]) -> list[Drawing]:
@@ -108,9 +96,8 @@ def _differences(figure: Figure, results: RunResults) -> None:
     if reaches and max(reaches) > 30 * min(reaches):
         linear = 10.0 ** math.floor(math.log10(max(min(reaches), max(reaches) / 1e5)))
         axes.set_xscale("symlog", linthresh=linear)
-        axes.xaxis.set_minor_locator(NullLocator())
         label += f" (logarithmic beyond ±{linear:g})"
-    axes.xaxis.set_major_formatter(_PLAIN)
+    plain_ticks(axes)
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set_xlabel(label)
     arm_axis(axes, names)
@@ -183,8 +170,7 @@ def _probes(figure: Figure, results: RunResults) -> None:
     if any(arm.distance for arm in results.arms.values()):
         left.set_xscale("log")
         left.xaxis.set_major_locator(LogLocator(numticks=6))
-        left.xaxis.set_major_formatter(_PLAIN)
-        left.xaxis.set_minor_locator(NullLocator())
+        plain_ticks(left)
     terms = Terms.of(results.task)
     unit = terms.unit if terms.is_nats else "mean squared difference"
     left.set(title=f"{terms.distance_title} (lower is closer)", xlabel=unit)

@@ -59,7 +59,7 @@ def draw_frontier(results: SearchResults, figure: Figure) -> None:
         label = f"{winner}, {results.bits:.3g} bits"
         axes.plot(*marks[winner], "*", color=COLOURS[3], label=label, ms=15, mec="white", mew=0.5)
     # Linear near zero, since float32's damage is zero and a loss may even fall.
-    linear = 10.0 ** math.floor(math.log10(budget) - (key == "kl"))
+    linear = 10.0 ** math.floor(math.log10(budget) - (1 if key == "kl" else 0))
     axes.set_yscale("symlog", linthresh=linear)
     axes.set_xscale("log", base=2)
     low, high = axes.get_xlim()
@@ -71,10 +71,7 @@ def draw_frontier(results: SearchResults, figure: Figure) -> None:
         axis.set_minor_locator(NullLocator())
     terms = Terms.of(results.task)
     unit = "nats" if terms.is_nats else terms.unit
-    axes.set(
-        xlabel=bits_label(results),
-        ylabel=f"{MEASURES[key]} against the baseline, in {unit}",
-    )
+    axes.set(xlabel=bits_label(results), ylabel=f"{MEASURES[key]} against the baseline, in {unit}")
     _name(axes, uniform)
     axes.legend(frameon=False, loc="upper right")
 

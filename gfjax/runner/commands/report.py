@@ -14,13 +14,13 @@ from gfjax.policy import Policy
 from gfjax.progress import Progress
 from gfjax.reports.display import shown
 from gfjax.reports.tables import csv_text
-from gfjax.reports.training import metric_rows, summarise
 from gfjax.results.runs import Probe, RunRecord, RunResults, final_numbers
+from gfjax.results.telemetry import RunSample
 from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment, load_config
 from gfjax.runner.model.functions import recall_functions
-from gfjax.runner.model.learned import learned_at
+from gfjax.runner.model.learned import final_policy, learned_at
 from gfjax.runner.store.corrections import arm_corrections
 from gfjax.runner.store.folder import (
     NUMERICS_VERSION,
@@ -34,6 +34,7 @@ from gfjax.runner.store.runs import Manifest, RunStore, probe_id
 from gfjax.runner.training.constant import constant_loss
 from gfjax.runner.training.learning import formats_from
 from gfjax.runner.training.probes import Evaluator
+from gfjax.runner.training.summary import metric_rows, summarise
 
 
 def report(
@@ -60,22 +61,24 @@ def report(
     Traceback (most recent call last):
     gfjax.errors.GfjaxError: ... holds no experiment; name the folder that `gfjax run` wrote
     """
-    sizes = None if resolve is None else [positive("resolve", size) for size in resolve]
+    sizes = None if resolve is None else [positive("`resolve=`", size) for size in resolve]
     kinds = export_kinds(export)
     store, display = RunStore(folder), Progress(progress)
     store.experiment()
     with store.held(display.say):
         experiment, _ = stored_experiment(store)
         if margin is not None:
-            experiment = dataclasses.replace(experiment, margin=positive("margin", margin))
+            experiment = dataclasses.replace(experiment, margin=positive("`margin=`", margin))
         return shown(conclude(store, experiment, baseline, sizes, kinds, display))
 
 
 def load_model(folder: PathLike, arm: str | None = None, *, seed: int | None = None) -> nnx.Module:
-    """A run's trained model, as an NNX module that computes in float32.
+    """A run's trained model, as an NNX module that computes in float32, whichever arm it is.
 
-    Give it a precision with `gf.nn.set_policy` or `gf.simulate`. `run` has an example. It takes
-    features as the data has them, and a regression's predicts in the targets' own units.
+    The arm's formats are not applied, and its weights are the stored ones, before the role
+    `weights` rounds them. To score what the arm computes, give it the arm's policy with
+    `gf.nn.set_policy` or `gf.simulate`. `run` has an example. It takes features as the data has
+    them, and a regression's predicts in the targets' own units.
 
     Args:
         folder: The `out` of an earlier `run`. Nothing in it is changed.
@@ -143,14 +146,16 @@ def conclude(
         raise unknown("arm", baseline, experiment.arms)
     records = {name: list(map(store.outcome, runs)) for name, runs in manifest["runs"].items()}
     probes = _probe_all(experiment, manifest, baseline, store, display)
-    constant = constant_loss(
-        experiment.architecture(outputs_of(manifest["data"])), store.held_out()
-    )
+    architecture = experiment.architecture(outputs_of(manifest["data"]))
+    constant = constant_loss(architecture, store.held_out())
     results = summarise(experiment, manifest, baseline, records, probes, resolve, constant)
     rows = metric_rows(experiment, records)
-    page = run_page(experiment, results, rows, _samples(store, results))
+    plans = {name: arm.plan for name, arm in experiment.arms.items()}
+    summaries = {name: arm.summary() for name, arm in experiment.arms.items()}
+    samples = _samples(store, experiment, results)
+    page = run_page(results, experiment.origin.description, plans, summaries, rows, samples)
     metrics = csv_text([columns_of(experiment.task), *(row.values() for row in rows)])
-    page.publish(store, export, display, **{"metrics.csv": metrics})
+    store.publish(page, export, display.say, **{"metrics.csv": metrics})
     return results
 
 
@@ -182,10 +187,8 @@ def _probe_all(
                 if learned_at(arm.plan, 1.0):  # it is probed with what its own run learned
                     if (own := store.outcome(own_run)) is None or own.status != "ok":
                         continue
-                    ids, formats[name] = (
-                        [f"{each}-{own_run}" for each in ids],
-                        final_numbers(own.learned),
-                    )
+                    ids = [f"{each}-{own_run}" for each in ids]
+                    formats[name] = final_numbers(own.learned)
                 paths[name] = store.probe_path(run, ids)
             if not all(map(read_remade, paths.values())):
                 weights = architecture.stacked(store.checkpoints(run).weights(architecture.shapes))
@@ -201,11 +204,15 @@ def _probe_all(
     return probes
 
 
-def _samples(store: RunStore, results: RunResults) -> dict[str, tuple[int, dict[str, Any]]]:
-    """For each arm a seed and its last telemetry: one that diverged, or else the first."""
+def _samples(store: RunStore, experiment: Experiment, results: RunResults) -> dict[str, RunSample]:
+    """Each arm's last telemetry, of a seed that diverged or else of the first."""
     found = {}
     for name, arm in results.arms.items():
         i = next((i for i, step in enumerate(arm.diverged_at) if step), 0)
         if sample := store.last_sample(arm.runs[i]):
-            found[name] = (results.seeds[i], sample)
+            plan = experiment.arms[name].plan
+            if arm.status == "ok" and (numbers := final_numbers(arm.learned[i])):
+                architecture = experiment.architecture(outputs_of(results.data))
+                plan = architecture.plan(final_policy(plan, numbers))
+            found[name] = RunSample(results.seeds[i], sample["step"], sample["layers"], plan)
     return found

@@ -70,13 +70,13 @@ def run(
     >>> gf.runner.load_model(folder, "gf16", seed=2).head.kernel.shape[0]
     16
     """
-    (index, count), kinds = read_share("shard", shard), export_kinds(export)
+    (index, count), kinds = read_share("`shard=`", shard), export_kinds(export)
     if on_log is not None and not callable(on_log):
-        raise GfjaxError(f"on_log is a function of one row, such as print; got {on_log!r}")
+        raise GfjaxError(f"`on_log=` is a function of one row, such as print; got {on_log!r}")
     heed_sigterm()
     experiment, display = load_config(config, overrides), Progress(progress)
     if margin is not None:
-        experiment = dataclasses.replace(experiment, margin=positive("margin", margin))
+        experiment = dataclasses.replace(experiment, margin=positive("`margin=`", margin))
     store = on_first(RunStore, Path("runs", experiment.name) if out is None else out)
     events = None
     if tensorboard is not None:

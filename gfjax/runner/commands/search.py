@@ -1,47 +1,34 @@
 """`search` and `sensitivity`: from what was asked to the files in a folder."""
 
-import collections
 import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from gfjax.analysis.fisher import SERVED_ROLES
-from gfjax.analysis.roles import Candidate, roles_in
-from gfjax.errors import GfjaxError, check_choice, located, warn_of
+from gfjax.data.text_options import TextOptions
+from gfjax.errors import GfjaxError
 from gfjax.files import PathLike
-from gfjax.policy import Policy
 from gfjax.policy.export import policy_file
-from gfjax.policy.yaml import parse_yaml
 from gfjax.progress import Progress
 from gfjax.reports.display import shown
-from gfjax.reports.searches import sensitivity_finding, summarise
-from gfjax.results.scores import Measure, RoleScan, ScanResults, Sensitivity
+from gfjax.reports.searches import search_finding, sensitivity_finding
 from gfjax.runner.commands.run import run
 from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.model.experiment import load_config
-from gfjax.runner.store.folder import Folder, environment
-from gfjax.runner.store.journal import Journal
+from gfjax.runner.store.folder import Folder
+from gfjax.runner.store.journal import StoredEntries
 from gfjax.runner.training.search_target import Trained
-from gfjax.search.algorithm import Search
 from gfjax.search.function import Arguments, Function
-from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
-from gfjax.search.schedules import SIZED, Schedule, SearchSpace, counted_format
-from gfjax.search.target import QUICK, SearchTarget
-from gfjax.search.text import OnText
+from gfjax.search.scanner import Scanner
+from gfjax.search.spaces import space_to_search, spaces_to_scan
+from gfjax.search.target import SearchTarget
+from gfjax.search.text import TOKENS, OnText
 
 _OUTPUTS = ("results.json", "report.html")
-_SCANS = ("auto", "direct", "gradient", "estimate")
-LADDER = (
-    *("mxfp4", "mxfp6_e2m3", "mxfp8", "mxint8", "mxgf10", "mxgf12"),
-    *("gf14", "fp16", "gf16", "bf16", "gf20", "fp32"),
-)
-# For the roles that round single numbers, and so can have no scale.
-PLAIN_LADDER = ("e5m2", "e5m4", "e5m6", *LADDER[-6:])
-TOKENS = 6144
 SubjectLike = PathLike | Mapping[str, object] | Callable[..., object]
 
 
@@ -114,46 +101,25 @@ def search(
     """
     if (max_kl is None) == (max_loss is None):
         raise GfjaxError(
-            "give one budget: --max-loss for a config, or --max-kl for a pretrained model"
+            "give one budget: `max_loss=` for a config, or `max_kl=` for a pretrained model"
         )
-    measure: Measure = "loss" if max_kl is None else "kl"
-    budget, kinds = positive(f"max_{measure}", max_kl or max_loss or 0), export_kinds(export)
-    out = default_folder(subject, "search") if out is None else out
+    measure = "loss" if max_kl is None else "kl"
+    budget, kinds = positive(f"`max_{measure}=`", max_kl or max_loss or 0), export_kinds(export)
+    out = _default_folder(subject, "search") if out is None else out
     folder = Folder(out, "search", _OUTPUTS, either=("policy.yaml", "closest.yaml"))
-    given: dict[str, object] = {"text": text, "tokens": tokens, "context": context, "args": args}
-    given |= {"held_out": held_out or None, "overrides": overrides or None, "field": field}
-    given |= {"bos": bos, "dtype": dtype}
-    check_choice("cost", cost, ("bits", "weight-bytes"))
-    if role is None:
-        role = "matmul" if cost == "bits" else SIZED
-    found, display = subject_of(subject, measure, given, folder.path), Progress(progress)
-    is_for_inference = cost == "weight-bytes" or not found.training
-    space = found.space(role, formats_of(found, formats, [role], is_for_inference), searched=True)
-    space = space if cost == "bits" else found.by_size(space)
-    _check_scan(found, scan, [role])
-    found.share_program(
-        list(map(space.policy, [*map(space.uniform, space.formats), space.golden()]))
-    )
-
-    with _scanning(found, space, scan, folder, display) as (scanned, journal):
-        searching = Search(scanned, budget, found.effort, journal.trial, journal.verify)
-        winner = searching.run()
-        found.leave_evidence(space.policy(winner.schedule))
-        plan = found.resolve(space.policy(winner.schedule)).plan
-        scans = _scan_results(found, space, {role: scanned.as_data()})
-
-        def size(schedule: Schedule) -> int:
-            return found.resolve(space.policy(schedule)).weight_bytes(found.params)
-
-        results = summarise(
-            searching, winner, measure, plan, scans, None if cost == "bits" else size
-        )
+    on_text: dict[str, object] = {"text": text, "tokens": tokens, "context": context}
+    on_text |= {"bos": bos, "field": field, "dtype": dtype}
+    target = _target(subject, measure, folder.path, on_text, overrides, args, held_out)
+    space, display = space_to_search(target, role, formats, cost, scan), Progress(progress)
+    with _scanner(target, scan, folder, display) as scanner:
+        results, plan = scanner.search(space, budget)
+        results.finding = search_finding(results)
 
         from gfjax.reports.html.search_page import search_page
 
         name = "policy.yaml" if results.met else "closest.yaml"
-        policy = policy_file(results.policy, f"{found.name}: {results.finding}")
-        search_page(results, plan).publish(folder, kinds, display, **{name: policy})
+        policy = policy_file(results.policy, f"{target.name}: {results.finding}")
+        folder.publish(search_page(results, plan), kinds, display.say, **{name: policy})
     return shown(results)
 
 
@@ -186,175 +152,69 @@ def sensitivity(
     >>> {role: table["damage"] for role, table in found["sensitivity"]["roles"].items()}
     {'weights': {'layer': [0.5]}, 'activations': {'layer': [0.0]}}
     """
-    kinds, roles = export_kinds(export), items_of(roles)
-    out = default_folder(subject, "sensitivity") if out is None else out
+    kinds = export_kinds(export)
+    out = _default_folder(subject, "sensitivity") if out is None else out
     folder = Folder(out, "sensitivity", _OUTPUTS)
-    given: dict[str, object] = {"text": text, "tokens": tokens, "context": context, "args": args}
-    given |= {"field": field, "overrides": overrides or None, "bos": bos, "dtype": dtype}
-    found, display = subject_of(subject, None, given, folder.path), Progress(progress)
-    candidates = formats_of(found, formats, roles, not found.training)
-    spaces = [found.space(role, candidates, searched=False) for role in roles]
-    if not spaces:
-        raise GfjaxError("name at least one role, such as weights")
-    _check_scan(found, scan, roles)
-    # One program for all the roles: each policy has them all in one format.
-    found.share_program([Policy(*(s.policy(s.uniform(q)) for s in spaces)) for q in candidates])
-    scans = {}
-    for space in spaces:
-        with _scanning(found, space, scan, folder, display) as (scanned, _):
-            scans[space.role] = scanned.as_data()
+    on_text: dict[str, object] = {"text": text, "tokens": tokens, "context": context}
+    on_text |= {"bos": bos, "field": field, "dtype": dtype}
+    target = _target(subject, None, folder.path, on_text, overrides, args)
+    spaces, display = spaces_to_scan(target, roles, formats, scan), Progress(progress)
+    with _scanner(target, scan, folder, display) as scanner:
+        results = scanner.sensitivity(spaces)
+        results.finding = sensitivity_finding(results.sensitivity)
 
-    from gfjax.reports.html.search_page import search_page
+        from gfjax.reports.html.search_page import search_page
 
-    results = _scan_results(found, spaces[0], scans)
-    with folder.held(display.say):
-        search_page(results).publish(folder, kinds, display)
+        folder.publish(search_page(results), kinds, display.say)
     return shown(results)
 
 
-def _check_scan(subject: SearchTarget, scan: str, roles: Sequence[str]) -> None:
-    check_choice("scan", scan, _SCANS)
-    for role in roles if scan == "gradient" else ():
-        subject.check_predicts(role)
-
-
-def _new_scan(
-    subject: SearchTarget, space: SearchSpace, scan: str, journal: Journal
-) -> SensitivityScan:
-    if scan == "auto":
-        is_quick = len(space.layers) * len(space.formats) * subject.probe_work <= QUICK
-        is_served = subject.measure == "kl" and space.role in (*SERVED_ROLES, SIZED)
-        # A search that is under way goes on as it began, and so comes to the same answer.
-        by_gradient = is_served and not journal.began_without_gradients
-        scan = "direct" if is_quick else "gradient" if by_gradient else "estimate"
-    if scan == "gradient":
-        return GradientScan(space, journal.probe, journal.predict)
-    return (SensitivityScan if scan == "direct" else NoiseScan)(space, journal.probe)
-
-
 @contextlib.contextmanager
-def _scanning(
-    subject: SearchTarget, space: SearchSpace, scan: str, folder: Folder, display: Progress
-) -> Iterator[tuple[SensitivityScan, Journal]]:
-    """Holds the folder, and makes the measurements that every use of a scan begins with."""
-    counts: collections.Counter[str] = collections.Counter()
-    narrowest = min(space.formats, key=lambda candidate: counted_format(candidate).format.bits)
-    plan = subject.resolve(space.policy(space.uniform(narrowest))).plan
-    warn_of(plan.shortfalls())
-    with folder.held(display.say), display.bar(space.role, len(space.layers)) as advance:
-
-        def note() -> str:
-            return ", ".join(f"{name} {count}" for name, count in counts.items())
-
-        def on_step(kind: str) -> None:
-            counts[kind] += 1
-            advance(None, note())
-            if kind != "probe" or counts[kind] % 50 == 1:
-                display.log(f"{space.role}: {kind} {counts[kind]}")
-
-        if subject.training:
+def _scanner(
+    target: SearchTarget, scan: str, folder: Folder, display: Progress
+) -> Iterator[Scanner]:
+    """Holds the folder, in which the scanner keeps its measurements."""
+    with folder.held(display.say):
+        if target.training:
             folder.renew(display.say)
         folder.record({})
-        journal = Journal(folder.path, subject, space, on_step)
-        if len(journal):
-            display.say(f"Reusing {len(journal)} stored measurement(s).")
-        scanned = _new_scan(subject, space, scan, journal)
-        scanned.begin(lambda done: advance(done, note()))
-        yield scanned, journal
+        yield Scanner(target, scan, display, functools.partial(StoredEntries, folder.path, target))
 
 
-def _scan_results(
-    target: SearchTarget, space: SearchSpace, scans: Mapping[str, object]
-) -> ScanResults:
-    sensitivity = Sensitivity(
-        measure=target.probed,
-        formats=list(map(str, space.formats)),
-        roles={role: RoleScan.model_validate(scan) for role, scan in scans.items()},
-    )
-    return ScanResults(
-        name=target.name,
-        task=target.task,
-        bos=target.bos,
-        seen=target.seen,
-        unseen=target.unseen,
-        finding=sensitivity_finding(sensitivity),
-        sensitivity=sensitivity,
-        **environment(),
-    )
-
-
-def subject_of(
-    given: SubjectLike, measure: str | None, options: dict[str, Any], out: Path
+def _target(
+    subject: SubjectLike,
+    measure: str | None,
+    out: Path,
+    on_text: dict[str, Any],
+    overrides: Sequence[str],
+    args: Any,
+    held_out: Sequence[Arguments] = (),
 ) -> SearchTarget:
     if jax.process_count() > 1:
         raise GfjaxError("a search runs in one process; start it without jax.distributed")
-    is_model = measure == "kl" or (measure is None and options["text"] is not None)
-    kind = "a function" if callable(given) else "a pretrained model" if is_model else "a config"
-    own = {
-        "a function": ("args", "held_out"),
-        "a pretrained model": ("text", "tokens", "context", "field", "bos", "dtype"),
-        "a config": ("overrides",),
+    is_model = measure == "kl" or (measure is None and on_text["text"] is not None)
+    kind = "a function" if callable(subject) else "a pretrained model" if is_model else "a config"
+    by_kind = {
+        "a pretrained model": on_text,
+        "a function": {"args": args, "held_out": held_out or None},
+        "a config": {"overrides": overrides or None},
     }
-    rule = "A config takes --max-loss, and a pretrained model --max-kl and --text"
-    for key, value in options.items():
-        if value is not None and key not in own[kind]:
-            raise GfjaxError(f"`{key}` has no meaning for {kind}. {rule}")
-    if callable(given):
-        return Function(given, options["args"], options.get("held_out") or (), measure)
+    rule = "A config takes `max_loss=`, and a pretrained model `max_kl=` and `text=`"
+    for owner, options in by_kind.items():
+        for key, value in options.items():
+            if value is not None and owner != kind:
+                raise GfjaxError(f"`{key}=` has no meaning for {kind}. {rule}")
+    if callable(subject):
+        return Function(subject, args, held_out or (), measure)
     if not is_model:
-        return Trained(load_config(given, options["overrides"] or (), needs_arms=False), out, run)
-    if options["text"] is None or isinstance(given, Mapping):
+        return Trained(load_config(subject, overrides or (), needs_arms=False), out, run)
+    if on_text["text"] is None or isinstance(subject, Mapping):
         raise GfjaxError(f"a KL is measured on a pretrained model and a text. {rule}")
-    tokens = TOKENS if options["tokens"] is None else options["tokens"]
-    reading = {key: options[key] for key in ("context", "field", "bos", "dtype")}
-    return OnText(given, options["text"], tokens, **reading)
+    tokens = TOKENS if on_text["tokens"] is None else on_text["tokens"]
+    return OnText(subject, TextOptions(**on_text)._replace(tokens=tokens))
 
 
-def items_of(given: Iterable[Any]) -> list[Any]:
-    """Items, each of which may be several with commas between."""
-    items = []
-    for item in [given] if isinstance(given, str) else given:
-        if not isinstance(item, str):
-            items.append(item)
-        elif any(bracket in item for bracket in "{["):
-            items += parse_yaml(item if item.lstrip().startswith("[") else f"[{item}]")
-        else:
-            items += item.replace(",", " ").split()
-    return [item for i, item in enumerate(items) if item not in items[:i]]
-
-
-def formats_of(
-    subject: SearchTarget,
-    given: Sequence[object] | None,
-    roles: list[str],
-    is_for_inference: bool = False,
-) -> list[Candidate]:
-    # Training stores any tensor in blocks along its last axis. A matmul sums over another.
-    stores_kernels = is_for_inference and any("params" in roles_in(role) for role in roles)
-    if given is None:
-        is_plain = stores_kernels or "accumulator" in roles or "arithmetic" in roles
-        given = PLAIN_LADDER if is_plain else LADDER
-    with located("formats"):
-        read = (
-            subject.syntax.adder_candidate if roles == ["accumulator"] else subject.syntax.quantizer
-        )
-        formats: list[Candidate] = list(dict.fromkeys(map(read, items_of(given))))
-        names = collections.Counter(map(str, formats))
-        if not formats:
-            raise GfjaxError("name at least one, as in --formats mxfp8,gf16,fp32")
-        if twice := [name for name, count in names.items() if count > 1]:
-            raise GfjaxError(f"two different formats are named {twice[0]!r}; rename one")
-        for each in map(counted_format, formats) if stores_kernels else ():
-            if each.scale and each.scale.block != "tensor":
-                raise GfjaxError(
-                    f"under `params`, the scale blocks of {each} would run across a kernel's "
-                    "outputs, and not along what its matmul sums; use the roles `weights` and "
-                    "`embeddings`, as `search --cost weight-bytes` does with no --role"
-                )
-    return formats
-
-
-def default_folder(given: SubjectLike, command: str) -> Path:
+def _default_folder(given: SubjectLike, command: str) -> Path:
     is_path = not callable(given) and not isinstance(given, Mapping)
     name = Path(str(given)).name if is_path else getattr(given, "__name__", type(given).__name__)
     name = re.sub(r"[^\w.-]|\.ya?ml$", "", name)

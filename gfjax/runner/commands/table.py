@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gfjax.analysis.statistics import is_equivalent, verdict
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, as_path
 from gfjax.reports.searches import search_table
-from gfjax.reports.tables import shown_verdict
-from gfjax.results.runs import MARGIN, Delta, TrainedArm
+from gfjax.results.runs import MARGIN, Delta, label
 from gfjax.results.scores import SearchResults
-from gfjax.runner.config.sweeps import label
 from gfjax.runner.store.folder import read_json
 
 Row = dict[str, Any]
@@ -62,7 +61,7 @@ def _rows_of(folder: PathLike) -> list[Row]:
     if "arms" not in results and "sensitivity" in results:
         raise GfjaxError(
             f"{folder} holds a scan of layers, which has no arms; for its rows, repeat "
-            "`gfjax sensitivity` with --export csv"
+            '`sensitivity` with `export="csv"`'
         )
     read = _trained if "seeds" in results else _searched if "budget" in results else _evaluated
     shared = {"folder": os.fspath(folder), "name": results.get("name")}
@@ -116,12 +115,10 @@ def _compared(results: Row, name: str) -> Row:
     row |= {key: arm[key] for key in figures if key in arm}
     if name == results["baseline"]:
         return row | {"verdict": "baseline"}
-    delta = Delta(**arm.get("delta", {}))
-    equivalent = delta.is_within(margin) and results.get("beats_constant", True)
-    judged = {"verdict": arm.get("verdict"), "equivalent": equivalent}
-    if judged["verdict"]:
-        judged["verdict"] = shown_verdict(TrainedArm.model_construct(**judged))
-    row |= {"delta": delta.mean, "low": delta.low, "high": delta.high} | judged
+    delta, has_learned = Delta(**arm.get("delta", {})), results.get("beats_constant", True)
+    row |= {"delta": delta.mean, "low": delta.low, "high": delta.high}
+    row["equivalent"] = is_equivalent(delta.low, delta.high, margin) and has_learned
+    row["verdict"] = verdict(delta.low, delta.high, row["equivalent"]) or arm.get("verdict")
     if arm.get("accuracy_delta"):
         gain = Delta(**arm["accuracy_delta"])
         row |= {"accuracy_delta": gain.mean, "accuracy_low": gain.low, "accuracy_high": gain.high}

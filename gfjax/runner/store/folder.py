@@ -4,13 +4,18 @@ import contextlib
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 
 from gfjax.errors import GfjaxError
 from gfjax.files import SCHEMA, PathLike, as_path, has_flock, reading, to_json, write_file
+from gfjax.reports.tables import listed
 from gfjax.results.runs import environment  # noqa: F401
+from gfjax.results.scores import as_dict
+
+if TYPE_CHECKING:
+    from gfjax.reports.html.page import Page
 
 # Raise it with any change that moves a bit of a training run, so that old runs never mix with new.
 NUMERICS_VERSION = 2
@@ -127,7 +132,7 @@ class Folder:
             if name not in ours:
                 raise GfjaxError(
                     f"{self.path / name} was not written by gfjax, and would be overwritten; "
-                    "move it, or choose another folder with --out"
+                    "move it, or choose another folder with `out=`"
                 )
 
     @contextlib.contextmanager
@@ -164,7 +169,7 @@ class Folder:
         kept = Folder(self.path / f"numerics-{version}", self._command, ())
         names = [name for name in old["files"] if (self.path / name).exists()]
         kept.record(old | {"numerics": version, "kept": True}, old["files"])
-        kept.publish({name: (self.path / name).read_bytes() for name in names})
+        kept._write({name: (self.path / name).read_bytes() for name in names})
         say(
             f"{self.path} was trained with numerics version {version}. This gfjax has version "
             f"{NUMERICS_VERSION}, whose last bits differ, so it trains again and mixes no runs. "
@@ -172,13 +177,24 @@ class Folder:
         )
         self.record({"numerics": NUMERICS_VERSION})
 
-    def exported_kinds(self) -> set[str]:
+    def _exported_kinds(self) -> set[str]:
         """The suffixes of the exports that an earlier result left here."""
         names = (self.manifest() or {}).get("files", ())
         paths = (self.path / name for name in names if name.startswith(EXPORT))
         return {path.suffix.removeprefix(".") for path in paths if path.exists()}
 
-    def publish(self, files: Mapping[str, str | bytes]) -> None:
+    def publish(
+        self, page: "Page", export: Collection[str], say: Callable[[str], None], **more: str
+    ) -> None:
+        """The caller holds the folder. `more` has the command's own files, by name."""
+        kinds = {*export, *self._exported_kinds()}  # or they would keep the old figures
+        results = json_text(as_dict(page.results))
+        files = {"results.json": results, **more, "report.html": page.html()}
+        exports = {EXPORT + name: content for name, content in page.exports(kinds).items()}
+        self._write(files | exports)
+        say(f"Wrote {listed([*files, EXPORT] if kinds else [*files])} in {self.path}")
+
+    def _write(self, files: Mapping[str, str | bytes]) -> None:
         """Writes these files, and removes an older result's exports and one of `either`."""
         self.record({}, files)
         manifest = self.manifest() or {}

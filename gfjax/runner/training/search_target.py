@@ -1,4 +1,4 @@
-"""A config as a subject: its damage is the loss after training, less that of its first arm."""
+"""A config as a search's target: its damage is the loss after training, less its first arm's."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from gfjax.runner.model.architecture import Weights
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.store.checkpoints import Checkpoints
-from gfjax.runner.store.measurements import read_measured, write_measured
+from gfjax.runner.store.journal import read_measured, write_measured
 from gfjax.runner.store.runs import schedule_of, setting_of, training_of
 from gfjax.runner.training.loop import TrainingRun, drive
 from gfjax.runner.training.probes import Evaluator, Probed

@@ -1,0 +1,120 @@
+"""From an experiment's stored runs to its results: each arm against the baseline, seed by seed."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from gfjax.analysis.statistics import Paired, is_equivalent, paired, seeds_needed
+from gfjax.data.dataset import outputs_of
+from gfjax.reports.training import finding, mean_of, remarks
+from gfjax.results.runs import (
+    MARGIN,
+    Delta,
+    Environment,
+    Outcome,
+    Probe,
+    RunRecord,
+    RunResults,
+    TrainedArm,
+)
+from gfjax.runner.model.arm import Arm
+from gfjax.runner.model.experiment import Experiment
+from gfjax.runner.model.task import CLASSIFY
+from gfjax.runner.store.metrics import Row, named, rows_after
+from gfjax.runner.store.runs import Manifest
+from gfjax.runner.training.constant import beats_constant
+
+Runs = list[RunRecord | None]  # by seed; None if not finished
+_RESOLVE = (0.1, 0.01, 0.001)  # as multiples of `Example.loss_unit`
+
+
+def summarise(
+    experiment: Experiment,
+    manifest: Manifest,
+    baseline: str,
+    records: dict[str, Runs],
+    probes: dict[str, list[Probe]],
+    sizes: Sequence[float] | None,
+    constant: float | None,
+) -> RunResults:
+    architecture = experiment.architecture(outputs_of(manifest["data"]))
+    unit = experiment.example.loss_unit
+    losses = [run.val_loss for run in records[baseline] if run and run.val_loss is not None]
+    loss = statistics.fmean(losses or [0])
+    margin = experiment.margin or unit * _relative_margin(loss / unit)
+    sizes = [unit * size for size in _RESOLVE] if sizes is None else sizes
+    has_learned = beats_constant(loss, constant) if losses and constant is not None else None
+    arms, by_seed = {}, TrainedArm.model_fields.keys() & Outcome.model_fields.keys() - {"status"}
+    for name, runs in records.items():
+        own = experiment.arms[name]
+        arm = Arm.of(own.plan.policy, architecture, own.train)  # with the true vocabulary
+        statuses = {run.status for run in runs if run}
+        difference, gaps = _difference(records[baseline], runs)
+        wanted = sizes if difference.verdict and gaps and name != baseline else ()
+        delta = Delta.of(difference)
+        lists: dict[str, Any] = {key: [getattr(run, key, None) for run in runs] for key in by_seed}
+        arms[name] = TrainedArm(
+            status="diverged" if "diverged" in statuses else "ok" if all(runs) else "incomplete",
+            delta=delta,
+            verdict=difference.verdict,
+            equivalent=is_equivalent(delta.low, delta.high, margin) and has_learned is not False,
+            seeds_needed={f"{size:g}": seeds_needed(gaps, size) for size in wanted},
+            kl=mean_of([probe.kl for probe in probes[name]]),
+            output_mse=mean_of([probe.output_mse for probe in probes[name]]),
+            gradient_sqnr_db=mean_of([probe.gradient_sqnr_db for probe in probes[name]]),
+            bits=arm.bits(architecture),
+            weight_bytes=arm.weight_bytes(architecture.shapes.params),
+            **lists,
+            warnings=arm.plan.warnings(),
+            runs=manifest["runs"][name],
+        )
+        if experiment.task is CLASSIFY:
+            arms[name].accuracy = [run.accuracy if run else None for run in runs]
+            arms[name].accuracy_delta = Delta.of(
+                _difference(records[baseline], runs, "accuracy")[0]
+            )
+    finished = [run for runs in records.values() for run in runs if run]
+    environments = [Environment(versions=run.versions, device=run.device) for run in finished]
+    results = RunResults(
+        name=manifest["name"],
+        task=experiment.task.name,
+        baseline=baseline,
+        seeds=list(experiment.seeds),
+        margin=margin,
+        constant_loss=constant,
+        beats_constant=has_learned,
+        remarks=remarks(arms),
+        arms=arms,
+        sweeps=manifest["sweeps"],
+        data=manifest["data"],
+        config=manifest["config"],
+        environments=list({repr(each): each for each in environments}.values()),
+    )
+    results.finding = finding(results, unit)
+    return results
+
+
+def _relative_margin(loss: float) -> float:
+    """1% of the loss, as 0.01 nats are 1% of a perplexity."""
+    return float(f"{MARGIN * abs(loss):.2g}") or MARGIN
+
+
+def _difference(baseline: Runs, runs: Runs, of: str = "val_loss") -> tuple[Paired, list[float]]:
+    """Over the seeds that both sides have finished. Any divergence leaves no figure."""
+    if any(run and run.status == "diverged" for run in runs):
+        return Paired(None, None, None, "diverged"), []
+    losses = ([getattr(run, of, None) for run in side] for side in (baseline, runs))
+    pairs = [(a, b) for a, b in zip(*losses, strict=True) if a is not None and b is not None]
+    if not pairs or any(run and run.status == "diverged" for run in baseline):
+        return Paired(None, None, None, None), []
+    return paired(*zip(*pairs, strict=True)), [b - a for a, b in pairs]
+
+
+def metric_rows(experiment: Experiment, records: dict[str, Runs]) -> list[Row]:
+    rows, task = [], experiment.task
+    for name, runs in records.items():
+        for seed, run in zip(experiment.seeds, runs, strict=True):
+            if run is not None:
+                own = rows_after(0, run, experiment.arms[name].train, task)
+                rows += named(own, name, seed, task)
+    return rows
