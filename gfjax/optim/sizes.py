@@ -74,5 +74,7 @@ def _cycled(names: Sequence[str], i: int) -> str:
 
 
 def _copy(plan: Plan, layer: str, role: str, use: WeightUse) -> Copy | None:
+    if layer not in plan.layers:  # a traced table is a layer only if the policy sets `embeddings`
+        return None
     quantizer = getattr(plan.layers[layer][-1], role)
     return None if quantizer in (None, FLOAT32) else Copy(use.across, use.along, quantizer, role)
