@@ -11,35 +11,25 @@ nav:
   - tour.md
   - Guides:
       - ptq.md
-      - exporting.md
       - qat.md
       - mixed-precision.md
-      - learning.md
       - datapath.md
-  - How to:
       - simulate.md
-      - tables.md
-      - tasks.md
-      - corpora.md
-      - tracking.md
-      - layers.md
-      - new-format.md
+      - data.md
       - search.md
-      - cluster.md
-      - testing.md
   - Reference:
       - formats.md
       - scaling.md
       - policies.md
+      - accumulators.md
       - pretrained.md
       - configs.md
-      - commands.md
       - results.md
+      - commands.md
       - api.md
       - devices.md
       - limits.md
       - glossary.md
-      - references.md
   - Studies:
       - experiments/golden_split/README.md
       - experiments/golden_schedule/README.md
@@ -51,6 +41,5 @@ nav:
       - experiments/published/README.md
   - About:
       - measurements.md
-      - speed.md
-      - peers.md
       - architecture.md
+      - CHANGELOG.md

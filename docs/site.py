@@ -1,7 +1,8 @@
-"""MkDocs hooks. They add the README, the studies and the docstrings to the pages in docs/."""
+"""MkDocs hooks. They add the README, the changelog, the tour, the studies and the docstrings."""
 
 import functools
 import inspect
+import json
 import posixpath
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from mkdocs.structure.files import File
 import gfjax
 
 ROOT = Path(__file__).parents[1]
+TOUR = ROOT / "docs/tour.ipynb"
 MODULES = ("ops", "nn", "optim", "analysis", "testing", "models", "runner")
 
 
@@ -21,10 +23,22 @@ def _address(path: str) -> str:
 
 
 def on_files(files: Any, config: Any) -> None:
-    patterns = ("README.md", "LICENSE", "experiments/*/*.*", "configs/recipes/*")
+    patterns = ("README.md", "CHANGELOG.md", "LICENSE", "experiments/*/*.*", "configs/recipes/*")
     for path in (path for pattern in patterns for path in ROOT.glob(pattern)):
         address = _address(path.relative_to(ROOT).as_posix())
         files.append(File.generated(config, address, abs_src_path=str(path)))
+    files.append(File.generated(config, "tour.md", abs_src_path=str(TOUR)))
+
+
+def on_page_read_source(page: Any, config: Any) -> str | None:
+    """The tour's page is its notebook's cells."""
+    if page.file.src_uri != "tour.md":
+        return None
+    parts = []
+    for cell in json.loads(TOUR.read_text("utf-8"))["cells"]:
+        text = "".join(cell["source"])
+        parts.append(f"```python\n{text}\n```" if cell["cell_type"] == "code" else text)
+    return "\n\n".join([*parts, "[Download this notebook](tour.ipynb)."])
 
 
 def on_page_markdown(markdown: str, page: Any, config: Any, files: Any) -> str:
@@ -35,6 +49,7 @@ def on_page_markdown(markdown: str, page: Any, config: Any, files: Any) -> str:
         target = _address(posixpath.normpath(f"{source}/{match[1]}"))
         return f"]({posixpath.relpath(target, posixpath.dirname(page.file.src_uri) or '.')}"
 
+    markdown = markdown.replace("(docs/tour.ipynb)", "(docs/tour.md)")
     markdown = re.sub(r"\]\((?!https?:)([^)#]+)", moved, markdown)
     return markdown + _docstrings() if page.file.src_uri == "api.md" else markdown
 

@@ -1,13 +1,13 @@
 """The manual's examples. Its Python runs, and its YAML and commands are read as a user's are."""
 
+import csv
 import json
 import re
 import shlex
 import shutil
-import sys
+import struct
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +23,23 @@ from tests.support import ROOT, normal
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md")), *sorted(ROOT.glob("experiments/*/*.md"))]
-_GUIDES = ("tour", "ptq", "qat", "mixed-precision", "learning", "datapath")
-GUIDES = [DOCS / f"{name}.md" for name in _GUIDES]
+GUIDES = [DOCS / f"{name}.md" for name in ("qat", "mixed-precision", "datapath")]
+# The examples from these headings on compile large programs, so only `make slow` runs them.
+SLOW_FROM = {"simulate": "## gf.nn", "pretrained": "## The loader", "search": "# Searching"}
+TRACKING = "## Each row as it is logged"  # in results.md
 COMMANDS = typer.main.get_command(app).commands
 QUICK_COMMANDS = ("formats", "chips", "round", "vectors", "plan")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.M)
+def blocks(page, language, start=None, stop=None):
+    """Of the whole page, or from one heading up to another."""
+    text = page.read_text("utf-8")
+    text = text[text.index(start) if start else 0 : text.index(stop) if stop else None]
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.M)
 
 
-def for_pages(pages, slow=()):
-    marked = [pytest.param(p, marks=[pytest.mark.slow] * (p.stem in slow)) for p in pages]
-    return pytest.mark.parametrize("page", marked, ids=[str(p.relative_to(ROOT)) for p in pages])
+def for_pages(pages):
+    return pytest.mark.parametrize("page", pages, ids=[str(p.relative_to(ROOT)) for p in pages])
 
 
 def pages_with(language):
@@ -62,9 +66,9 @@ def run_command(name, *arguments):
     COMMANDS[name].invoke(COMMANDS[name].make_context(name, list(arguments)))
 
 
-def run_python(page, names):
+def run_python(page, names, start=None, stop=None):
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        for code in blocks(page, "python"):
+        for code in blocks(page, "python", start, stop):
             exec(code, names)
             # A comment that begins with a number is the value of its line.
             for line, value in re.findall(r"^(\S[^=\n]*\(.*)  # ([\d.]+)$", code, re.M):
@@ -77,6 +81,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("corpus.txt").write_text(TEXT)
     np.savez("digits.npz", x=normal(0, 40, 8, 8), y=np.arange(40) % 10)
+    for name, header in (("diabetes", "age,sex,target"), ("houses", "rooms,area,price")):
+        np.savetxt(f"{name}.csv", normal(0, 40, 3), delimiter=",", header=header, comments="")
 
 
 def given():
@@ -92,44 +98,117 @@ def given():
     }
 
 
+_STOPS = SLOW_FROM | {"results": TRACKING}
+
+
 @for_pages(
-    [page for page in pages_with("python") if page not in GUIDES],
-    slow=("layers", "pretrained", "search", "tracking"),
+    [p for p in PAGES if p not in GUIDES and blocks(p, "python", stop=_STOPS.get(p.stem))],
 )
-def test_the_python_runs(page, monkeypatch):
-    for tracker in ("wandb", "mlflow"):
-        monkeypatch.setitem(sys.modules, tracker, mock.MagicMock())
+def test_the_python_runs(page):
+    run_python(page, given(), stop=_STOPS.get(page.stem))
+
+
+@pytest.mark.slow
+@for_pages([DOCS / f"{name}.md" for name in SLOW_FROM])
+def test_the_slow_python_runs(page):
     run_python(page, given())
 
 
-def test_the_tour_needs_nothing_but_itself():
-    assert "low" in run_python(DOCS / "tour.md", {})
+def wandb_records(path):
+    """The file is a LevelDB log, for which wandb has no reader in Python."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    header = struct.Struct("<IHB")  # a checksum, a length and a kind; the file's own is as long
+    data, start = path.read_bytes(), header.size
+    assert len(data) < 2**15  # one block, so no record is split
+    while start < len(data):
+        _, length, _ = header.unpack_from(data, start)
+        start += header.size + length
+        yield Record.FromString(data[start - length : start])
 
 
-def test_the_notebook_ends_in_a_table_with_intervals():
+def logged_to_wandb(folder):
+    """By run, step and key, from the files that an offline run leaves for `wandb sync`."""
+    found = {}
+    for path in folder.glob("offline-run-*/*.wandb"):
+        records = list(wandb_records(path))
+        name = next(each.run.display_name for each in records if each.HasField("run"))
+        for history in (each.history for each in records if each.HasField("history")):
+            for item in history.item:
+                key = item.key or ".".join(item.nested_key)
+                if not key.startswith("_"):  # wandb's own
+                    found[name, history.step.num, key] = json.loads(item.value_json)
+    return found
+
+
+def logged_to_mlflow(client, experiment):
+    found = {}
+    for run in client.search_runs([experiment]):
+        assert run.info.status == "FINISHED"
+        for key in run.data.metrics:
+            for metric in client.get_metric_history(run.info.run_id, key):
+                found[run.info.run_name, metric.step, key] = metric.value
+    return found
+
+
+def test_wandb_and_mlflow_store_every_figure_of_metrics_csv(tmp_path, monkeypatch):
+    """Both libraries write to this test's folder. They probe no machine and report to no one."""
+    offline = {
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_X_DISABLE_MACHINE_INFO": "true",
+        "WANDB_X_DISABLE_META": "true",
+        "WANDB_X_DISABLE_STATS": "true",
+        "WANDB_CONSOLE": "off",
+        "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+    }
+    folders = ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR")
+    for name, value in (offline | dict.fromkeys(folders, str(tmp_path))).items():
+        monkeypatch.setenv(name, value)
+    names = run_python(DOCS / "results.md", {"gf": gf}, start=TRACKING)
+    names["wandb"].teardown()  # stops its writer, which completes the files
+
+    rows = csv.DictReader(Path("runs/tiny/metrics.csv").read_text().splitlines())
+    expected = {
+        (f"{row['arm']}-seed{row['seed']}", int(row["step"]), key): float(row[key])
+        for row in rows
+        for key in ("train_loss", "val_loss", "lr")
+        if row[key]
+    }
+    assert {"fp32-seed0", "gf16-seed0"} <= {run for run, _, _ in expected}
+    assert logged_to_wandb(tmp_path / "wandb") == expected
+    assert logged_to_mlflow(names["client"], names["experiment"]) == expected
+
+
+def test_the_tour_prints_what_it_says_and_ends_in_a_table_with_intervals(capsys):
     """`make installs` runs it in Jupyter."""
     cells, names = json.loads((DOCS / "tour.ipynb").read_text("utf-8"))["cells"], {}
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         for cell in cells:
             if cell["cell_type"] == "code":
-                exec("".join(cell["source"]), names)
+                code = "".join(cell["source"])
+                exec(code, names)
+                said = re.findall(r"  # ([\d.]+)$", code, re.M)
+                assert capsys.readouterr().out.split() == said
     arms = names["table"].groupby("arm")[["accuracy", "low", "high"]].mean()
     assert arms.accuracy["fp32"] > 0.9 and arms.low["e2m1"] > 0
     assert arms.low["gf16"] < arms.high["gf16"] < arms.low["e2m1"]
 
 
 @pytest.mark.slow
-def test_the_learning_guide_finds_e2m5_and_better_scales(capsys):
-    run_python(DOCS / "learning.md", {})
-    _, widths, scales = capsys.readouterr().out.splitlines()
+def test_the_qat_guide_recovers_over_half_of_ptqs_loss_and_learns_e2m5_and_better_scales(capsys):
+    losses = run_python(DOCS / "qat.md", {})["losses"]
+    assert 0 < losses["QAT"] - losses["float32"] < (losses["PTQ"] - losses["float32"]) / 2
+    *_, widths, scales = capsys.readouterr().out.splitlines()
     by_amax, learned = map(float, re.findall(r"[\d.]+", scales))
     assert widths == "2 5" and learned < 0.8 * by_amax
 
 
-@pytest.mark.slow
-def test_the_qat_guide_recovers_over_half_of_what_ptq_loses():
-    losses = run_python(DOCS / "qat.md", {})["losses"]
-    assert 0 < losses["QAT"] - losses["float32"] < (losses["PTQ"] - losses["float32"]) / 2
+def test_a_plan_prints_as_the_manual_shows(capsys):
+    run_python(DOCS / "simulate.md", given(), start="## The plan", stop="## Weights and names")
+    assert capsys.readouterr().out == blocks(DOCS / "simulate.md", "text")[0]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +266,7 @@ def test_the_policies_in_tables_load(name):
 
 @for_pages(pages_with("sh"))
 def test_the_commands_are_understood_and_the_quick_ones_run(page):
-    save_files(DOCS / "tour.md")
+    save_files(DOCS / "configs.md")
     save_files(page)
     Path("runs/mine-search").mkdir(parents=True)
     Path("runs/mine-search/policy.yaml").write_text("gf16")
@@ -209,13 +288,13 @@ def test_the_commands_are_understood_and_the_quick_ones_run(page):
 
 
 def test_the_slurm_lines_ask_for_gpus_and_use_only_variables_that_slurm_sets():
-    scripts = [text for text in blocks(DOCS / "cluster.md", "sh") if re.search("srun|SBATCH", text)]
+    scripts = [text for text in blocks(DOCS / "devices.md", "sh") if re.search("srun|SBATCH", text)]
     assert len(scripts) == 2 and all(re.search("--gpus|--gres=gpu", text) for text in scripts)
     assert set(re.findall(r"\$(\w+)", "".join(scripts))) == {"SLURM_ARRAY_TASK_ID"}
 
 
 @pytest.mark.exhaustive
-@for_pages([*GUIDES, DOCS / "new-format.md", DOCS / "exporting.md"])
+@for_pages([*GUIDES, *(DOCS / f"{name}.md" for name in ("ptq", "formats", "configs"))])
 def test_a_guides_commands_run_from_top_to_bottom(page, capsys):
     """With a few steps, and a tiny checkpoint in place of the download."""
     save_files(page)
