@@ -29,7 +29,7 @@ from gfjax.rounding.binding import vary_together
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
 from gfjax.rounding.rounder import refuse_stateful, with_key
 from gfjax.transform.calls import Argnums
-from gfjax.transform.products import ObservedProduct, Observer
+from gfjax.transform.model import ObservedProduct, Observer
 
 SERVED_ROLES = ("matmul", "weights", "activations")
 LARGE_KL = 0.05  # above it the second order no longer holds, so an entry is measured

@@ -208,7 +208,7 @@ class Decoder(nnx.Module):
         linear = functools.partial(Linear, use_bias=False, kernel_init=normal(STD), rngs=rngs)
         if config.tied:
             self.head: Callable[..., jax.Array] = Product(
-                "ti,oi->to", weight=("embed.embedding", 1)
+                "head", "ti,oi->to", weight=("embed.embedding", 1)
             )
         else:
             self.head = linear(config.width, config.vocab)
@@ -317,7 +317,8 @@ def decoder_evidence(
     }
     roles = {in_block(i, path): own for i in blocks for path, own in first.roles.items()}
     works["head"] = first.workload["head"]
-    return Evidence(roles, works, uses, lookups=first.lookups)
+    factors = {in_block(i, path): x for i in blocks for path, x in first.factors.items()}
+    return Evidence(roles, works, uses, lookups=first.lookups, factors=factors)
 
 
 def plan_evidence(model: Decoder, context: int) -> Evidence:

@@ -33,7 +33,7 @@ from gfjax.policy.evidence import INFERENCE
 from gfjax.policy.paths import leaf_paths
 from gfjax.ptq.calibration import without_data
 from gfjax.rounding.rounder import needs_key, refuse_stateful, with_key
-from gfjax.transform.products import Observer
+from gfjax.transform.model import Observer
 
 Weights = Mapping[str, np.ndarray]  # by path, for matmuls to take in place of the checkpoint's
 Windows = np.ndarray | Sequence[np.ndarray]

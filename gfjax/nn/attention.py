@@ -17,6 +17,7 @@ from gfjax.nn.base import Layer, saved_for_backward
 from gfjax.nn.layers import Linear
 from gfjax.nn.norms import LayerNorm
 from gfjax.rounding.primitives import round_value
+from gfjax.transform.names import marked
 
 _LECUN = nnx.initializers.lecun_normal()
 # Stores new keys and values [batch, kv_heads, time, head size], and returns all that it holds.
@@ -50,13 +51,14 @@ class Product(Layer):
     """A matmul that holds no weight, times a constant.
 
     Its right operand is an activation, which may be `cached` in that role, or the `weight` that
-    another layer holds.
+    another layer holds. `name` is the attribute that its parent keeps it in.
     """
 
     _fuse_rounding = False
 
     def __init__(
         self,
+        name: str,
         subscripts: str,
         factor: float = 1.0,
         *,
@@ -64,12 +66,8 @@ class Product(Layer):
         weight: tuple[str, int] | None = None,
     ) -> None:
         super().__init__()
-        self.subscripts, self.factor, self._cached, self._weight = (
-            subscripts,
-            factor,
-            cached,
-            weight,
-        )
+        self._name, self.subscripts, self.factor = name, subscripts, factor
+        self._cached, self._weight = cached, weight
         self._right_role = "weights" if weight else "activations"
         self._roles |= {cached} - {""}
 
@@ -80,9 +78,10 @@ class Product(Layer):
         return round_value(y, getattr(self.rounders, self._cached))
 
     def __call__(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        if self.rounders is None:
+        if self.rounders is not None:
+            return self.round_output(self.contract(self.subscripts, x, y) * self.factor)
+        with marked(self._name):
             return jnp.einsum(self.subscripts, x, y, precision=lax.Precision.HIGHEST) * self.factor
-        return self.round_output(self.contract(self.subscripts, x, y) * self.factor)
 
 
 def _rope(
@@ -210,10 +209,10 @@ class Attention(nnx.Module):
         self.k_norm: Any = qk_norm(self._normed[1]) if qk_norm else None
         self.rope = Op(_rope) if self.rotary_size else None
         scale = size**-0.5 if scale is None else scale
-        self.scores = Product("bhqd,bhkd->bhqk", scale, cached="keys")
+        self.scores = Product("scores", "bhqd,bhkd->bhqk", scale, cached="keys")
         self.softcap = None if softcap is None else Op(soft_cap(softcap))
         self.softmax = Op(ops.softmax)
-        self.mix = Product("bhqk,bhkd->bhqd", cached="values")
+        self.mix = Product("mix", "bhqk,bhkd->bhqd", cached="values")
         self.out = Linear(heads * size, width, use_bias=out_bias, kernel_init=out_init, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:

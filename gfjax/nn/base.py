@@ -2,18 +2,21 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from gfjax.linalg import contract
 from gfjax.nn.delayed import AmaxHistory, Sinks, with_history
 from gfjax.policy import Rounders
+from gfjax.policy.cost import Work
 from gfjax.rounding.primitives import round_both
-from gfjax.transform.products import ObservedProduct
+from gfjax.transform.model import Matrices, ObservedProduct
 
 SAVED_FOR_BACKWARD = "costly"
 T = TypeVar("T")
@@ -64,13 +67,20 @@ class _Multiply:
     """A layer's matmul, as a function of the rounders and the operands."""
 
     subscripts: str
-    has_weight: bool
+    summed_axis: int | None  # of its weight, if it has one
 
     def own(self, rounders: Rounders) -> Rounders:
-        return rounders if self.has_weight else rounders.without_weights()
+        return rounders.without_weights() if self.summed_axis is None else rounders
 
-    def __call__(self, rounders: Rounders, x: jax.Array, y: jax.Array) -> jax.Array:
+    def __call__(self, rounders: Rounders, /, *operands: jax.Array) -> jax.Array:
+        x, y = operands
         return contract(self.subscripts, x, y, self.own(rounders))
+
+    def matrices(self, *operands: jax.Array) -> Matrices | None:
+        x, y = operands
+        if self.summed_axis is None:
+            return None
+        return Matrices(x.reshape(1, -1, x.shape[-1]), y.swapaxes(0, self.summed_axis)[None])
 
 
 class Layer(nnx.Module):
@@ -82,7 +92,6 @@ class Layer(nnx.Module):
     _weight: tuple[str, int] | None = None  # that operand's parameter, and its summed axis
     _cached = ""  # the role in which a KV cache stores that operand
     _roles = frozenset({"outputs"})  # those that it has a use for, apart from a matmul's
-    _on_product: Callable[[ObservedProduct], jax.Array] | None = None  # see `LayerProgram.run`
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
@@ -90,7 +99,7 @@ class Layer(nnx.Module):
         self.rounding: PrecisionState | None = nnx.data(None)
         self.history: AmaxHistory | None = nnx.data(None)
         self.sinks: Sinks | None = nnx.data(None)
-        self._observer: Callable[..., None] | None = None
+        self._observer: Callable[[ObservedProduct], jax.Array] | None = None
 
     @property
     def rounders(self) -> Rounders | None:
@@ -99,14 +108,19 @@ class Layer(nnx.Module):
     def contract(self, subscripts: str, x: jax.Array, y: jax.Array) -> jax.Array:
         """This layer's matmul, under a policy. Its result is not rounded."""
         assert self.rounders is not None
-        multiply = _Multiply(subscripts, self._right_role == "weights")
+        multiply = _Multiply(subscripts, self._weight[1] if self._weight else None)
         rounders = multiply.own(self.rounders)
         if self.history is not None:
             rounders = with_history(rounders, self.history.get_value(), self.sinks, x, y)
-        result = contract(subscripts, x, y, rounders, self._observer)
-        if self._on_product is None:
+        result = contract(subscripts, x, y, rounders)
+        if self._observer is None:
             return result
-        return self._on_product(ObservedProduct(result, (x, y), multiply, ((result.ndim - 1,),)))
+        batch, rows = math.prod(y.shape[:-2]), math.prod(result.shape[y.ndim - 2 : -1])
+        roles = "activations", self._right_role, self._cached
+        work = Work._make((batch, rows, np.shape(x)[-1], result.shape[-1], *roles))
+        return self._observer(
+            ObservedProduct(result, (x, y), multiply, ((result.ndim - 1,),), work)
+        )
 
     def round_output(self, y: jax.Array, stream: int = 0) -> jax.Array:
         """Applies the `outputs` role. A layer's second result takes stream 2."""

@@ -13,6 +13,7 @@ from gfjax.rounding.blocks import Axes
 from gfjax.rounding.primitives import round_value
 from gfjax.rounding.quantize import as_floats
 from gfjax.transform import round_inside
+from gfjax.transform.names import OWNER, marked
 
 Placement = jax.NamedSharding | jax.P | None
 ROWS = Axes(along=(1,), across=(0,))  # of a table
@@ -97,7 +98,7 @@ class Embed(Layer, nnx.Embed):
     def attend(self, query: jax.Array, out_sharding: Placement = None) -> jax.Array:
         """query · tableᵀ, as in a tied head. The table takes the `weights` role."""
         if self.rounders is None:
-            with float32_products():
+            with float32_products(), marked(OWNER):
                 return super().attend(query, out_sharding)
         y = self.contract("...i,oi->...o", query, self.embedding[...])
         return self.round_output(_placed(y, out_sharding), stream=2)

@@ -1,6 +1,7 @@
 """`program_of`: the one way in which a plan reaches a model, whatever the model is made of."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,35 +20,33 @@ from gfjax.rounding.blocks import Axes
 from gfjax.rounding.rounder import refuse_learned
 from gfjax.transform.calls import Argnums
 from gfjax.transform.jaxprs import equations
+from gfjax.transform.model import Model, ObservedProduct, Observer, stateful_rounders
 from gfjax.transform.primitives import PRODUCTS, SCALED_PRODUCTS
-from gfjax.transform.products import Observer
 from gfjax.transform.simulation import Program
 
 Function = Callable[..., Any]
 _BY_SIMULATE = (
-    "the model has {}, so gf.simulate applies the policy: the layers have its names, and "
-    "`outputs` rounds the results of matmuls alone, not those of norms, embeddings or activations"
+    "the model has {}, so gf.simulate applies the policy: `outputs` rounds the results of "
+    "matmuls alone, not those of norms, embeddings or activations"
 )
 
 
 class LayerProgram:
-    """As `Program`, but the `gf.nn` layers of the function's first argument do the rounding."""
+    """The `Model` in which the `gf.nn` layers of the function's first argument do the rounding."""
 
     def __init__(self, function: Function, model: Any, /, *args: Any, **kwargs: Any) -> None:
         self._model, self._call = model, lambda twin: function(twin, *args, **kwargs)
 
     @functools.cached_property
     def _traced(self) -> tuple[dict[str, list[Work]], bool]:
-        twin, workload = nnx.clone(self._model), dict[str, list[Work]]()
+        workload: dict[str, list[Work]] = {}
 
-        def note(path: str, layer: Layer, *sizes: int) -> None:
-            roles = "activations", layer._right_role, layer._cached
-            workload.setdefault(path, []).append(Work._make((*sizes, *roles)))
+        def note(layers: Sequence[str], index: object, found: ObservedProduct) -> jax.Array:
+            workload.setdefault(layers[0], []).append(found.work)
+            return found.result
 
-        for path, layer in layers_of(twin).items():
-            layer._observer = functools.partial(note, path, layer)
-        plain = dict.fromkeys(layers_of(twin), Rounders())
-        jaxpr = jax.make_jaxpr(lambda: self._run(twin, plain, update=False))()
+        plain = dict.fromkeys(layers_of(self._model), Rounders())
+        jaxpr = jax.make_jaxpr(lambda: self.run(plain, update=False, observer=note))()
         names = {each.primitive.name for eqn in jaxpr.eqns for each in equations(eqn)}
         return workload, bool(names & (PRODUCTS | SCALED_PRODUCTS))
 
@@ -64,17 +63,15 @@ class LayerProgram:
         for path, (work, *_) in workload.items():
             roles[path] |= matmul_roles(work.left, work.right)
             if weight := layers[path]._weight:
-                axes = Axes((weight[1],), (1 - weight[1],))
-                name = _weight_path(path, layers[path], weight[0])
+                name, axes = _weight_path(path, layers[path]), Axes(weight[1:], (1 - weight[1],))
                 uses[name] = uses[name] or WeightUse([path], work.columns, work.summed, axes)
         lookups = {
-            _weight_path(path, layer, "embedding"): WeightUse(
-                [path], layer.num_embeddings, layer.features, ROWS
-            )
+            _weight_path(path, layer): WeightUse([path], layer.num_embeddings, layer.features, ROWS)
             for path, layer in layers.items()
             if isinstance(layer, Embed)
         }
-        return Evidence(roles, workload, uses, lookups=lookups)
+        factors = {path: each.factor for path, each in layers.items() if isinstance(each, Product)}
+        return Evidence(roles, workload, uses, lookups=lookups, factors=factors)
 
     def plan(self, policy: Policy, purpose: Purpose = PASSES) -> Plan:
         unreached = ("a matmul outside the gf.nn layers",) * self.has_bare_matmuls
@@ -86,7 +83,8 @@ class LayerProgram:
             purpose=purpose,
         )
         if purpose is not TRAINING:
-            refuse_learned([plan.rounders(start) for start in plan.starts], "this function")
+            precisions = itertools.chain(*plan.layers.values())
+            refuse_learned(stateful_rounders(precisions), "this function")
         return plan
 
     def run(
@@ -96,36 +94,30 @@ class LayerProgram:
         update: bool = True,
         observer: Observer | None = None,
     ) -> Any:
-        """The model keeps its own precisions. With `update`, it takes the call's new state.
-
-        An `observer` is shown each matmul.
-        """
-        return self._run(self._model, rounders, update, observer)
-
-    def _run(
-        self,
-        model: nnx.Module,
-        rounders: Mapping[str, Rounders],
-        update: bool,
-        observer: Observer | None = None,
-    ) -> Any:
-        twin = nnx.merge(*nnx.split(model), copy=not update)
+        """The model keeps its own precisions."""
+        twin = nnx.merge(*nnx.split(self._model), copy=not update)
         layers = layers_of(twin)
         for path, own in rounders.items():
             layers[path].rounding = PrecisionState(own)
             if observer:
-                layers[path]._on_product = functools.partial(observer, [path], 0)
+                weight = _weight_path(path, layers[path]) or None
+                layers[path]._observer = functools.partial(_show, observer, path, weight)
         return self._call(twin)
 
 
-def _weight_path(path: str, layer: Layer, name: str) -> str:
-    """A product's weight belongs to a layer beside it."""
-    return f"{parent(path) if isinstance(layer, Product) else path}.{name}".lstrip(".")
+def _show(observer: Observer, layer: str, weight: str | None, found: ObservedProduct) -> jax.Array:
+    return observer([layer], 0, found._replace(weight=weight))
+
+
+def _weight_path(path: str, layer: Layer) -> str:
+    """Empty if it has none. A product's weight belongs to a layer beside it."""
+    owner = parent(path) if isinstance(layer, Product) else path
+    return f"{owner}.{layer._weight[0]}".lstrip(".") if layer._weight else ""
 
 
 def program_of(
     function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], weight_argnums: Argnums = 0
-) -> LayerProgram | Program:
+) -> Model:
     """By the first argument's `gf.nn` layers, if they hold all its weights and all the matmuls.
 
     Layers that have a policy already go on rounding for themselves. All else is for `simulate`.

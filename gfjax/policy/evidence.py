@@ -70,6 +70,8 @@ class Evidence:
     fallback: str = ""  # why `outputs` does not reach the results of gf.nn layers with no matmul
     # By parameter, the tables that are looked up. Their rows lie `across`.
     lookups: Mapping[str, WeightUse] = dataclasses.field(default_factory=dict)
+    # By layer, a constant that multiplies its matmul's result before `outputs` rounds it.
+    factors: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def roles_under(self, precision: Precision, layer: str) -> frozenset[str]:
         return acting_roles(precision, self.roles[layer])

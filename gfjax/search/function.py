@@ -20,7 +20,7 @@ from gfjax.policy import Plan, Policy, Rounders
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.rounder import needs_key, with_key
 from gfjax.search.target import SearchTarget
-from gfjax.transform.products import Observer
+from gfjax.transform.model import Observer
 from gfjax.transform.simulation import Program
 
 Arguments = tuple[object, ...]

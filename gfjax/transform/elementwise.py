@@ -30,7 +30,7 @@ def operation(
     origin = follow(scope, eqn, [value.origin for value in operands])
     if eqn.primitive.name == "name" and (role := CACHE_MARKS.get(eqn.params["name"])):
         scope.resolver.on_role(scope, role)
-        rounder = scope.own_noise(getattr(scope.resolver.for_operation(scope), role))
+        rounder = scope.own_noise(getattr(scope.resolver.for_cache(scope, role), role))
         return [Value(round_value(operands[0].array, rounder), origin)]
     if not scope.resolver.needs_values and len(eqn.outvars) == 1:
         for atom, value in zip(eqn.invars, operands, strict=True):

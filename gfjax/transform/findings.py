@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from gfjax.policy.evidence import Evidence, WeightUse, matmul_roles
+from gfjax.policy.precision import CACHED
 from gfjax.transform.calls import Call
 from gfjax.transform.layout import DryRun, Layout
 from gfjax.transform.scope import Matmul
@@ -15,6 +16,8 @@ from gfjax.transform.values import CLOSED_OVER
 def evidence_of(call: Call, dry_run: DryRun, layout: Layout, fallback: str) -> Evidence:
     roles: dict[str, set[str]] = {layer: set() for layer in layout.blocks}
     owners = {(layout.owner(address, loop), role) for address, loop, role in dry_run.roles}
+    cached = ((address, role) for address, _, role in dry_run.roles if role in CACHED)
+    owners |= {(at, role) for address, role in cached if (at := layout.cache_reader(address, role))}
     for owner, role in owners:
         for layer in layout.stacks[owner].names if owner else roles:
             roles[layer].add(role)

@@ -1,4 +1,4 @@
-"""Finds a program's matmuls in a pass with no values, and gives them layer names and blocks."""
+"""Finds a program's matmuls in a pass with no values, and makes them layers in blocks."""
 
 import bisect
 import collections
@@ -6,9 +6,8 @@ import dataclasses
 import functools
 import itertools
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -16,33 +15,18 @@ from jax.extend.core import JaxprEqn
 from gfjax.errors import GfjaxError
 from gfjax.policy import Rounders
 from gfjax.policy.cost import Work
-from gfjax.policy.paths import block_indices, dotted, lineage, parent
+from gfjax.policy.paths import block_indices, lineage, parent
 from gfjax.transform.calls import Call
 from gfjax.transform.constants import Constants
 from gfjax.transform.interpreter import run
 from gfjax.transform.lookups import Lookups
+from gfjax.transform.names import Alias, FirstUses, Loops, Namer, Occurrence, expand, loops_in
 from gfjax.transform.primitives import computes
 from gfjax.transform.scope import Matmul, Resolver, Scope
 from gfjax.transform.sums import is_sum, repeats
 from gfjax.transform.values import Address, Kind, Origin, Value
 
-Word = TypeVar("Word")
-Loops = dict[Address, int]  # scans and their lengths, the outermost first
-Template = list[str | Address]  # a name's words, with a scan's address where its iteration goes
-_ROWS: Address = ()  # stands for a Python loop over the rows of stacked weights
-_STACK_WORD = re.compile("block|layer|stack|scan", re.IGNORECASE)
-
-
-@dataclasses.dataclass
-class Occurrence:
-    """A place where a matmul runs, or where a weight meets data in some other way."""
-
-    address: Address
-    loops: Loops  # all that enclose it
-    weight: Origin | None
-    reused: bool = False  # its weight has been used before
-    matmuls: list[Matmul] = dataclasses.field(default_factory=list)
-    is_custom: bool = False  # it lies in a function with a derivative rule of its own
+_CACHED_IN = {"keys": "scores", "values": "mix"}  # the marks of attention's matmuls
 
 
 class Operation(NamedTuple):
@@ -54,7 +38,7 @@ class Operation(NamedTuple):
     roles: tuple[str, ...]  # that round it
 
 
-def _address(scope: Scope, weight: Origin | None) -> Address:
+def address_of(scope: Scope, weight: Origin | None) -> Address:
     """In a custom call a matmul goes by its weight, which is all that it shares with the rule's."""
     if scope.custom_call is None:
         return scope.address
@@ -69,7 +53,7 @@ class DryRun(Resolver):
     def __init__(self, call: Call) -> None:
         super().__init__({}, Rounders())
         self.matmuls: dict[Address, Occurrence] = {}
-        self.first_uses: dict[tuple[int, int | None], Occurrence] = {}  # by leaf and row
+        self.first_uses: FirstUses = {}
         self.missed: collections.Counter[str] = collections.Counter()
         self.roles: set[tuple[Address, Address, str]] = set()  # each with its innermost scan
         self.notes: dict[str, None] = {}
@@ -92,13 +76,15 @@ class DryRun(Resolver):
     def _record(self, scope: Scope, weight: Origin | None) -> Occurrence:
         outside = len(scope.custom_call or scope.address)
         loops = {loop: length for loop, (length, _) in scope.loops.items() if len(loop) < outside}
-        use = Occurrence(_address(scope, weight), loops, weight, is_custom=bool(scope.custom_call))
+        use = Occurrence(
+            address_of(scope, weight), loops, weight, is_custom=bool(scope.custom_call)
+        )
         if weight is not None:
             use.reused = self.first_uses.setdefault((weight.leaf, weight.row), use) is not use
         return use
 
     def for_product(self, scope: Scope, matmul: Matmul) -> Rounders:
-        address, weight = _address(scope, matmul.weight), matmul.weight
+        address, weight = address_of(scope, matmul.weight), matmul.weight
         self.constants.use(matmul.origins)
         if not scope.custom_call:
             self.lookups.note_matmul(scope.address, matmul)
@@ -157,6 +143,8 @@ class LayerStack(NamedTuple):
 
     loops: Loops
     names: list[str]
+    numbered: list[str]  # the names that they would have with no mark
+    mark: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,13 +169,36 @@ class Layout:
         starts_loop = after and before[: len(loop)] != loop and after[0][: len(loop)] == loop
         return after[0] if starts_loop else before
 
+    def cache_reader(self, address: Address, role: str) -> Address | None:
+        """The matmul that takes the keys or the values which are cached here."""
+        later = self._addresses[bisect.bisect(self._addresses, address) :]
+        return next((at for at in later if self.stacks[at].mark == _CACHED_IN[role]), None)
+
+    @functools.cached_property
+    def numbered(self) -> dict[str, str]:
+        pairs = (zip(stack.names, stack.numbered, strict=True) for stack in self.stacks.values())
+        return dict(itertools.chain(*pairs))
+
+    @functools.cached_property
+    def aliases(self) -> list[Alias]:
+        """A marked matmul answers to its number too, and takes a cache's roles from its `qkv`."""
+        found = [Alias(name, other) for name, other in self.numbered.items() if name != other]
+        for address, (role, mark) in itertools.product(self._addresses, _CACHED_IN.items()):
+            if self.stacks[address].mark == mark:
+                names = self.stacks[address].names
+                found += [Alias(name, f"{parent(name)}.qkv".lstrip("."), [role]) for name in names]
+        return found
+
 
 def lay_out(dry_run: DryRun, paths: Mapping[int, str]) -> Layout:
-    namer = _Namer(dry_run, paths)
+    uses = list(dry_run.matmuls.values())
+    namer = Namer(uses, dry_run.first_uses, paths)
+    templates = (namer.matmul_templates(by_mark=by_mark) for by_mark in (True, False))
     stacks, workload, running = {}, {}, []
-    for use, template in zip(dry_run.matmuls.values(), namer.matmul_templates(), strict=True):
-        layers = list(_expand(use, template))
-        stacks[use.address] = LayerStack(_loops_in(use, template), [name for _, name in layers])
+    for use, template, unmarked in zip(uses, *templates, strict=True):
+        layers = list(expand(use, template))
+        names, others = [name for _, name in layers], [name for _, name in expand(use, unmarked)]
+        stacks[use.address] = LayerStack(loops_in(use, template), names, others, use.mark)
         for when, name in layers:
             works = [matmul.work for matmul in use.matmuls]
             workload[name] = [work._replace(count=work.count // len(layers)) for work in works]
@@ -211,7 +222,7 @@ def lay_out(dry_run: DryRun, paths: Mapping[int, str]) -> Layout:
     weights: dict[str, list[tuple[str, int]]] = {path: [] for path in paths.values()}
     axes: dict[str, int | None] = {}
     for (leaf, _), use in sorted(dry_run.first_uses.items(), key=lambda use: use[0][1] or 0):
-        layers = list(_expand(use, namer.template(use, paths[leaf])))
+        layers = list(expand(use, namer.template(use, paths[leaf])))
         weights[paths[leaf]] += [(name, block_of(when, name)) for when, name in layers]
         assert use.weight is not None
         axes[paths[leaf]] = use.weight.stack_axis
@@ -224,101 +235,3 @@ def lay_out(dry_run: DryRun, paths: Mapping[int, str]) -> Layout:
         {p: a for p, a in axes.items() if a != 0},
         dry_run.lookups.names(dry_run.matmul_leaves),
     )
-
-
-def _loops_in(use: Occurrence, template: Template) -> Loops:
-    return {loop: length for loop, length in use.loops.items() if loop in template}
-
-
-def _expand(use: Occurrence, template: Template) -> Iterator[tuple[Address, str]]:
-    """For each iteration: a key that sorts in running order, and the name."""
-    loops = _loops_in(use, template)
-    for indices in itertools.product(*map(range, loops.values())):
-        iteration: dict[str | Address, int] = dict(zip(loops, indices, strict=True))
-        when = list(use.address)
-        for loop in reversed(use.loops):
-            when.insert(len(loop), iteration.get(loop, 0))
-        yield tuple(when), dotted([iteration.get(word, word) for word in template])
-
-
-def _common(lists: Sequence[Sequence[Word]]) -> list[Word]:
-    """Their longest common prefix."""
-    shared = itertools.takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))
-    return [words[0] for words in shared]
-
-
-class _Namer:
-    """Names a matmul after its weight, and the iteration of each scan that this changes with."""
-
-    def __init__(self, dry_run: DryRun, paths: Mapping[int, str]) -> None:
-        self._uses, self._paths = list(dry_run.matmuls.values()), paths
-        weights = [use.weight for use in self._uses if use.weight]
-        parents = collections.Counter(parent(paths[leaf]) for leaf in {w.leaf for w in weights})
-        # The final key stays where it is all that tells two weights apart.
-        self._names = {
-            leaf: parent(path) if parent(path) and parents[parent(path)] == 1 else path or "weight"
-            for leaf, path in paths.items()
-        }
-        rows = collections.Counter(leaf for leaf, row in dry_run.first_uses if row is not None)
-        self._sliced = {leaf for leaf, count in rows.items() if count > 1}
-        stacked: dict[Address, set[int]] = collections.defaultdict(set)
-        for (leaf, _), use in dry_run.first_uses.items():
-            for loop in self._varies_with(use):
-                stacked[loop].add(leaf)
-        in_matmuls = {weight.leaf for weight in weights}
-        self._cuts = {
-            loop: self._cut(leaves & in_matmuls, leaves)
-            for loop, leaves in stacked.items()
-            if leaves & in_matmuls
-        }
-
-    def _varies_with(self, use: Occurrence) -> list[Address]:
-        assert use.weight is not None
-        sliced = use.weight.leaf in self._sliced and use.weight.row is not None
-        return [_ROWS] * sliced + [loop for loop in use.loops if loop in use.weight.loops]
-
-    def _cut(self, in_matmuls: set[int], stacked: set[int]) -> int:
-        """After how many words the iteration goes: after the name of the stack."""
-        common = _common([self._names[leaf].split(".") for leaf in in_matmuls])
-        if named := [i for i, word in enumerate(common) if _STACK_WORD.search(word)]:
-            return named[-1] + 1
-        others = {
-            a for leaf, path in self._paths.items() if leaf not in stacked for a in lineage(path)
-        }
-        unshared = (n for n in range(1, len(common)) if dotted(common[:n]) not in others)
-        return next(unshared, len(common))
-
-    def template(self, use: Occurrence, name: str) -> Template:
-        """A weight's name, with a place for each iteration that it changes with."""
-        assert use.weight is not None
-        words: Template = list(name.split("."))
-        loops = [loop for loop in self._varies_with(use) if loop in self._cuts]
-        for loop in sorted(loops, key=lambda loop: (self._cuts[loop], loop), reverse=True):
-            words.insert(self._cuts[loop], str(use.weight.row) if loop == _ROWS else loop)
-        return words
-
-    def matmul_templates(self) -> list[Template]:
-        own = [
-            self.template(use, self._names[use.weight.leaf]) if use.weight else []
-            for use in self._uses
-        ]
-        counts: collections.Counter[tuple[str | Address, ...]] = collections.Counter()
-        templates = []
-        for i, use in enumerate(self._uses):
-            words = own[i]
-            if use.weight is None or use.reused:
-                kind, prefix = ("reuse", words) if use.weight else ("matmul", self._around(i, own))
-                counts[kind, *prefix] += 1
-                words = [*prefix, f"{kind}{counts[kind, *prefix]}"]
-            templates.append(words)
-        return templates
-
-    def _around(self, i: int, own: list[Template]) -> Template:
-        """What the names of the weighted matmuls before and after a weightless one share."""
-        before, after = (next(filter(None, side), []) for side in (own[i::-1], own[i:]))
-        shared = _common([before, after])
-        stacks = [loop for loop in self._uses[i].loops if loop in self._cuts]
-        if stacks and stacks[-1] not in shared:
-            sibling = next((words for words in own if stacks[-1] in words), None)
-            return shared if sibling is None else sibling[: sibling.index(stacks[-1]) + 1]
-        return shared

@@ -1,12 +1,10 @@
 """Matmuls and convolutions, each turned into gfjax's own product."""
 
-import abc
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,41 +14,21 @@ from jax.extend.core import JaxprEqn
 
 from gfjax.errors import GfjaxError
 from gfjax.linalg.dot import dot
-from gfjax.linalg.spec import Dot, DotRounders
+from gfjax.linalg.spec import Dot, DotRounders, Labels
 from gfjax.policy import Rounders
-from gfjax.policy.carriers import CARRIERS
 from gfjax.policy.cost import Work
 from gfjax.policy.precision import SHORTHANDS
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.primitives import round_both, round_cotangent, round_value
 from gfjax.rounding.quantize import as_floats
+from gfjax.transform.convolution import convolution_matrices, convolve
 from gfjax.transform.jaxprs import dtype_of, shape_of, widen_dtype
+from gfjax.transform.model import Matrices, ObservedProduct
+from gfjax.transform.names import mark_of
 from gfjax.transform.origins import origin_of_product, roles_of
 from gfjax.transform.ragged import Groups, Rounding
 from gfjax.transform.scope import Matmul, Scope
 from gfjax.transform.values import Kind, Value
-
-
-class ObservedProduct(NamedTuple):
-    """A matmul that has just run, with the means to run it again under other rounders."""
-
-    result: jax.Array
-    operands: tuple[jax.Array, ...]
-    multiply: Callable[..., jax.Array]  # of (rounders, *operands); equal for equal matmuls
-    features: tuple[tuple[int, ...], ...]  # the result's feature axes, in each way to read it
-    own_noise: Callable[[Rounders], Rounders] = lambda rounders: rounders
-
-
-# It takes the layers that a matmul stands for, and the index of the one that is running, which a
-# scan traces. What it returns takes the result's place.
-Observer = Callable[[Sequence[str], int | jax.Array, ObservedProduct], jax.Array]
-
-
-class Observing(abc.ABC):
-    """A resolver that is shown each matmul."""
-
-    @abc.abstractmethod
-    def on_product(self, scope: Scope, matmul: Matmul, found: ObservedProduct) -> jax.Array: ...
 
 
 def product(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> Value:
@@ -58,7 +36,8 @@ def product(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> Value:
     operands, groups = operands[:2], [value.array for value in operands[2:]]
     origins = [value.origin for value in operands]
     left, right = roles_of(*origins)
-    matmul = Matmul(Work._make((*sizes_of(eqn), left, right, "")), origins, _summed_axes(eqn))
+    work = Work._make((*sizes_of(eqn), left, right, ""))
+    matmul = Matmul(work, origins, _summed_axes(eqn), mark_of(eqn))
     rounders = scope.own_noise(scope.resolver.for_product(scope, matmul))
     larger = int(np.size(operands[1].array) > np.size(operands[0].array))
     origin = origin_of_product(origins, (left, right), larger)
@@ -80,9 +59,9 @@ def product(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> Value:
     params = tuple(eqn.params.items())
     multiply = _Multiply(eqn.primitive.name, params, left, right, kind == Kind.TANGENT)
     y = multiply(rounders, lhs, rhs, *groups)
-    if isinstance(scope.resolver, Observing):
+    if scope.resolver.observer:
         features = _feature_axes(eqn, left, right)
-        found = ObservedProduct(y, (lhs, rhs, *groups), multiply, features, scope.own_noise)
+        found = ObservedProduct(y, (lhs, rhs, *groups), multiply, features, work)
         y = scope.resolver.on_product(scope, matmul, found)
     if kind != Kind.COTANGENT and rounders.outputs:
         rounding: Rounding = round_cotangent if kind == Kind.TANGENT else round_both
@@ -103,9 +82,8 @@ class _Multiply:
     right: str
     tangent: bool
 
-    def __call__(
-        self, rounders: Rounders, lhs: jax.Array, rhs: jax.Array, *groups: jax.Array
-    ) -> jax.Array:
+    def __call__(self, rounders: Rounders, /, *operands: jax.Array) -> jax.Array:
+        lhs, rhs, *groups = operands
         roles = _operand_rounders(rounders, self.left, self.right)
         if self.primitive != "dot_general":  # a learnable rounder needs the operand's own shape
             if roles.lhs and roles.lhs.learnable:
@@ -113,6 +91,30 @@ class _Multiply:
             if roles.rhs and roles.rhs.learnable:
                 rhs, roles = round_value(rhs, roles.rhs), roles._replace(rhs=None)
         return _MULTIPLY[self.primitive](lhs, rhs, roles, dict(self.params), self.tangent, *groups)
+
+    def matrices(self, *operands: jax.Array) -> Matrices | None:
+        (lhs, rhs, *sizes), params = operands, dict(self.params)
+        if {self.left, self.right} != {"activations", "weights"}:
+            return None
+        side = int(self.right == "weights")
+        if self.primitive == "conv_general_dilated":
+            return convolution_matrices(lhs, rhs, params) if side else None
+        spec, groups = _spec_of(params, lhs.ndim, rhs.ndim)
+        batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
+        if sizes and not (side and groups and lhs.ndim == 2):
+            return None
+        x = _arranged(operands[1 - side], spec.labels(1 - side), batch, spec.summed)
+        experts = [spec.rhs[axis] for axis in groups]
+        w = _arranged(operands[side], spec.labels(side), batch + experts, spec.summed)
+        return Matrices(x, w.swapaxes(1, 2), *sizes)
+
+
+def _arranged(x: jax.Array, labels: Labels, leading: Sequence[int], summed: Labels) -> jax.Array:
+    """With three axes: the leading ones, the operand's own, and the summed ones."""
+    own = [label for label in labels if label not in (*leading, *summed)]
+    groups = [[labels.index(label) for label in group] for group in (leading, own, summed)]
+    shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose(*itertools.chain(*groups)).reshape(shape)
 
 
 def _feature_axes(eqn: JaxprEqn, left: str, right: str) -> tuple[tuple[int, ...], ...]:
@@ -232,60 +234,8 @@ def with_scales_applied(eqn: JaxprEqn) -> Callable[..., jax.Array]:
     return function
 
 
-def _convolve(
-    lhs: jax.Array, rhs: jax.Array, roles: DotRounders, params: Mapping[str, Any], tangent: bool
-) -> jax.Array:
-    kernels = [kernel for rounder in roles[:3] if rounder for kernel in rounder.kernels]
-    as_matmul = functools.partial(_as_matmul, lhs, rhs, roles, params, tangent)
-    in_blocks = any(k.hadamard or (k.scale and k.scale.block != "tensor") for k in kernels)
-    if roles.adder or in_blocks or any(roles.grads):
-        return as_matmul()
-    native = functools.partial(_native_convolution, lhs, rhs, roles, params)
-    if not roles.carriers:
-        return native()
-    # Only as matmuls can the three passes each take a carrier of their own.
-    return lax.platform_dependent(**dict.fromkeys(CARRIERS, as_matmul), default=native)
-
-
-def _native_convolution(
-    lhs: jax.Array, rhs: jax.Array, roles: DotRounders, params: Mapping[str, Any]
-) -> jax.Array:
-    """XLA's own serves all passes, where no rounding depends on which axis is summed."""
-    exact = {"precision": (lax.Precision.HIGHEST,) * 2, "preferred_element_type": lhs.dtype}
-    lhs, rhs = round_value(lhs, roles.lhs), round_value(rhs, roles.rhs)
-    y = lax.conv_general_dilated_p.bind(lhs, rhs, **{**params, **exact})
-    return round_cotangent(y, roles.cotangent)
-
-
-def _as_matmul(
-    lhs: jax.Array, rhs: jax.Array, roles: DotRounders, params: Mapping[str, Any], tangent: bool
-) -> jax.Array:
-    """A matmul over patches. Terms run over the window, row-major, and then over channels."""
-    numbers, groups = params["dimension_numbers"], params["feature_group_count"]
-    x = lhs.transpose(numbers.lhs_spec[0], *numbers.lhs_spec[2:], numbers.lhs_spec[1])
-    if (count := params["batch_group_count"]) > 1:  # they become groups of features
-        x = jnp.moveaxis(x.reshape(count, -1, *x.shape[1:]), 0, -2)
-        x, groups = x.reshape(*x.shape[:-2], -1), count
-    w = rhs.transpose(*numbers.rhs_spec[2:], numbers.rhs_spec[1], numbers.rhs_spec[0])
-    pads = [(*pad, n - 1) for pad, n in zip(params["padding"], params["lhs_dilation"], strict=True)]
-    x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *pads, (0, 0, 0)])
-    windows = []
-    for place in itertools.product(*map(range, w.shape[:-2])):
-        spread = np.array(params["rhs_dilation"], int)
-        start, end = place * spread, x.shape[1:-1] - (np.subtract(w.shape[:-2], place) - 1) * spread
-        cut = map(slice, start, np.maximum(end, 0), params["window_strides"])
-        windows.append(x[:, *cut])
-    patches = jnp.stack(windows, -2)
-    places = patches.shape[:-2]
-    patches = patches.reshape(math.prod(places), len(windows), groups, w.shape[-2])
-    w = w.reshape(len(windows), w.shape[-2], groups, w.shape[-1] // groups)
-    y = dot(patches, w, roles, Dot((0, 1, 2, 3), (1, 3, 2, 4), (0, 2, 4), tangent=tangent))
-    order = (numbers.out_spec[0], *numbers.out_spec[2:], numbers.out_spec[1])
-    return y.reshape(*places, math.prod(y.shape[1:])).transpose(np.argsort(order).tolist())
-
-
 _MULTIPLY: dict[str, Callable[..., jax.Array]] = {
     "dot_general": _matmul,
     "ragged_dot_general": _ragged,
-    "conv_general_dilated": _convolve,
+    "conv_general_dilated": convolve,
 }

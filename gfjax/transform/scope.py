@@ -17,6 +17,7 @@ from gfjax.policy.cost import Work
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.noise import scramble
 from gfjax.rounding.rounder import map_rounders, needs_key
+from gfjax.transform.model import ObservedProduct, Observer
 from gfjax.transform.values import Address, Origin, Value
 
 Tree = TypeVar("Tree")
@@ -71,6 +72,7 @@ class Matmul(NamedTuple):
     work: Work
     origins: list[Origin]  # of its operands
     axes: tuple[Axes, Axes]  # of each, along which it is summed
+    mark: str  # see `names.marked`
 
     @property
     def weight_sides(self) -> list[int]:
@@ -89,6 +91,7 @@ class Resolver:
     """
 
     needs_values = True  # or only their types
+    observer: Observer | None = None
 
     def __init__(self, by_weight: Mapping[int, Rounders], rest: Rounders) -> None:
         self._by_weight, self._rest = dict(by_weight), rest
@@ -102,6 +105,10 @@ class Resolver:
     def for_operation(self, scope: Scope) -> Rounders:
         """The precision of any other operation."""
         return self._rest
+
+    def for_cache(self, scope: Scope, role: str) -> Rounders:
+        """The precision in which a KV cache stores the keys or the values here."""
+        return self.for_operation(scope)
 
     def for_custom_call(self, scope: Scope) -> CustomRounders | None:
         """All that the function here and its derivative rule need. None to inline the function."""
@@ -124,6 +131,10 @@ class Resolver:
     ) -> Origin:
         """An operation other than a matmul gives this. What is returned takes its place."""
         return result
+
+    def on_product(self, scope: Scope, matmul: Matmul, found: ObservedProduct) -> jax.Array:
+        """For the `observer`. What is returned takes the result's place."""
+        return found.result
 
     def on_equation(self, eqn: JaxprEqn) -> None:
         """An equation is about to run."""

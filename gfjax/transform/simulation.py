@@ -1,23 +1,25 @@
 """`simulate` and `plan`: a policy for a model that knows nothing of gfjax."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 
 from gfjax.errors import GfjaxError, warn_of
-from gfjax.policy import Plan, PolicyLike, Rounders, as_policy
+from gfjax.policy import Plan, Policy, PolicyLike, Rounders, as_policy
 from gfjax.policy.evidence import PASSES, TRAINING, Purpose
 from gfjax.rounding.rounder import refuse_delayed, refuse_stateful, with_key
 from gfjax.transform.calls import Argnums, trace
 from gfjax.transform.findings import evidence_of, operations_by_layer
 from gfjax.transform.interpreter import run
-from gfjax.transform.layout import DryRun, Layout, _address, lay_out
+from gfjax.transform.layout import DryRun, address_of, lay_out
 from gfjax.transform.lookups import rounded_table
 from gfjax.transform.masks import with_mask_marked
-from gfjax.transform.products import ObservedProduct, Observer, Observing
+from gfjax.transform.model import ObservedProduct, Observer, stateful_rounders
+from gfjax.transform.names import with_aliases
 from gfjax.transform.scope import CustomRounders, Matmul, Resolver, Scope
-from gfjax.transform.values import Address, Arrays, Value, arrays
+from gfjax.transform.values import Address, Arrays, Kind, Value, arrays
 
 Result = TypeVar("Result")
 
@@ -25,8 +27,12 @@ Result = TypeVar("Result")
 class LayerResolver(Resolver):
     """For a whole model: each equation takes the precision of the layer that it belongs to."""
 
-    def __init__(self, layout: Layout, found: DryRun, rounders: Mapping[str, Rounders]) -> None:
+    def __init__(
+        self, program: "Program", rounders: Mapping[str, Rounders], observer: Observer | None
+    ) -> None:
         super().__init__(dict(enumerate(rounders.values())), Rounders())
+        layout, found = program.layout, program.dry_run
+        self._paths, self.observer = program.call.weights, observer
         self._layout, self._found, self._rounders = layout, found, rounders
         self._exact = {at[: n + 1] for at in found.constants.exact for n in range(len(at))}
         self._embeddings = {
@@ -65,17 +71,21 @@ class LayerResolver(Resolver):
         return options[index] if isinstance(index, int) else Rounders.choose(options, index)
 
     def for_product(self, scope: Scope, matmul: Matmul) -> Rounders:
-        return self._look_up(scope, _address(scope, matmul.weight))
+        return self._look_up(scope, address_of(scope, matmul.weight))
 
     def for_operation(self, scope: Scope) -> Rounders:
         owner = self._layout.owner(scope.address, scope.innermost_loop)
         first = next(iter(self._layout.blocks))
         return self._look_up(scope, owner) if owner else self._rounders[first]
 
+    def for_cache(self, scope: Scope, role: str) -> Rounders:
+        reader = self._layout.cache_reader(scope.address, role)
+        return self._look_up(scope, reader) if reader else self.for_operation(scope)
+
     def for_custom_call(self, scope: Scope) -> CustomRounders | None:
-        inside = [
-            address for address in sorted(self._layout.stacks) if address[:-1] == scope.address
-        ]
+        inside = sorted(at for at in self._layout.stacks if at[:-1] == scope.address)
+        if self.observer and (inside or scope.custom_call):
+            return None  # it is inlined, since its derivative rule would hide its matmuls
         by_weight = {address[-1]: self._look_up(scope, address) for address in inside}
         return by_weight, by_weight[inside[0][-1]] if inside else self.for_operation(scope)
 
@@ -85,33 +95,20 @@ class LayerResolver(Resolver):
     def may_mask(self, scope: Scope) -> bool:
         return scope.address in self._found.constants.masks
 
+    def on_product(self, scope: Scope, matmul: Matmul, found: ObservedProduct) -> jax.Array:
+        assert self.observer is not None
+        found = found._replace(own_noise=scope.own_noise)
+        if weight := matmul.weight:
+            is_picked = weight.kind != Kind.WEIGHT
+            found = found._replace(weight=self._paths[weight.leaf], is_picked=is_picked)
+        return self.observer(*self._layers_at(scope, address_of(scope, weight)), found)
+
     def on_unreached(self, what: str) -> None:
         """The dry run has reported it."""
 
 
-class ObservingResolver(LayerResolver, Observing):
-    def __init__(
-        self,
-        layout: Layout,
-        found: DryRun,
-        rounders: Mapping[str, Rounders],
-        observer: Observer,
-    ) -> None:
-        super().__init__(layout, found, rounders)
-        self._observer = observer
-
-    def on_product(self, scope: Scope, matmul: Matmul, found: ObservedProduct) -> jax.Array:
-        return self._observer(*self._layers_at(scope, _address(scope, matmul.weight)), found)
-
-    def for_custom_call(self, scope: Scope) -> CustomRounders | None:
-        """A function that holds matmuls is inlined, since its derivative rule would hide them."""
-        if scope.custom_call or any(at[:-1] == scope.address for at in self._layout.stacks):
-            return None
-        return super().for_custom_call(scope)
-
-
 class Program:
-    """One call of a function, traced, with its layers found and named."""
+    """The `Model` of any function: one call of it, traced, with its layers found and named."""
 
     def __init__(
         self,
@@ -122,20 +119,20 @@ class Program:
         fallback: str = "",
     ) -> None:
         self.call = trace(function, args, kwargs, weight_argnums)
-        self._dry_run = DryRun(self.call)
-        self.layout = lay_out(self._dry_run, self.call.weights)
-        self.evidence = evidence_of(self.call, self._dry_run, self.layout, fallback)
-        self._operations = operations_by_layer(self._dry_run, self.layout)
+        self.dry_run = DryRun(self.call)
+        self.layout = lay_out(self.dry_run, self.call.weights)
+        self.evidence = evidence_of(self.call, self.dry_run, self.layout, fallback)
+        self._operations = operations_by_layer(self.dry_run, self.layout)
 
-    def plan(self, policy: PolicyLike | Plan, purpose: Purpose = PASSES) -> Plan:
-        layout, found = self.layout, self._dry_run
+    def plan(self, policy: Policy, purpose: Purpose = PASSES) -> Plan:
+        layout, found = self.layout, self.dry_run
         missed = (what if n == 1 else f"{what} ({n} times)" for what, n in found.missed.items())
         notes = [*found.notes, *(f"no role of a matmul reaches {what}" for what in found.hidden)]
         if found.constants.angles:
             notes.append("positions' angles, and their sines and cosines, stay float32")
         if not layout.stacks:
             notes.append("there is no matmul, so only `arithmetic` and `accumulator` act")
-        rules, blocks = as_policy(policy), layout.blocks  # type: ignore[arg-type]
+        rules, blocks = with_aliases(policy, layout.aliases), layout.blocks
         if rules.about(["embeddings"]).rules:
             blocks = self._table_blocks() | blocks
         plan = Plan.of(
@@ -150,9 +147,8 @@ class Program:
             evidence=self.evidence,
             purpose=purpose,
         )
-        for start in plan.starts:
-            refuse = refuse_delayed if purpose is TRAINING else refuse_stateful
-            refuse(plan.rounders(start), "gf.simulate")
+        refuse = refuse_delayed if purpose is TRAINING else refuse_stateful
+        refuse(stateful_rounders(itertools.chain(*plan.layers.values())), "gf.simulate")
         return plan
 
     def _table_blocks(self) -> dict[str, int]:
@@ -167,18 +163,13 @@ class Program:
         inputs: Sequence[jax.Array] = (),
         observer: Observer | None = None,
     ) -> Any:
-        """The function's result under these precisions, which are seeded.
-
-        `inputs` take the place of `self.inputs`. An `observer` is shown each matmul.
-        """
+        """`inputs` take the place of `self.inputs`."""
         if unplanned := self.layout.blocks.keys() - rounders.keys():
             raise GfjaxError(
                 f"the model now runs {min(unplanned)!r}, which it did not when its plan was made; "
                 "it must have the same layers in training and in evaluation"
             )
-        given = self.layout, self._dry_run, rounders
-        resolver = ObservingResolver(*given, observer) if observer else LayerResolver(*given)
-        operands = self.call.operands
+        resolver, operands = LayerResolver(self, rounders, observer), self.call.operands
         if inputs:
             operands = [Value(x, old.origin) for x, old in zip(inputs, operands, strict=True)]
         results = run(Scope(resolver), self.call.jaxpr, resolver.arguments(operands))
@@ -187,6 +178,12 @@ class Program:
     @property
     def inputs(self) -> Arrays:
         return arrays(self.call.operands)
+
+    def seeded(self, rounders: Mapping[str, Rounders], key: jax.Array | None) -> dict[str, Any]:
+        """Seeds are dealt in the order of the numbered names, so a mark changes no noise."""
+        names = {layer: self.layout.numbered.get(layer, layer) for layer in rounders}
+        dealt = with_key({names[layer]: own for layer, own in rounders.items()}, key)
+        return {layer: dealt[name] for layer, name in names.items()}
 
 
 def simulate(
@@ -221,13 +218,13 @@ def simulate(
     >>> float(gf.simulate(model, gf.Precision(matmul="e4m3"))(params, jnp.array([1.1, 2.2])))
     13.78125
     """
-    policy = as_policy(policy)  # type: ignore[arg-type]
+    rules = as_policy(policy)  # type: ignore[arg-type]
 
     def simulated(*args: object, **kwargs: object) -> Result:
         program = Program(function, args, kwargs, weight_argnums)
-        planned = program.plan(policy)
+        planned = program.plan(rules)
         warn_of(planned.shortfalls())
-        return program.run(with_key(planned.rounders(time, shared=False), key))
+        return program.run(program.seeded(planned.rounders(time, shared=False), key))
 
     return simulated
 
@@ -260,4 +257,4 @@ def plan(
     left in float32: accumulator
     the policy reaches 100.0% of the multiply-adds
     """
-    return Program(function, args, kwargs, weight_argnums).plan(policy)
+    return Program(function, args, kwargs, weight_argnums).plan(as_policy(policy))  # type: ignore[arg-type]

@@ -177,5 +177,5 @@ def test_on_our_transformer_it_agrees_with_set_policy():
     ]
     assert names == [
         f"blocks.1.{n}"
-        for n in ("attn.qkv", "attn.matmul1", "attn.matmul2", "attn.out", "mlp.up", "mlp.down")
+        for n in ("attn.qkv", "attn.scores", "attn.mix", "attn.out", "mlp.up", "mlp.down")
     ]
