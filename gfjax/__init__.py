@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from gfjax.linalg import einsum, matmul
     from gfjax.policy import Accumulator, Policy, Precision, Rule
-    from gfjax.ptq.calibration import calibrate
+    from gfjax.ptq.quantize import calibrate, quantize_model
     from gfjax.rounding.codec import decode, decode_scaled, encode, encode_scaled
     from gfjax.rounding.learned import LearnedFormat
     from gfjax.rounding.quantize import quantize, quantize_gradient
@@ -56,6 +56,7 @@ __all__ = [
     "plan",
     "quantize",
     "quantize_gradient",
+    "quantize_model",
     "simulate",
 ]
 
@@ -63,7 +64,7 @@ __all__ = [
 _MODULES = ("analysis", "models", "nn", "ops", "optim", "runner", "testing")
 _HOMES = {
     "analysis": ("compare",),
-    "ptq.calibration": ("calibrate",),
+    "ptq.quantize": ("calibrate", "quantize_model"),
     "errors": ("GfjaxError", "PolicyWarning"),
     "formats": (
         "Codebook",

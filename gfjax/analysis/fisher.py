@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from gfjax.analysis.display import ByLayer
 from gfjax.analysis.probes import mean_kl
-from gfjax.analysis.schedules import has_role, precision_of
+from gfjax.analysis.roles import has_role, precision_of
 from gfjax.display import Rows
 from gfjax.errors import GfjaxError, check_choice, check_count, located, warn_of
 from gfjax.policy import ROLES, Policy, Rounders

@@ -22,7 +22,7 @@ from gfjax.policy import Plan, Policy
 from gfjax.policy.export import policy_as_data, policy_file
 from gfjax.policy.paths import leaf_paths
 from gfjax.progress import Progress
-from gfjax.ptq.calibration import without_data
+from gfjax.ptq.passes import without_data
 from gfjax.results.runs import environment
 
 _NOT_CARRIED = ("activations", "outputs", "residual", "arithmetic", "accumulator", "keys", "values")

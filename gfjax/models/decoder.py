@@ -208,7 +208,7 @@ class Decoder(nnx.Module):
         linear = functools.partial(Linear, use_bias=False, kernel_init=normal(STD), rngs=rngs)
         if config.tied:
             self.head: Callable[..., jax.Array] = Product(
-                "head", "ti,oi->to", weight=("embed.embedding", 1)
+                "ti,oi->to", name="head", weight=("embed.embedding", 1)
             )
         else:
             self.head = linear(config.width, config.vocab)

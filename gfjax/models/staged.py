@@ -1,4 +1,4 @@
-"""`Pretrained`: a checkpoint with the windows that `eval` and `search` run it on, block by block.
+"""A decoder with the windows that `eval`, `search` and the passes run it on, block by block.
 
 Formats are data, so one compiled block for each window and RoPE serves every depth and policy, and
 compile time and scratch memory do not grow with the model.
@@ -8,8 +8,9 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -31,9 +32,8 @@ from gfjax.policy import Plan, Policy, Rounders
 from gfjax.policy.cost import Workload
 from gfjax.policy.evidence import INFERENCE
 from gfjax.policy.paths import leaf_paths
-from gfjax.ptq.calibration import without_data
 from gfjax.rounding.rounder import needs_key, refuse_stateful, with_key
-from gfjax.transform.model import Observer
+from gfjax.transform.model import Observer, stateful_rounders
 
 Weights = Mapping[str, np.ndarray]  # by path, for matmuls to take in place of the checkpoint's
 Windows = np.ndarray | Sequence[np.ndarray]
@@ -69,12 +69,17 @@ class Baseline(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Stage:
+class Part:
     """The embedding, one block or the head."""
 
     function: Callable[..., jax.Array] = dataclasses.field(metadata={"static": True})
     graph: nnx.GraphDef
     params: nnx.State  # in the checkpoint's own dtype
+
+    def with_params(self, params: Mapping[str, Any]) -> "Part":
+        leaves, structure = jax.tree.flatten(self.params)
+        leaves = list(map(params.get, leaf_paths(self.params), leaves))
+        return dataclasses.replace(self, params=jax.tree.unflatten(structure, leaves))
 
     def apply(
         self, precisions: Precisions, x: jax.Array, observer: Observer | None = None
@@ -124,82 +129,60 @@ def _block(block: Block, x: jax.Array) -> jax.Array:
 
 def resolve(policy: Policy, checkpoint: Checkpoint) -> Resolved:
     """For a forward pass. It needs no weights."""
-    evidence = plan_evidence(checkpoint.abstract, min(checkpoint.decoder_config.context, 256))
-    layers = list(layers_of(checkpoint.abstract))
-    plan = Plan.of(policy, layers, evidence=evidence, purpose=INFERENCE)
-    stand_in = without_data(policy)
-    runnable = plan if stand_in == policy else Plan.of(stand_in, layers)
-    refuse_stateful(runnable.rounders(1.0), "an evaluation")
-    return Resolved(plan, Storage.of(plan, nnx.state(checkpoint.abstract)))
+    return _resolve(policy, checkpoint.abstract)
 
 
-class Pretrained:
-    """It takes seeded precisions, and windows by number. The first run loads the weights."""
+def _resolve(policy: Policy, decoder: Decoder) -> Resolved:
+    evidence = plan_evidence(decoder, min(decoder.decoder_config.context, 256))
+    plan = Plan.of(policy, list(layers_of(decoder)), evidence=evidence, purpose=INFERENCE)
+    refuse_stateful(stateful_rounders(row[-1] for row in plan.layers.values()), "an evaluation")
+    return Resolved(plan, Storage.of(plan, nnx.state(decoder)))
 
-    def __init__(
-        self, checkpoint: Checkpoint, windows: Windows, fine_tuned: Decoder | None = None
-    ) -> None:
-        """`fine_tuned` has weights that take the place of the checkpoint's."""
-        self.checkpoint, self.windows, self._fine_tuned = checkpoint, windows, fine_tuned
-        self._weights: Weights = {}
 
-    @property
-    def workload(self) -> Workload:
-        shape = 1, len(self.windows[0])
-        return decoder_evidence(self.checkpoint.decoder_config, shape).workload
+class StagedDecoder:
+    """It takes seeded precisions, and windows by number."""
 
-    @property
-    def weights_sha256(self) -> str:
-        if self._fine_tuned is None:
-            return self.checkpoint.sha256
-        digest = hashlib.sha256(self.checkpoint.sha256.encode())
-        for x in jax.tree.leaves(nnx.state(self._fine_tuned, nnx.Param)):
-            digest.update(np.ascontiguousarray(x))
-        return digest.hexdigest()
+    _weights: Weights = types.MappingProxyType({})
 
-    @property
-    def source_bytes(self) -> int:
-        """Of the parameters, as the checkpoint stores them."""
-        return sum(x.nbytes for x in jax.tree.leaves(nnx.state(self.decoder, nnx.Param)))
+    def __init__(self, decoder: Decoder, windows: Windows) -> None:
+        self.decoder, self.windows = decoder, windows
 
-    def with_weights(self, weights: Weights) -> "Pretrained":
+    def resolve(self, policy: Policy) -> Resolved:
+        return _resolve(policy, self.decoder)
+
+    def with_weights(self, weights: Weights) -> Self:
         """It shares all the other weights."""
-        twin = copy.copy(self)
-        vars(twin).update(decoder=self.decoder, _stages=self._stages, _weights=weights)
-        return twin
+        return self._with(_weights=weights)
 
-    def on(self, windows: Windows) -> "Pretrained":
+    def on(self, windows: Windows) -> Self:
         """The same weights, with other windows."""
-        twin = Pretrained(self.checkpoint, windows, self._fine_tuned)
-        vars(twin).update(decoder=self.decoder, _stages=self._stages)
-        return twin
+        return self._with(windows=windows)
 
-    @functools.cached_property
-    def decoder(self) -> Decoder:
-        if self._fine_tuned is not None:
-            return self._fine_tuned
-        return self.checkpoint.model(as_stored=True)
+    def _with(self, **changes: object) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update(changes, decoder=self.decoder, _stages=self._stages)
+        return twin
 
     @property
     def stage_count(self) -> int:
-        return self.checkpoint.decoder_config.layers + 2
+        return len(self._stages)
 
     @functools.cached_property
-    def _stages(self) -> list[tuple[str, list[str], _Stage]]:
+    def _stages(self) -> list[tuple[str, list[str], Part]]:
         """Each with its prefix, and the layers whose roundings it runs."""
         model = self.decoder
         ends = nnx.clone(model)
         ends.blocks = nnx.List()
         outer = list(layers_of(ends))
         blocks = [
-            (f"blocks.{i}.", list(layers_of(block)), _Stage(_block, *nnx.split(block)))
+            (f"blocks.{i}.", list(layers_of(block)), Part(_block, *nnx.split(block)))
             for i, block in enumerate(model.blocks)
         ]
-        first, last = (_Stage(f, *nnx.split(ends)) for f in (Decoder.first_rows, Decoder.logits))
+        first, last = (Part(f, *nnx.split(ends)) for f in (Decoder.first_rows, Decoder.logits))
         cut = outer.index("norm")
         return [("", outer[:cut], first), *blocks, ("", outer[cut:], last)]
 
-    def call(self, number: int, precisions: Precisions) -> tuple[str, _Stage, Precisions]:
+    def call(self, number: int, precisions: Precisions) -> tuple[str, Part, Precisions]:
         """A stage, with its prefix and its own part of the precisions."""
         (rounders, stores), (prefix, layers, stage) = precisions, self._stages[number]
         own = {name: (rounders or {})[prefix + name] for name in layers}
@@ -209,12 +192,12 @@ class Pretrained:
             p: s for p in paths if (s := stores.get(prefix + p)) and prefix + p not in weights
         }
         if weights:
-            leaves, structure = jax.tree.flatten(stage.params)
-            leaves = [weights.get(prefix + p, x) for p, x in zip(paths, leaves, strict=True)]
-            stage = dataclasses.replace(stage, params=jax.tree.unflatten(structure, leaves))
+            stage = stage.with_params(
+                {p: weights[prefix + p] for p in paths if prefix + p in weights}
+            )
         return prefix, stage, Precisions(own, stored)
 
-    def _calls(self, precisions: Precisions) -> Iterator[tuple[str, _Stage, Precisions]]:
+    def _calls(self, precisions: Precisions) -> Iterator[tuple[str, Part, Precisions]]:
         return (self.call(number, precisions) for number in range(self.stage_count))
 
     def baseline(self, precisions: Precisions, window: int) -> Baseline:
@@ -262,8 +245,9 @@ class Pretrained:
             reference = reference or Predictions(logits)
             yield reference.score(logits, self.windows[window][1:])
 
-    def continued(self, precisions: Precisions, prompt: np.ndarray, steps: int) -> np.ndarray:
-        """The prompt and its greedy continuation."""
+    def module(self, precisions: Precisions | None = None) -> Decoder:
+        """A copy of the decoder, with the weights that these precisions store."""
+        precisions = precisions or _unrounded(layers_of(self.decoder))
         first, *stages = self._calls(precisions)  # the last has the embedding too
         *blocks, model = (
             nnx.merge(stage.graph, rounded_params(stage.params, own.stores), copy=True)
@@ -273,6 +257,11 @@ class Pretrained:
         if "embed.embedding" in self._weights:  # GPTQ has rounded a tied head, so they must part
             ends = nnx.merge(first[1].graph, rounded_params(first[1].params, first[2].stores))
             model.untie(ends.embed.embedding[...])
+        return model
+
+    def continued(self, precisions: Precisions, prompt: np.ndarray, steps: int) -> np.ndarray:
+        """The prompt and its greedy continuation."""
+        model = self.module(precisions)
         install(layers_of(model), precisions.rounders, {})
         return np.asarray(generate(model, prompt, steps))
 
@@ -283,3 +272,41 @@ class Pretrained:
             vectors |= {prefix + name: row for name, row in found.items()}
             x = stage.run(own, x)
         return vectors
+
+
+class Pretrained(StagedDecoder):
+    """A checkpoint's. The first run loads the weights."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, windows: Windows, fine_tuned: Decoder | None = None
+    ) -> None:
+        """`fine_tuned` has weights that take the place of the checkpoint's."""
+        self.checkpoint, self.windows, self._fine_tuned = checkpoint, windows, fine_tuned
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:  # type: ignore[override]
+        if self._fine_tuned is not None:
+            return self._fine_tuned
+        return self.checkpoint.model(as_stored=True)
+
+    def resolve(self, policy: Policy) -> Resolved:
+        return resolve(policy, self.checkpoint)
+
+    @property
+    def workload(self) -> Workload:
+        shape = 1, len(self.windows[0])
+        return decoder_evidence(self.checkpoint.decoder_config, shape).workload
+
+    @property
+    def weights_sha256(self) -> str:
+        if self._fine_tuned is None:
+            return self.checkpoint.sha256
+        digest = hashlib.sha256(self.checkpoint.sha256.encode())
+        for x in jax.tree.leaves(nnx.state(self._fine_tuned, nnx.Param)):
+            digest.update(np.ascontiguousarray(x))
+        return digest.hexdigest()
+
+    @property
+    def source_bytes(self) -> int:
+        """Of the parameters, as the checkpoint stores them."""
+        return sum(x.nbytes for x in jax.tree.leaves(nnx.state(self.decoder, nnx.Param)))

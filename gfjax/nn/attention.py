@@ -58,10 +58,10 @@ class Product(Layer):
 
     def __init__(
         self,
-        name: str,
         subscripts: str,
         factor: float = 1.0,
         *,
+        name: str = "",
         cached: str = "",
         weight: tuple[str, int] | None = None,
     ) -> None:
@@ -209,10 +209,10 @@ class Attention(nnx.Module):
         self.k_norm: Any = qk_norm(self._normed[1]) if qk_norm else None
         self.rope = Op(_rope) if self.rotary_size else None
         scale = size**-0.5 if scale is None else scale
-        self.scores = Product("scores", "bhqd,bhkd->bhqk", scale, cached="keys")
+        self.scores = Product("bhqd,bhkd->bhqk", scale, name="scores", cached="keys")
         self.softcap = None if softcap is None else Op(soft_cap(softcap))
         self.softmax = Op(ops.softmax)
-        self.mix = Product("mix", "bhqk,bhkd->bhqd", cached="values")
+        self.mix = Product("bhqk,bhkd->bhqd", name="mix", cached="values")
         self.out = Linear(heads * size, width, use_bias=out_bias, kernel_init=out_init, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -118,9 +118,8 @@ class Layer(nnx.Module):
         batch, rows = math.prod(y.shape[:-2]), math.prod(result.shape[y.ndim - 2 : -1])
         roles = "activations", self._right_role, self._cached
         work = Work._make((batch, rows, np.shape(x)[-1], result.shape[-1], *roles))
-        return self._observer(
-            ObservedProduct(result, (x, y), multiply, ((result.ndim - 1,),), work)
-        )
+        features = ((result.ndim - 1,),)
+        return self._observer(ObservedProduct(result, (x, y), multiply, features, work))
 
     def round_output(self, y: jax.Array, stream: int = 0) -> jax.Array:
         """Applies the `outputs` role. A layer's second result takes stream 2."""

@@ -18,37 +18,37 @@ from gfjax.files import cache_folder, fingerprint, read_array, sha256_of, write_
 _MOST_BYTES = 2**31
 
 
-class GptqCache:
-    """The weights of one model, text and policy, which `key` stands for."""
+class GptqCache(dict[str, np.ndarray]):
+    """By path, the weights of one model, text and policy, which `key` stands for.
+
+    They are memory-mapped, unless they could not be stored. A damaged one is left out.
+    """
 
     def __init__(self, key: str) -> None:
         self._folder = cache_folder() / "gptq" / key
+        for file in self._folder.glob("*.*.npy"):
+            path = file.name.rsplit(".", 2)[0]
+            with contextlib.suppress(GfjaxError, OSError):  # a cache may be read-only
+                if file == self._file(path, sha256_of(file)):
+                    super().__setitem__(path, read_array(file))
+                    os.utime(file)
+                else:
+                    file.unlink()
 
     def _file(self, path: str, sha256: str) -> Path:
         return self._folder / f"{path}.{fingerprint([self._folder.name, path, sha256])}.npy"
 
-    def read(self, path: str) -> np.ndarray | None:
-        """Memory-mapped. None if it is missing or damaged."""
-        with contextlib.suppress(GfjaxError, OSError):
-            for file in self._folder.glob(f"{path}.*.npy"):
-                if file == self._file(path, sha256_of(file)):
-                    with contextlib.suppress(OSError):  # a cache may be read-only
-                        os.utime(file)
-                    return read_array(file)
-                file.unlink()
-        return None
-
-    def write(self, path: str, weight: np.ndarray) -> np.ndarray:
-        """The weight, memory-mapped if it could be stored."""
+    def __setitem__(self, path: str, weight: np.ndarray) -> None:
         content = io.BytesIO()
-        np.save(content, np.ascontiguousarray(weight))
+        np.save(content, weight)
         file = self._file(path, hashlib.sha256(content.getbuffer()).hexdigest())
         with contextlib.suppress(GfjaxError, OSError):
             write_file(file, content.getvalue())
-            return read_array(file)
-        return weight
+            weight = read_array(file)
+        super().__setitem__(path, weight)
+        self._make_room()
 
-    def make_room(self) -> None:
+    def _make_room(self) -> None:
         """Removes the other entries that were used longest ago. This one stays, however large."""
         found = []
         for folder, _, names in os.walk(self._folder.parent):

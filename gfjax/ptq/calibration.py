@@ -1,110 +1,58 @@
-"""`calibrate`: a fixed scale for each layer, from the values that it meets on some data."""
+"""The pass for `scale: calibrated`: a fixed scale for each layer, from the values that it meets."""
 
 import dataclasses
 import glob
 import numbers
-import operator
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfjax.analysis.schedules import precision_of
+from gfjax.analysis.roles import precision_of
 from gfjax.errors import GfjaxError, located, warn_of
-from gfjax.policy import Plan, Policy, PolicyLike, Precision, Rounders, Rule, as_policy
-from gfjax.policy.policy import within
+from gfjax.policy import Plan, Policy, Precision, Rounders, Rule
+from gfjax.policy.paths import parent
+from gfjax.policy.policy import Range, within
 from gfjax.policy.precision import BOTH_WAYS
+from gfjax.ptq.base import ModelOnData, Options, Quantization, quantizers_of, with_settings
 from gfjax.ptq.histogram import Histogram
+from gfjax.rounding.blocks import Axes
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 from gfjax.rounding.rounder import Rounder, Tap
 from gfjax.rounding.scale import GivenScale, Scale
-from gfjax.transform.calls import Argnums
 
 
-def calibrate(
-    f: Callable[..., Any],
-    policy: PolicyLike,
-    batches: Iterable[Sequence[Any]],
-    rule: str | float = "max",
-    *,
-    weight_argnums: Argnums = 0,
-) -> Policy:
-    """The policy with a number in place of each `scale="calibrated"`, layer by layer.
+class Calibrate:
+    def is_needed(self, quantizer: Quantizer) -> bool:
+        return _is_calibrated(quantizer)
 
-    The function runs in float32 on each batch. Each operand of a layer gets one scale from its own
-    values, and so does each expert of a ragged dot. `uintN` gets a zero point too.
-    No gradient is computed, so gradients get `scale="tensor"` instead.
+    def stand_in(self, quantizer: Quantizer) -> Quantizer:
+        return Quantizer(quantizer, scale=1)
 
-    Args:
-        f: Anything that `gf.simulate` accepts. A model of `gf.nn` layers has their names.
-        policy: A `Policy`, a `Precision` or a bare format.
-        batches: Tuples of the function's arguments. Use other data than you will score.
-        rule: What the format's largest value stands for. `max`: the largest magnitude. A
-            number, such as 99.9: that percentile of the magnitudes. `mse`: whichever gives the
-            least squared error. For `uintN`, each end of the range is chosen so.
-        weight_argnums: As for `gf.simulate`.
-
-    >>> model = lambda params, x: x @ params["dense"]["kernel"]
-    >>> params, x = {"dense": {"kernel": jnp.ones((2, 2))}}, jnp.array([[254.0, -3.0]])
-    >>> q = gf.Quantizer("int8", scale="calibrated")
-    >>> print(gf.calibrate(model, gf.Precision(activations=q), [(params, x)]).precision("dense"))
-    activations=int8/scale=2
-    """
-    from flax import nnx  # which is slow to import
-
-    from gfjax.nn.program import program_of
-    from gfjax.nn.set_policy import layers_of
-
-    calibration, plan = Calibration(as_policy(policy), rule), None
-    if not calibration.roles:
-        raise GfjaxError(
-            "this policy has nothing to calibrate; give a role of the forward pass a format such "
-            "as gf.Quantizer('int8', scale='calibrated')"
-        )
-    for batch in batches:
-        if not isinstance(batch, tuple | list):
-            raise GfjaxError(
-                "each batch is a tuple of the function's arguments, such as (params, x); "
-                f"got {type(batch).__name__}"
-            )
-        if isinstance(f, nnx.Module) and layers_of(f):
-            program = program_of(operator.call, (f, *batch), {}, weight_argnums)
+    def __call__(self, model: ModelOnData, given: Quantization, options: Options) -> Quantization:
+        calibration = Calibration(given.policy, options.rule)
+        if calibration.roles:
+            plan = model.run(given.policy, calibration.rounders)
         else:
-            program = program_of(f, batch, {}, weight_argnums)
-        plan = program.plan(without_data(calibration.policy, gptq=False))
-        jax.block_until_ready(program.run(calibration.rounders(plan), update=False))
-    if plan is None:
-        raise GfjaxError("there are no batches; give at least one tuple of arguments")
-    warn_of(plan.shortfalls())
-    return calibration.finished(plan)
+            plan = model.plan(given.policy)
+        return dataclasses.replace(given, policy=calibration.finished(plan))
 
 
 def _is_calibrated(value: object) -> bool:
     return isinstance(value, Quantizer) and bool(value.scale and value.scale.is_calibrated)
 
 
-def without_data(policy: Policy, *, gptq: bool = True) -> Policy:
-    """A stand-in that can run: calibrated scales are 1, and GPTQ leaves weights as they are."""
-
-    def stand_in(quantizer: Quantizer) -> Quantizer:
-        if gptq and quantizer.rounding == "gptq":
-            return FLOAT32
-        return Quantizer(quantizer, scale=1) if _is_calibrated(quantizer) else quantizer
-
-    def changed(rule: Rule) -> Rule:
-        settings = rule.precision.settings.items()
-        return _with(rule, {k: stand_in(v) if isinstance(v, Quantizer) else v for k, v in settings})
-
-    return policy.with_rules(map(changed, policy.rules))
-
-
-def _with(rule: Rule, settings: Mapping[str, Any]) -> Rule:
-    scope: dict[str, Any] = {"depth": rule.depth, "time": rule.time, "optional": rule.optional}
-    return Rule(rule.layers, Precision(**settings), **scope)
+def check_rule(rule: str | float) -> str | float:
+    is_number = isinstance(rule, numbers.Real) and not isinstance(rule, bool)
+    if not (1 < float(rule) <= 100 if is_number else rule in ("max", "mse")):
+        raise GfjaxError(
+            f"rule is 'max', 'mse', or a percentile above 1, such as 99.9; got {rule!r}"
+        )
+    return rule
 
 
 class Place(NamedTuple):
@@ -114,51 +62,40 @@ class Place(NamedTuple):
     expert: int | None = None  # in a ragged dot
 
 
-class Listener:
-    """Shows a function on the host the values that some roles meet, in a float32 pass."""
-
-    def __init__(self, hear: Callable[[Place, np.ndarray], None]) -> None:
-        self.hear, self._places, self._lock = hear, list[tuple[str, str]](), threading.Lock()
-
-    def __call__(self, tap: Tap, x: np.ndarray) -> None:
-        x, expert = np.asarray(x, np.float32), tap.expert
-        place = Place(*self._places[int(np.asarray(tap.forward))], tap.is_right)
-        if expert:
-            place, x = place._replace(expert=int(expert.number)), expert.data(x)
-        with self._lock:
-            self.hear(place, x)
-
-    def tapped(self, place: tuple[str, str], rounder: Rounder | None) -> Rounder:
-        """The layer and the role are run-time data, so that equal blocks share a program."""
-        if place not in self._places:
-            self._places.append(place)
-        tap = Tap(jnp.float32(self._places.index(place)), None, None, self)
-        return dataclasses.replace(rounder or Rounder.of(FLOAT32), tap=tap)
-
-
 class Calibration:
     """Run a model with `rounders`, and then ask for the `finished` policy."""
 
-    def __init__(self, policy: Policy, rule: str | float = "max") -> None:
-        is_number = isinstance(rule, numbers.Real) and not isinstance(rule, bool)
-        if not (1 < float(rule) <= 100 if is_number else rule in ("max", "mse")):
-            raise GfjaxError(
-                f"rule is 'max', 'mse', or a percentile above 1, such as 99.9; got {rule!r}"
-            )
-        self.policy, self._rule, self._values = policy, rule, dict[Place, Histogram]()
-        settings = (item for each in policy.rules for item in each.precision.settings.items())
-        self.roles = {role for role, value in settings if _is_calibrated(value)} - {"gradients"}
-        self._listener = Listener(self._hear)
+    def __init__(self, policy: Policy, rule: str | float) -> None:
+        self.policy, self._rule, self._values = policy, check_rule(rule), dict[Place, Histogram]()
+        roles = {role for role, each in quantizers_of(policy.rules) if _is_calibrated(each)}
+        self.roles = roles - {"gradients"}
+        self._places, self._lock = list[tuple[str, str]](), threading.Lock()
 
-    def _hear(self, place: Place, x: np.ndarray) -> None:
-        self._values.setdefault(place, Histogram()).add(x, binned=self._rule != "max")
+    def _tapped(self, layer: str, role: str) -> Rounder:
+        """The layer and the role are run-time data, so that equal blocks share a program."""
+        if (layer, role) not in self._places:
+            self._places.append((layer, role))
+        tap = Tap(None, None, self._send, label=jnp.int32(self._places.index((layer, role))))
+        return dataclasses.replace(Rounder.of(FLOAT32), tap=tap)
+
+    def _send(self, x: jax.Array, rounder: Rounder, axes: Axes | None) -> jax.Array:
+        jax.debug.callback(self._hear, rounder.tap, x)
+        return x
+
+    def _hear(self, tap: Tap, x: np.ndarray) -> None:
+        x, expert = np.asarray(x, np.float32), tap.expert
+        place = Place(*self._places[int(np.asarray(tap.label))], tap.is_right)
+        if expert:
+            place, x = place._replace(expert=int(expert.number)), expert.data(x)
+        with self._lock:
+            self._values.setdefault(place, Histogram()).add(x, binned=self._rule != "max")
 
     def rounders(self, plan: Plan) -> dict[str, Rounders]:
         def of(layer: str, precisions: Sequence[Precision]) -> Rounders:
             own: dict[str, Any] = {}
             if any(each.residual for each in precisions):  # which `outputs` would else stand for
                 own["residual"] = Rounder.of(FLOAT32)
-            own |= {role: self._listener.tapped((layer, role), None) for role in self.roles}
+            own |= {role: self._tapped(layer, role) for role in self.roles}
             return Rounders(**own)
 
         return {layer: of(layer, precisions) for layer, precisions in plan.layers.items()}
@@ -167,19 +104,19 @@ class Calibration:
         """Each rule gives way, in its own place, to one for each of its layers."""
         jax.effects_barrier()
         rules = []
-        for rule in self.policy.rules:
+        for rule in plan.policy.rules:
             settings = rule.precision.settings
             open_roles = {k: v for k, v in settings.items() if _is_calibrated(v)}
             kept = {k: v for k, v in settings.items() if k not in open_roles}
             if gradients := open_roles.pop("gradients", None):
                 kept["gradients"] = Quantizer(gradients, scale="tensor")
             if kept:
-                rules.append(_with(rule, kept))
+                rules.append(with_settings(rule, kept))
             for role, quantizer in open_roles.items():
                 for layer in self._layers(plan, rule, role):
                     with located(f"{role} of {layer}"):
-                        precision = precision_of(role, self._fixed(quantizer, layer, role, plan))
-                    rules.append(Rule(glob.escape(layer) or "*", precision, time=rule.time))
+                        fixed = self._fixed(quantizer, layer, role, plan)
+                    rules += _rules_for(layer, role, fixed, rule.time, plan)
         return self.policy.with_rules(rules)
 
     def _fixed(self, quantizer: Quantizer, layer: str, role: str, plan: Plan) -> Quantizer:
@@ -237,7 +174,7 @@ class Calibration:
         found, count = [], max(plan.blocks) + 1
         heard = {(place.layer, place.role) for place in self._values}
         for layer, block in zip(plan.layers, plan.blocks, strict=True):
-            final = (self.policy.precision(layer, depth=block / count, time=t) for t in plan.starts)
+            final = (plan.policy.precision(layer, depth=block / count, time=t) for t in plan.starts)
             is_open = getattr(rule.precision, role) in [getattr(each, role) for each in final]
             if not (is_open and rule.matches(layer) and within(block / count, rule.depth)):
                 continue
@@ -249,3 +186,15 @@ class Calibration:
                     "or give it another format in a later rule"
                 )
         return sorted(found, key=lambda layer: (layer.count("."), bool(layer)))
+
+
+def _rules_for(layer: str, role: str, fixed: Quantizer, time: Range, plan: Plan) -> Iterator[Rule]:
+    """They serve `gf.simulate` too, to which only a matmul is a layer."""
+    assert plan.evidence is not None and isinstance(fixed.scale, GivenScale)
+    optional = layer not in plan.evidence.workload and not plan.weights
+    yield Rule(glob.escape(layer) or "*", precision_of(role, fixed), time=time, optional=optional)
+    if role == "outputs" and (factor := plan.evidence.factors.get(layer, 1)) != 1:
+        # There `outputs` rounds attention's scores before they are scaled, and they have a number.
+        bare = Quantizer(fixed, scale=fixed.scale.replace(value=fixed.scale.value / factor))
+        name = glob.escape(f"{parent(layer)}.matmul1".lstrip("."))
+        yield Rule(name, precision_of(role, bare), time=time, optional=True)

@@ -1,86 +1,118 @@
-"""GPTQ: rounds a weight one input row at a time, and lets the later rows make up for each error.
+"""The pass for `rounding: gptq`: it rounds each layer's weight by the statistics of its inputs."""
 
-Frantar et al., 2023. GPTQ: Accurate Post-Training Quantization for Generative Pre-trained
-Transformers. arXiv:2210.17323.
-"""
+import dataclasses
+from collections.abc import Iterator
 
-import functools
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
-from jax import lax
 
-from gfjax.errors import GfjaxError
-from gfjax.rounding.bits import to_bits, to_float
-from gfjax.rounding.blocks import Axes
-from gfjax.rounding.quantizer import Quantizer
-from gfjax.rounding.rounder import Rounder
-from gfjax.rounding.scaling import spread
-
-DAMPING = 0.01  # of the mean of the diagonal
-_ROWS = 32  # that are rounded before the others are updated, where no block says how many
-_BY_ROWS = Axes((0,), (1,))
+from gfjax.errors import GfjaxError, located
+from gfjax.policy import Plan
+from gfjax.ptq.base import ModelOnData, Options, Quantization, Stage
+from gfjax.ptq.grams import NOT_A_PARAMETER, Grams, Heard
+from gfjax.ptq.sweep import round_by_gptq
+from gfjax.rounding.quantized import QuantizedArray
+from gfjax.rounding.quantizer import FLOAT32, Quantizer
+from gfjax.rounding.scale import GivenScale
 
 
-def round_by_gptq(weight: jax.Array, gram: np.ndarray, quantizer: Quantizer) -> jax.Array:
-    """For a float32 weight [in, out], and XᵀX of the inputs X [tokens, in] that it multiplies.
+class Gptq:
+    def is_needed(self, quantizer: Quantizer) -> bool:
+        return quantizer.rounding == "gptq"
 
-    A block's scale is fixed when its first row is reached, and any other scale at the start.
-    """
-    block = quantizer.scale and quantizer.scale.block
-    rows = min(block[-1] if isinstance(block, tuple) else _ROWS, len(weight))
-    rounder = Rounder.of(Quantizer(quantizer, rounding=f"nearest_{quantizer.format.ties}"))
-    return _sweep(weight, _spreading(gram), rounder, rows)
+    def stand_in(self, quantizer: Quantizer) -> Quantizer:
+        return FLOAT32
+
+    def __call__(self, model: ModelOnData, given: Quantization, options: Options) -> Quantization:
+        plan, cache = model.plan(given.policy), options.cache
+        assert plan.evidence is not None
+        uses = {path: use for path, use in plan.evidence.uses.items() if use}
+        wanted, params, arrays = dict(self._wanted(plan)), {**given.params, **cache}, {}
+        cached = {layer for path in cache for layer in uses[path].layers}
+        due = [layer for layer in wanted if layer not in cached]
+        grams = Grams(wanted, {path: len(use.layers) for path, use in uses.items()})
+        rounded: dict[str, np.ndarray | None] = {}
+        for stage in model.stages(given.policy, params, due) if due else ():
+            options.on_step(due.index(stage.layers[0]) / len(due))
+            heard, changed = grams.of(stage), dict[str, np.ndarray]()
+            for layer in stage.layers:
+                with located(layer):
+                    own = _reached(heard.pop(layer, None))
+                    if _is_new(own, stage, rounded):
+                        weight = changed.setdefault(own.path, _copy(stage, own.path))
+                        arrays[layer] = list(_round(weight.reshape(-1), own, wanted[layer]))
+            for path, weight in changed.items():
+                cache[path] = weight
+                params[path] = cache[path]
+        return dataclasses.replace(given, params=params, arrays={**given.arrays, **arrays})
+
+    def _wanted(self, plan: Plan) -> Iterator[tuple[str, Quantizer]]:
+        assert plan.evidence is not None
+        for layer, (*_, precision) in plan.layers.items():
+            quantizer = precision.weights
+            if not (quantizer and self.is_needed(quantizer)):
+                continue
+            if "weights" not in plan.evidence.roles[layer]:
+                continue
+            if precision.takes_elements:
+                raise GfjaxError(
+                    f"in {layer}, an aligned adder needs a weight's elements and scales apart, "
+                    "and GPTQ keeps only their products; leave one of the two out"
+                )
+            if isinstance(quantizer.scale, GivenScale) and not quantizer.scale.is_constant:
+                raise GfjaxError(f"in {layer}, GPTQ takes no array of scales; use scale='channel'")
+            yield layer, quantizer
 
 
-def _spreading(gram: np.ndarray) -> np.ndarray:
-    """Row i says how much of row i's error each later row takes on."""
-    if not np.isfinite(gram).all():
-        raise GfjaxError("its inputs hold Inf or NaN, so GPTQ has no statistics; widen the formats")
-    damped = gram.astype(np.float64)
-    damped[np.diag_indices_from(damped)] += DAMPING * damped.diagonal().mean() or 1
-    # The upper Cholesky factor of the inverse is the inverse of the reversed matrix's, reversed.
-    lower = scipy.linalg.cholesky(damped[::-1, ::-1], lower=True, check_finite=False)
-    upper = scipy.linalg.lapack.dtrtri(lower, lower=True)[0][::-1, ::-1]
-    return np.triu(upper / upper.diagonal()[:, None], 1).astype(np.float32)
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _sweep(weight: jax.Array, spreading: jax.Array, rounder: Rounder, rows: int) -> jax.Array:
-    length, spare = len(weight), -len(weight) % rows
-    scale = rounder.kernel.scale
-    if scale:
-        blocks, top, scales = rounder.find_scales(to_bits(weight), _BY_ROWS)
-        fixed = jax.tree.map(
-            lambda s: jnp.pad(s, [(0, spare), (0, 0)], "edge"), spread(scales, blocks)
+def _reached(heard: Heard | None) -> Heard:
+    if heard is None:
+        raise GfjaxError(
+            "no batch reaches it, or its weight lies behind stop_gradient, so GPTQ has no "
+            "statistics; add batches that do, or give it another format in a later rule"
         )
-    weight, spreading = jnp.pad(weight, [(0, spare), (0, 0)]), jnp.pad(spreading, (0, spare))
+    if not heard.is_parameter:
+        raise GfjaxError(NOT_A_PARAMETER)
+    return heard
 
-    def round_slab(number: jax.Array, weight: jax.Array) -> jax.Array:
-        take = functools.partial(
-            lax.dynamic_slice_in_dim, start_index=number * rows, slice_size=rows
+
+def _copy(stage: Stage, path: str) -> np.ndarray:
+    weight = np.asarray(stage.params[path.removeprefix(stage.prefix)])
+    return np.array(weight, np.promote_types(weight.dtype, np.float32), order="C")
+
+
+def _is_new(heard: Heard, stage: Stage, rounded: dict[str, np.ndarray | None]) -> bool:
+    """Whether no layer has rounded these elements yet. `rounded` marks them, or all by None."""
+    size = stage.params[heard.path.removeprefix(stage.prefix)].size
+    if (marks := rounded.setdefault(heard.path, np.zeros(size, bool))) is None:
+        return False
+    before = np.count_nonzero(marks)
+    for matrix in heard.matrices.values():
+        marks[matrix.places] = True
+    added = np.count_nonzero(marks) - before
+    if added not in (0, sum(matrix.places.size for matrix in heard.matrices.values())):
+        raise GfjaxError(
+            f"it takes elements of {heard.path} twice, or shares only some with another layer, so "
+            "no rounding suits both uses; give it another format in a later rule"
         )
-        slab, outward = take(weight), take(spreading)
-        inward = take(outward, axis=1)
-        if scale and isinstance(scale.block, tuple):
-            own_blocks, _, own = rounder.find_scales(to_bits(slab), _BY_ROWS, top)
-            each = spread(own, own_blocks)
-        elif scale:
-            each = jax.tree.map(take, fixed)
+    if before + added == size:
+        rounded[heard.path] = None
+    return bool(added)
 
-        def round_row(errors: jax.Array, i: jax.Array) -> tuple[jax.Array, jax.Array]:
-            row = slab[i] - jnp.matmul(inward[:, i], errors, precision="highest")
-            if scale:
-                shared = jax.tree.map(lambda s: s[i], each)
-                bits = shared.multiply(rounder.scaled_elements(to_bits(row), shared))
-            else:
-                bits = rounder.round_elements(to_bits(row))
-            return errors.at[i].set(row - to_float(bits)), to_float(bits)
 
-        errors, rounded = lax.scan(round_row, jnp.zeros_like(slab), jnp.arange(rows))
-        weight -= jnp.matmul(outward.T, errors, precision="highest")
-        return lax.dynamic_update_slice_in_dim(weight, rounded, number * rows, 0)
+def _round(weight: np.ndarray, heard: Heard, quantizer: Quantizer) -> Iterator[QuantizedArray]:
+    """In place, in a flat weight. As in `simulate`, a ragged dot's experts share no scale."""
+    matrices = list(heard.matrices.values())
+    whole = None
+    if matrices[1:] and not heard.is_ragged:
+        whole = np.concatenate([weight[matrix.places].ravel() for matrix in matrices])
+    for number, (places, gram) in enumerate(matrices):
+        array = round_by_gptq(weight[places], gram, _for_expert(quantizer, number), whole)
+        weight[places] = array.decode()
+        yield array
 
-    return lax.fori_loop(0, len(weight) // rows, round_slab, weight)[:length]
+
+def _for_expert(quantizer: Quantizer, number: int) -> Quantizer:
+    scale = quantizer.scale
+    if not (isinstance(scale, GivenScale) and scale.by_expert):
+        return quantizer
+    zero = None if scale.zero is None else np.broadcast_to(scale.zero, scale.value.shape)[number]
+    return Quantizer(quantizer, scale=GivenScale(scale.value[number], zero=zero))

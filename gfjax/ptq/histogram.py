@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from gfjax.errors import GfjaxError
-from gfjax.formats import Format
+from gfjax.formats import NumberFormat
 from gfjax.rounding.quantize import quantize
 from gfjax.rounding.quantizer import Quantizer
 
@@ -73,7 +73,7 @@ class Histogram:
         found = np.percentile(x, rule, method="inverted_cdf", weights=self.counts)
         return np.clip(np.float32(found), 0, most)
 
-    def _magnitude(self, fmt: Format, rule: str | float) -> np.float32:
+    def _magnitude(self, fmt: NumberFormat, rule: str | float) -> np.float32:
         """What the format's largest value stands for."""
         if not isinstance(rule, str):
             return self._percentile(np.abs(self._centres), rule, self.amax)
@@ -85,7 +85,7 @@ class Histogram:
         lost = np.asarray(quantize(x / steps, Quantizer(fmt, overflow="saturate"))) * steps - x
         return self.amax * _CANDIDATES[np.argmin(np.square(lost) @ counts)]
 
-    def _range(self, fmt: Format, rule: str | float) -> tuple[np.float32, np.float32]:
+    def _range(self, fmt: NumberFormat, rule: str | float) -> tuple[np.float32, np.float32]:
         """How far the codes reach below zero and above it. `mse` moves both ends, and then each."""
         if not isinstance(rule, str):
             below = self._percentile(-self._centres, rule, self.below)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gfjax.errors import GfjaxError
-from gfjax.formats import Format
+from gfjax.formats import Format, NumberFormat
 from gfjax.formats.tables import Table
 from gfjax.rounding import bits as f32
 from gfjax.rounding.bits import split_float64, to_bits, to_float
@@ -253,12 +253,19 @@ def _encode(x: jax.Array, rounder: Rounder, fmt: Format, axis: int) -> tuple[jax
     if x.dtype == jnp.float64:
         x = rounder.narrow(*split_float64(x))
     blocks, _, scales = rounder.find_scales(to_bits(x), Axes.of(x.ndim, axis))
-    each, shape = spread(scales, blocks), _scales_shape(blocks, scale)
-    elements = to_float(rounder.scaled_elements(to_bits(x), each))
-    if isinstance(scales, Shifted) and isinstance(each, Shifted):
+    elements = to_float(rounder.scaled_elements(to_bits(x), spread(scales, blocks)))
+    return encode_elements(elements, scales, blocks, scale, fmt)
+
+
+def encode_elements(
+    elements: jax.Array, scales: Scales, blocks: Blocks, scale: Scale, fmt: NumberFormat
+) -> tuple[jax.Array, Any]:
+    """As `encode_scaled`, for elements that are divided by their scales and rounded already."""
+    shape = _scales_shape(blocks, scale)
+    if isinstance(scales, Shifted):
         zero = scales.zero.reshape(shape).astype(_code_type(fmt))
         stored = ZeroPointScales(_stored(scales.scales, scale, shape), zero)
-        return encode(elements + each.zero, fmt), stored
+        return encode(elements + blocks.spread(scales.zero), fmt), stored
     return encode(elements, fmt), _stored(scales, scale, shape)
 
 

@@ -51,7 +51,7 @@ class Quantizer(Setting):
         rounding: `nearest_even`, `nearest_away`, `toward_zero`, `up`, `down`, `odd` or
             `stochastic`. By default to nearest, with the format's own ties. Between neighbours
             a and b, `stochastic` gives b with probability (x - a) / (b - a), and `odd` gives
-            the one whose code is odd. `gptq` is for the weights of `gfjax eval` and `export`.
+            the one whose code is odd. `gptq` is for weights, through `gf.quantize_model`.
         overflow: `nonfinite` follows IEEE 754, with NaN where the format has no Inf, and is the
             default if the format has either and no scale. `saturate` gives the largest value.
         gradient: The gradient estimator. `straight_through` takes dq/dx to be 1, and `clipped`

@@ -85,15 +85,13 @@ class Expert:
 class Tap:
     """A sink's cotangent is what `measure` makes of each array that a rounder is given.
 
-    A `listener` is called on the host instead, with the tap and the array, and needs no gradient.
+    With a `label` in place of sinks, `measure` is called for its effects, and needs no gradient.
     """
 
     forward: jax.Array | None  # the sink for values
     backward: jax.Array | None  # the sink for cotangents
-    measure: Measure | None = dataclasses.field(metadata={"static": True})
-    listener: Callable[..., None] | None = dataclasses.field(
-        default=None, metadata={"static": True}
-    )
+    measure: Measure = dataclasses.field(metadata={"static": True})
+    label: jax.Array | None = None
     # Whether it is on the right operand of a matmul whose operands have one role.
     is_right: bool = dataclasses.field(default=False, metadata={"static": True})
     expert: Expert | None = None

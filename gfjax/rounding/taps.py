@@ -34,10 +34,9 @@ def watch(
     tap: Tap | None = rounder.tap if rounder else None
     if rounder is None or tap is None:
         return x
+    if tap.label is not None and not cotangent:
+        tap.measure(x, rounder, axes)
     if (sink := tap.backward if cotangent else tap.forward) is None:
-        return x
-    if tap.measure is None:
-        jax.debug.callback(tap.listener, tap, x)  # type: ignore[arg-type]
         return x
     x, sink, descriptor = vary_together(x, sink, rounder.descriptor)
     without_sinks = dataclasses.replace(tap, forward=None, backward=None)

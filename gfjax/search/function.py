@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from gfjax.analysis import fisher
 from gfjax.analysis.probes import mean_kl
 from gfjax.compiler import DETERMINISTIC
-from gfjax.display import counted, full_repr
+from gfjax.display import counted
 from gfjax.errors import GfjaxError
 from gfjax.optim.resolved import Resolved
 from gfjax.optim.storage import Storage
@@ -46,7 +45,7 @@ class Function(SearchTarget):
         first = self._programs[0]
         self.measure = _measure(first, measure)
         self.name = getattr(function, "__name__", type(function).__name__)
-        self.workload, self._codes = first.evidence.workload, list(map(_code, self._programs))
+        self.workload, self._codes = first.evidence.workload, [each.code for each in self._programs]
         self.probed = "KL from float32" if self.measure == "kl" else "The change in the loss"
         self.seen = "its arguments"
         self.unseen = counted(len(held_out), "held-out input") if held_out else None
@@ -124,12 +123,6 @@ def _measure(program: Program, wanted: str | None) -> str:
             f"max_loss for one that returns a single number; this one returns the shape {shape}"
         )
     return found
-
-
-def _code(program: Program) -> str:
-    """Equal for calls that differ only in their inputs' values."""
-    jaxpr = program.call.jaxpr
-    return _digest([np.array(re.sub(r"0x[0-9a-f]+", "", full_repr(jaxpr)).encode()), *jaxpr.consts])
 
 
 def _digest(arrays: Sequence[jax.Array | np.ndarray]) -> str:

@@ -29,6 +29,13 @@ class Call(NamedTuple):
     finish: Callable[[list[jax.Array], bool], object]
     inputs: dict[int, str]  # what the caller would call each other operand that is a matrix
     doubts: tuple[str, ...]
+    # From other operands, the argument that holds the weights, or a tuple of those that do.
+    weight_arguments: Callable[[Sequence[jax.Array]], object]
+
+    def with_weights(self, operands: Sequence[Any], weights: Mapping[str, Any]) -> list[Any]:
+        """The operands, with these weights in their places."""
+        new = {leaf: weights[path] for leaf, path in self.weights.items() if path in weights}
+        return [jnp.asarray(new[i]) if i in new else x for i, x in enumerate(operands)]
 
 
 def _is_array(x: object) -> bool:
@@ -116,14 +123,22 @@ def trace(
     nnx: Any = sys.modules.get("flax.nnx")
     traced: dict[str, Any] = {}  # what `finish` needs to know of the result
 
-    def pure(arrays: list[jax.Array], held: list[object]) -> tuple[list[jax.Array], list[object]]:
+    def rebuilt(arrays: list[jax.Array], held: list[object]) -> tuple[Any, Mapping[int, object]]:
+        """(args, kwargs) with other values, and the copies of their NNX objects."""
         given, copies = dict(zip(places, arrays, strict=True)), {}
-        before = dict(zip(variables, map(jax.tree.leaves, held), strict=True))
         if nodes:
             state = nnx.from_flat_state(zip(variables, held, strict=True))
             copies = nnx.merge(graph, state, copy=True)
         whole = [copies.get(i, given.get(i, leaf)) for i, leaf in enumerate(leaves)]
-        args, kwargs = jax.tree.unflatten(structure, whole)
+        return jax.tree.unflatten(structure, whole), copies
+
+    def weight_arguments(operands: Sequence[jax.Array]) -> object:
+        (args, _), _ = rebuilt(*jax.tree.unflatten(jax.tree.structure(inputs), operands))
+        return tuple(args[n] for n in numbers) if numbers[1:] else args[numbers[0]]
+
+    def pure(arrays: list[jax.Array], held: list[object]) -> tuple[list[jax.Array], list[object]]:
+        before = dict(zip(variables, map(jax.tree.leaves, held), strict=True))
+        (args, kwargs), copies = rebuilt(arrays, held)
         traced["leaves"], traced["structure"] = jax.tree.flatten(call(*args, **kwargs))
         changed = {
             path: variable
@@ -167,4 +182,4 @@ def trace(
         if i not in weights and len(np.shape(arrays[i])) > 1
     }
     doubts = _hidden_module(function) if call is function and _is_array(args[0]) else ()
-    return Call(jaxpr, operands, weights, finish, others, doubts)
+    return Call(jaxpr, operands, weights, finish, others, doubts, weight_arguments)

@@ -72,7 +72,5 @@ class Model(Protocol):
 def stateful_rounders(precisions: Iterable[Precision]) -> list[Rounder]:
     """Those with a delayed or a learned scale, which only a training loop can serve."""
     settings = {value for precision in set(precisions) for value in precision.settings.values()}
-    quantizers = (value for value in settings if isinstance(value, Quantizer))
-    return [
-        Rounder.of(q) for q in quantizers if q.scale and (q.scale.history or q.scale.is_learned)
-    ]
+    scales = {each: each.scale for each in settings if isinstance(each, Quantizer) and each.scale}
+    return [Rounder.of(q) for q, scale in scales.items() if scale.history or scale.is_learned]

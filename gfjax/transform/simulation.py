@@ -1,5 +1,6 @@
 """`simulate` and `plan`: a policy for a model that knows nothing of gfjax."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from gfjax.policy.evidence import PASSES, TRAINING, Purpose
 from gfjax.rounding.rounder import refuse_delayed, refuse_stateful, with_key
 from gfjax.transform.calls import Argnums, trace
 from gfjax.transform.findings import evidence_of, operations_by_layer
+from gfjax.transform.hashing import program_hash
 from gfjax.transform.interpreter import run
 from gfjax.transform.layout import DryRun, address_of, lay_out
 from gfjax.transform.lookups import rounded_table
@@ -178,6 +180,11 @@ class Program:
     @property
     def inputs(self) -> Arrays:
         return arrays(self.call.operands)
+
+    @functools.cached_property
+    def code(self) -> str:
+        """Equal for calls that differ only in their inputs' values."""
+        return program_hash(self.call.jaxpr)
 
     def seeded(self, rounders: Mapping[str, Rounders], key: jax.Array | None) -> dict[str, Any]:
         """Seeds are dealt in the order of the numbered names, so a mark changes no noise."""

@@ -112,12 +112,14 @@ def test_the_plan_shows_what_happens_and_lists_the_warnings_that_simulate_gives(
     params = {"q": {"w": X, "b": X[0]}}
     policy = gf.Policy(W, gf.Rule("matmul1", W))
     plan = gf.plan(attention, policy, params, X)
-    assert str(plan).splitlines()[:5] == [
+    assert str(plan).splitlines()[:6] == [
         "layer    depth  time    precision     matmul",
         "q        0      0 to 1  weights=e2m1  activation (fp32) @ weight (e2m1)",
         "matmul1  0      0 to 1  fp32          activation (fp32) @ activation (fp32)",
         "left in float32: activations; gradients; outputs; arithmetic; accumulator; the "
         "parameters q.b",
+        "operations that stay float32: add, tanh. "
+        "To round them all, set `arithmetic` and `accumulator` too",
         "the policy reaches 50.0% of the multiply-adds",
     ]
     with pytest.warns(gf.PolicyWarning) as caught:

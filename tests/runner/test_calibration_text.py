@@ -75,7 +75,7 @@ def test_calibration_text_with_any_share_of_the_scored_text_is_refused(folder, s
 def test_gptqs_cache_is_reused_and_is_made_again_if_a_byte_changes(folder, tmp_path):
     first = scored(folder, GPTQ)
     assert first["calibration"]["tokens"] == 64 and "took 64 tokens" in str(first)
-    with mock.patch("gfjax.ptq.prepared.round_by_gptq", side_effect=AssertionError):
+    with mock.patch("gfjax.ptq.gptq.round_by_gptq", side_effect=AssertionError):
         assert scored(folder, GPTQ) == first
     (file,) = (tmp_path / "cache/gptq").rglob("*.npy")
     whole = file.read_bytes()

@@ -10,7 +10,7 @@ from scipy import special
 
 import gfjax as gf
 from gfjax.cli import main
-from gfjax.ptq.gptq import round_by_gptq
+from gfjax.ptq.sweep import round_by_gptq
 from tests.checkpoints import TEXT, reference_logits, tensors_of, write_checkpoint
 from tests.support import sweep
 
@@ -65,7 +65,7 @@ def test_an_exported_folder_gives_the_loss_that_eval_reported(folder, tmp_path):
 def test_gptq_takes_each_layers_inputs_and_is_kept_for_a_repeated_command(folder, tmp_path):
     text = {"calibration": folder / "other.txt", "calibration_tokens": 64}
     arm = scored(folder, GPTQ, **text, sample="w3 w4")
-    with mock.patch("gfjax.ptq.prepared.round_by_gptq", side_effect=AssertionError):
+    with mock.patch("gfjax.ptq.gptq.round_by_gptq", side_effect=AssertionError):
         gf.runner.export(folder, tmp_path / "out", policy=GPTQ, **text, **QUIET)
     assert arm["loss"] == pytest.approx(exported_loss(tmp_path / "out", "llama"), abs=2e-5)
     assert arm["weight_bytes"] == scored(folder, {"weights": FOUR})["weight_bytes"]
@@ -82,7 +82,8 @@ def test_gptq_takes_each_layers_inputs_and_is_kept_for_a_repeated_command(folder
         gf.Quantizer("uint4", scale=gf.Scale(8)),
     )
     found = load_file(tmp_path / "out/model.safetensors")[name]
-    np.testing.assert_allclose(found.T, round_by_gptq(given[name].T, x.T @ x, quantizer), rtol=1e-4)
+    expected = round_by_gptq(given[name].T, x.T @ x, quantizer).decode()
+    np.testing.assert_allclose(found.T, expected, rtol=1e-4)
 
     next((tmp_path / "cache/gptq").glob("*/blocks.1.*.npy")).write_bytes(b"cut off")
     assert scored(folder, GPTQ, **text)["loss"] == arm["loss"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gfjax as gf
-from gfjax.ptq.gptq import round_by_gptq
+from gfjax.ptq.sweep import round_by_gptq
 from tests.support import assert_same_bits, normal
 
 W, X = (
@@ -12,6 +12,10 @@ W, X = (
     normal(1, 200, 40) @ (np.eye(40, dtype=np.float32) + normal(2, 40, 40) / 3),
 )
 GRAM = X.T @ X
+
+
+def gptq(gram, quantizer):
+    return round_by_gptq(W, gram, quantizer).decode()
 
 
 def by_definition(quantizer, block):
@@ -45,7 +49,7 @@ def by_definition(quantizer, block):
     ids=str,
 )
 def test_it_equals_its_definition(quantizer, block):
-    found = round_by_gptq(W, GRAM, quantizer)
+    found = gptq(GRAM, quantizer)
     np.testing.assert_allclose(found, by_definition(quantizer, block), rtol=1e-5)
 
 
@@ -56,7 +60,7 @@ def test_it_equals_its_definition(quantizer, block):
 )
 def test_it_beats_rounding_to_nearest_and_is_that_where_inputs_are_unrelated(quantizer):
     nearest = gf.quantize(W, quantizer, axis=0)
-    assert_same_bits(round_by_gptq(W, np.eye(40), quantizer), nearest)
-    assert_same_bits(round_by_gptq(W, np.zeros((40, 40)), quantizer), nearest)
-    errors = [np.square(X @ (q - W)).sum() for q in (round_by_gptq(W, GRAM, quantizer), nearest)]
+    assert_same_bits(gptq(np.eye(40), quantizer), nearest)
+    assert_same_bits(gptq(np.zeros((40, 40)), quantizer), nearest)
+    errors = [np.square(X @ (q - W)).sum() for q in (gptq(GRAM, quantizer), nearest)]
     assert errors[0] < 0.8 * errors[1]

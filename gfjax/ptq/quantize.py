@@ -1,0 +1,138 @@
+"""`quantize_model` and `calibrate`: the passes, on any model."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from flax import nnx
+
+from gfjax.errors import GfjaxError, warn_of
+from gfjax.models.decoder import Decoder
+from gfjax.models.staged import StagedDecoder
+from gfjax.nn.program import program_of
+from gfjax.nn.set_policy import layers_of
+from gfjax.policy import Policy, PolicyLike, as_policy
+from gfjax.ptq.base import Options, Quantization
+from gfjax.ptq.batches import OnArguments, OnWindows, checked, run_each
+from gfjax.ptq.calibration import Calibration, check_rule
+from gfjax.ptq.passes import run_passes, without_data
+from gfjax.rounding.quantized import QuantizedArray
+from gfjax.transform.calls import Argnums
+from gfjax.transform.simulation import Program
+
+
+class QuantizedModel(tuple[Any, Policy]):
+    """The pair (params, policy), and the `arrays` that the new weights decode from."""
+
+    arrays: Mapping[str, list[QuantizedArray]]
+
+    @classmethod
+    def of(cls, params: Any, found: Quantization) -> Self:
+        model = cls((params, without_data(found.policy)))
+        model.arrays = found.arrays
+        return model
+
+
+def quantize_model(
+    function: Callable[..., Any],
+    policy: PolicyLike,
+    batches: Iterable[Sequence[Any]],
+    *,
+    rule: str | float = "max",
+    weight_argnums: Argnums = 0,
+) -> QuantizedModel:
+    """Runs each pass that a policy needs: calibration, and then GPTQ.
+
+    GPTQ goes block by block, on what the rounded blocks before give. Nothing is changed in place.
+
+    Args:
+        function: Anything that `gf.simulate` accepts.
+        policy: A `Policy`, a `Precision` or a bare format.
+        batches: Tuples of the function's arguments. Use other data than you will score.
+        rule: As for `gf.calibrate`.
+        weight_argnums: As for `gf.simulate`.
+
+    Returns:
+        The pair (params, policy), which `gf.simulate` runs as the quantized model. `params` is the
+        argument that holds the weights, or a copy of the module, or a tuple of several. The policy
+        has a number for each calibrated scale, and `fp32` for the weights that GPTQ has rounded.
+        The pair's `arrays` has those weights' `codes`, `scales` and `zeros`, by layer, in a list
+        with an entry for each expert or group of channels. Each has a method `decode`.
+
+    >>> model = lambda params, x: x @ params["dense"]["kernel"]
+    >>> params = {"dense": {"kernel": jnp.array([[0.4], [0.4], [7.0]])}}
+    >>> q = gf.Quantizer("int4", scale="channel", rounding="gptq")
+    >>> x = jnp.array([[1.0, 1.0, 0.0]])
+    >>> params, policy = gf.quantize_model(model, gf.Precision(weights=q), [(params, x)])
+    >>> params["dense"]["kernel"].ravel().tolist()
+    [0.0, 1.0, 7.0]
+    """
+    policy, options, batches = as_policy(policy), Options(check_rule(rule)), list(checked(batches))
+    if isinstance(function, Decoder) and all(map(_is_tokens, batches)):
+        windows = [row for (x,) in batches for row in np.reshape(x, (-1, np.shape(x)[-1]))]
+        decoder = StagedDecoder(function, windows)
+        warn_of(decoder.resolve(policy).plan.shortfalls())
+        found = run_passes(OnWindows(decoder), policy, options)
+        return QuantizedModel.of(decoder.with_weights(jax.device_put(found.params)).module(), found)
+    programs = [Program(function, batch, {}, weight_argnums) for batch in batches]
+    first = programs[0]
+    warn_of(first.plan(policy).shortfalls())
+    found = run_passes(OnArguments(programs), policy, options)
+    warn_of(
+        f"{path} is also looked up as a table, and the look-ups get GPTQ's values too; "
+        "to keep it whole, leave its matmul out of the rule"
+        for path in found.params.keys() & first.evidence.lookups.keys()
+    )
+    inputs = first.call.with_weights(first.inputs, found.params)
+    return QuantizedModel.of(first.call.weight_arguments(inputs), found)
+
+
+def _is_tokens(batch: Sequence[Any]) -> bool:
+    return len(batch) == 1 and np.ndim(batch[0]) > 0 and np.asarray(batch[0]).dtype.kind in "iu"
+
+
+def calibrate(
+    f: Callable[..., Any],
+    policy: PolicyLike,
+    batches: Iterable[Sequence[Any]],
+    rule: str | float = "max",
+    *,
+    weight_argnums: Argnums = 0,
+) -> Policy:
+    """The policy with a number in place of each `scale="calibrated"`, layer by layer.
+
+    The function runs in float32 on each batch. Each operand of a layer gets one scale from its own
+    values, and so does each expert of a ragged dot. `uintN` gets a zero point too.
+    No gradient is computed, so gradients get `scale="tensor"` instead.
+
+    Args:
+        f: Anything that `gf.simulate` accepts.
+        policy: A `Policy`, a `Precision` or a bare format.
+        batches: Tuples of the function's arguments. Use other data than you will score.
+        rule: What the format's largest value stands for. `max`: the largest magnitude. A
+            number, such as 99.9: that percentile of the magnitudes. `mse`: whichever gives the
+            least squared error. For `uintN`, each end of the range is chosen so.
+        weight_argnums: As for `gf.simulate`.
+
+    >>> model = lambda params, x: x @ params["dense"]["kernel"]
+    >>> params, x = {"dense": {"kernel": jnp.ones((2, 2))}}, jnp.array([[254.0, -3.0]])
+    >>> q = gf.Quantizer("int8", scale="calibrated")
+    >>> print(gf.calibrate(model, gf.Precision(activations=q), [(params, x)]).precision("dense"))
+    activations=int8/scale=2
+    """
+    calibration = Calibration(as_policy(policy), rule)
+    if not calibration.roles:
+        raise GfjaxError(
+            "this policy has nothing to calibrate; give a role of the forward pass a format such "
+            "as gf.Quantizer('int8', scale='calibrated')"
+        )
+    function: Callable[..., Any] = f
+    first: tuple[nnx.Module, ...] = ()
+    if isinstance(f, nnx.Module) and layers_of(f):
+        function, first = operator.call, (f,)
+    models = (program_of(function, (*first, *b), {}, weight_argnums) for b in checked(batches))
+    plan = run_each(models, calibration.policy, calibration.rounders)
+    warn_of(plan.shortfalls())
+    return calibration.finished(plan)
