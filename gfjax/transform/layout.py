@@ -21,7 +21,7 @@ from gfjax.transform.constants import Constants
 from gfjax.transform.interpreter import run
 from gfjax.transform.lookups import Lookups
 from gfjax.transform.names import Alias, FirstUses, Loops, Namer, Occurrence, expand, loops_in
-from gfjax.transform.primitives import computes
+from gfjax.transform.primitives import SUMS_ACROSS_DEVICES, computes
 from gfjax.transform.scope import Matmul, Resolver, Scope
 from gfjax.transform.sums import is_sum, repeats
 from gfjax.transform.values import Address, Kind, Origin, Value
@@ -109,6 +109,8 @@ class DryRun(Resolver):
             roles = ("arithmetic", "accumulator") if is_sum(eqn) else ("arithmetic",)
             place = scope.address, scope.innermost_loop
             self._computed[scope.address] = Operation(*place, eqn.primitive.name, roles)
+            if eqn.primitive.name in SUMS_ACROSS_DEVICES:
+                self.on_note("sums across devices are float32, whatever the accumulator")
         if eqn.primitive.name != "broadcast_in_dim" and repeats(eqn, origins):
             self.on_role(scope, "accumulator")
         if not scope.custom_call:

@@ -15,8 +15,10 @@ def _names(text: str) -> frozenset[str]:
 PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
 SCALED_PRODUCTS = _names("scaled_matmul_wrapper scaled_matmul scaled_dot")
 
+SUMS_ACROSS_DEVICES = _names("psum psum_invariant psum2 reduce_scatter")
+
 # These compute new values, which the `arithmetic` role rounds.
-COMPUTE = _names(
+COMPUTE = SUMS_ACROSS_DEVICES | _names(
     """
     add add_any sub mul div rem pow integer_pow square sqrt rsqrt cbrt fma fmuladd polynomial
     one_minus_square exp exp2 expm1 exp2m1 log log2 log1p log2p1 logistic erf erfc erf_inv
@@ -25,7 +27,6 @@ COMPUTE = _names(
     lgamma digamma polygamma igamma igammac igamma_grad_a zeta regularized_incomplete_beta
     bessel_i0e bessel_i1e reduce_sum reduce_prod reduce reduce_window reduce_window_sum
     cumsum cumprod cumlogsumexp scatter-add scatter-sub scatter-mul select_and_scatter_add
-    psum psum_invariant psum2 reduce_scatter
     """
 )
 

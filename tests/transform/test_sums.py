@@ -126,6 +126,10 @@ def test_sums_work_for_each_example_key_time_and_shard():
     mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
     sharded = jax.shard_map(low, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
     assert_same_bits(jax.jit(sharded)(xs.reshape(24, 2), rows.ravel()), expected.reshape(24, 2))
+    total = jax.shard_map(
+        lambda x: lax.psum(x, "d"), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P()
+    )
+    assert "across devices are float32" in str(gf.plan(total, "gf16", X))
     with jax.set_mesh(jax.make_mesh((2,), ("d",))):
         assert_same_bits(jax.jit(low)(jax.device_put(X, jax.P()), ROWS), expected[0])
     noisy = gf.Precision(accumulator=gf.Quantizer("e5m7", rounding="stochastic"))
