@@ -1,15 +1,17 @@
 """`Accumulator`: how a running sum is rounded."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
-from gfjax.adders.chips import find_chip, rows_of
-from gfjax.display import Arguments, Setting, View, properties
+from gfjax.adders.scheme import Scheme
+from gfjax.display import Arguments, Setting, View, changed, properties
 from gfjax.errors import GfjaxError, check_count, located
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
 
-MAX_ALIGN = 29  # an aligned term has two more bits and a sign, in an int32
-MAX_ALIGNED_CHUNK = 4096
+DEFAULTS = {"chunk": 1, "inner": FLOAT32, "product": None, "align": None, "promote": None}
+KINDS: list[type["Accumulator"]] = []  # `adders/__init__.py` lists them
+Settings = Mapping[str, Any]  # the fields of an `Accumulator`
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -61,10 +63,15 @@ class Accumulator(Setting):
     product: Quantizer | None
     align: int | None
     promote: int | None
-    chip: str | None  # with one, only `promote` says anything more
+    name: str | None  # what was given in place of a format, such as a chip
 
-    def __init__(
-        self,
+    # Each kind is a subclass. It may set these, and it has its own `takes`, `check` and `scheme`.
+    names: ClassVar[Mapping[str, str]] = {}  # that stand for it, each with its usual spelling
+    takes_elements = False  # it adds the operands' bare elements, and applies their scales itself
+    sums_reductions = True  # it also does the sums that are no matmul
+
+    def __new__(
+        cls,
         format: QuantizerLike,
         *,
         chunk: int = 1,
@@ -72,98 +79,86 @@ class Accumulator(Setting):
         product: QuantizerLike | None = None,
         align: int | None = None,
         promote: int | None = None,
-    ) -> None:
-        chip = find_chip(format)
-        total, chunk = FLOAT32 if chip else _register(format), check_count("chunk", chunk)
+    ) -> Self:
+        name = find_adder(format)
+        total, chunk = FLOAT32 if name else as_quantizer(format), check_count("chunk", chunk)
         with located("inner"):
             inner = _register(inner)
             if not inner.rounding.startswith("nearest"):
                 raise GfjaxError(f"a chunk is summed to nearest, not {inner.rounding!r}")
         with located("product"):
             product = None if product is None else _register(product)
-        align = None if align is None else check_count("align", align, least=0)
-        promote = None if promote is None else check_count("promote", promote)
-        vars(self).update(format=total, chunk=chunk, inner=inner, product=product)
-        vars(self).update(align=align, promote=promote, chip=chip)
-        self._check_aligned()
+        settings = {
+            "format": total,
+            "chunk": chunk,
+            "inner": inner,
+            "product": product,
+            "align": None if align is None else check_count("align", align, least=0),
+            "promote": None if promote is None else check_count("promote", promote),
+            "name": name,
+        }
+        self: Any = object.__new__(next(kind for kind in KINDS if kind.takes(settings)))
+        vars(self).update(settings)
+        self.check()
         if chunk == 1:  # it has no sum of its own
             vars(self)["inner"] = FLOAT32
+        return self
 
-    def _check_aligned(self) -> None:
-        given = self.options
-        if self.chip:
-            if stray := [name for name in given if name != "promote"]:
-                raise GfjaxError(
-                    f"{self.chip} has its own `{stray[0]}`; leave that out, or spell out an adder "
-                    f"like the chip's: {rows_of(self.chip)[-1].spelled_out()}"
-                )
-            chunks = [row.chunk for row in rows_of(self.chip)]
-            if self.promote and all(self.promote % chunk for chunk in chunks):
-                check_promote(self.promote, max(chunks))
-        elif self.align is not None:
-            if stray := [name for name in given if name in ("inner", "product")]:
-                raise GfjaxError(
-                    f"an aligned sum takes exact products and adds them exactly, so it has no "
-                    f"`{stray[0]}`; leave that out, or `align`"
-                )
-            for name, most in (("align", MAX_ALIGN), ("chunk", MAX_ALIGNED_CHUNK)):
-                if (value := getattr(self, name)) > most:
-                    raise GfjaxError(
-                        f"an aligned sum with {name}={value} is wider than gfjax computes "
-                        f"exactly; the nearest is {name}={most}"
-                    )
-            check_promote(self.promote, self.chunk)
-        elif self.promote:
-            raise GfjaxError(
-                "promote is for aligned sums; add `align`, or sum each run in a narrow format "
-                f"with gf.Accumulator('fp32', chunk={self.promote}, inner='{self.format.format}')"
-            )
+    def __getnewargs_ex__(self) -> Arguments:
+        return self._arguments()
 
-    @property
-    def aligned(self) -> bool:
-        """Whether it adds as a tensor core does."""
-        return self.chip is not None or self.align is not None
+    @classmethod
+    def takes(cls, settings: Settings) -> bool:
+        """Whether these settings ask for this kind of adder."""
+        return settings["name"] in cls.names
 
-    @property
-    def takes_elements(self) -> bool:
-        return self.aligned
+    def check(self) -> None:
+        """Refuses settings that have no meaning for this kind."""
+        _register(self.format)
 
-    @property
-    def sums_reductions(self) -> bool:
-        return not self.chip
+    def scheme(self, left: Quantizer, right: Quantizer) -> Scheme:
+        """The kernel, or a refusal. It may depend on the operands only with `takes_elements`."""
+        raise NotImplementedError
 
     def spelled_out(self, left: Quantizer, right: Quantizer) -> "Accumulator":
-        from gfjax.adders.alignment import spelled_out
-
-        return spelled_out(self, left, right) if self.aligned else self
+        """The adder of one matmul, with a chip's name replaced by what it stands for."""
+        self.scheme(left, right)  # for its refusals
+        return self
 
     @property
     def options(self) -> dict[str, Any]:
         """The constructor's keyword arguments that differ from their defaults."""
-        defaults = {"chunk": 1, "inner": FLOAT32, "product": None, "align": None, "promote": None}
-        return {k: getattr(self, k) for k, v in defaults.items() if getattr(self, k) != v}
+        return changed(vars(self), **DEFAULTS)
 
     def __str__(self) -> str:
-        name, options = self.chip or self.format, [f"{k}={v}" for k, v in self.options.items()]
+        name, options = self.name or self.format, [f"{k}={v}" for k, v in self.options.items()]
         return f"{name}({', '.join(options)})" if options else str(name)
 
     def _arguments(self) -> Arguments:
-        return [self.chip or self.format], self.options
+        return (self.name or self.format,), self.options
 
     def _shorthand(self) -> object:
-        return self if self.options else self.chip or self.format
+        return self if self.options else self.name or self.format
 
     def _view(self) -> View:
-        return [properties({"accumulator": self.chip or self.format, **self.options})]
+        return [properties({"accumulator": self.name or self.format, **self.options})]
+
+    def _brief(self) -> str:
+        return super()._brief().replace(type(self).__name__, "Accumulator", 1)
+
+    def _full(self) -> str:
+        """Ids hash it, so it names no kind."""
+        options = ", ".join(f"{key}={getattr(self, key)!r}" for key in DEFAULTS)
+        return f"Accumulator(format={self.format!r}, {options}, chip={self.name!r})"
 
 
-def check_promote(promote: int | None, chunk: int) -> None:
-    if promote and promote % chunk:
-        nearest = max(round(promote / chunk), 1) * chunk
-        raise GfjaxError(
-            f"promote={promote} would cut a chunk of {chunk} terms in two; "
-            f"the nearest that fits is promote={nearest}"
-        )
+def adder_names() -> dict[str, str]:
+    return {name: usual for kind in KINDS for name, usual in kind.names.items()}
+
+
+def find_adder(name: object) -> str | None:
+    """The usual spelling of a name that stands for an adder."""
+    return adder_names().get(name.strip().lower()) if isinstance(name, str) else None
 
 
 def _register(fmt: QuantizerLike) -> Quantizer:

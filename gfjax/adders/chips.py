@@ -1,4 +1,4 @@
-"""The adders of NVIDIA's tensor cores, as a table.
+"""The adders of NVIDIA's tensor cores.
 
 The parameters are from Khattak and Mikaitis, 2025, Accurate Models of NVIDIA Tensor Cores,
 arXiv:2512.07004. See also Xie et al., 2025, MMA-Sim, arXiv:2511.10909.
@@ -6,7 +6,13 @@ arXiv:2512.07004. See also Xie et al., 2025, MMA-Sim, arXiv:2511.10909.
 
 from typing import NamedTuple
 
-from gfjax.formats import Format, get_format
+from gfjax.adders.accumulator import Accumulator
+from gfjax.adders.aligned import AlignedScheme, check_blocks, check_promote
+from gfjax.adders.aligned_sums import NO_FLOOR, Alignment, Operand
+from gfjax.adders.scheme import Scheme, block_length, is_mx
+from gfjax.errors import GfjaxError
+from gfjax.formats import NumberFormat, get_format
+from gfjax.rounding.grid import kernel_of
 from gfjax.rounding.quantizer import Quantizer
 
 
@@ -26,10 +32,10 @@ class ChipRow(NamedTuple):
     def format(self) -> Quantizer:
         return Quantizer(self.total, rounding="toward_zero")
 
-    def takes(self, *formats: Format) -> bool:
+    def takes(self, *formats: NumberFormat) -> bool:
         return all(fmt in map(get_format, self.operands) for fmt in formats)
 
-    def spelled_out(self) -> str:
+    def as_python(self) -> str:
         total = f"gf.Quantizer({self.total!r}, rounding='toward_zero')"
         return f"gf.Accumulator({total}, chunk={self.chunk}, align={self.align})"
 
@@ -55,14 +61,56 @@ CHIPS = (
     ChipRow("b200", _FP8, 32, 25, "fp32", -133, _PAPERS, mx=True),
 )
 ALIASES = {"a2": "a100", "l40s": "ada", "h200": "h100"}
-CHIP_NAMES = (*dict.fromkeys(row.chip for row in CHIPS), *ALIASES)
 
 
-def find_chip(name: object) -> str | None:
-    """The name under which the table has this chip."""
-    key = name.strip().lower() if isinstance(name, str) else ""
-    return ALIASES.get(key, key) if key in CHIP_NAMES else None
+class Chip(Accumulator):
+    """It picks a row for each matmul from the operands' formats. Its one option is `promote`."""
 
+    names = {row.chip: row.chip for row in CHIPS} | ALIASES
+    takes_elements = True
+    sums_reductions = False
 
-def rows_of(chip: str) -> list[ChipRow]:
-    return [row for row in CHIPS if row.chip == chip]
+    @property
+    def rows(self) -> list[ChipRow]:
+        return [row for row in CHIPS if row.chip == self.name]
+
+    def check(self) -> None:
+        if stray := [name for name in self.options if name != "promote"]:
+            raise GfjaxError(
+                f"{self.name} has its own `{stray[0]}`; leave that out, or spell out an adder "
+                f"like the chip's: {self.rows[-1].as_python()}"
+            )
+        chunks = [row.chunk for row in self.rows]
+        if self.promote and all(self.promote % chunk for chunk in chunks):
+            check_promote(self.promote, max(chunks))
+
+    def row_for(self, left: Quantizer, right: Quantizer) -> ChipRow:
+        rows = self.rows
+        for row in rows:
+            if row.takes(left.format, right.format):
+                check_promote(self.promote, row.chunk)
+                return row
+        widest = max(left.format.bits, right.format.bits)
+        nearest = rows[-1] if widest <= 8 and len(rows[-1].operands) > 1 else rows[0]
+        kinds = ", ".join("/".join(row.operands) for row in rows)
+        raise GfjaxError(
+            f"{self.name} has no tensor core for {left} × {right}: both operands must be of one of "
+            f"the kinds {kinds}. Set their formats, as in matmul={rows[0].operands[0]!r}, or spell "
+            f"out an adder like the chip's: {nearest.as_python()}"
+        )
+
+    def scheme(self, left: Quantizer, right: Quantizer) -> Scheme:
+        row = self.row_for(left, right)
+        kernel, operands = kernel_of(row.format), (Operand.of(left), Operand.of(right))
+        lowest = row.lowest or NO_FLOOR
+        how = Alignment(row.chunk, row.align, self.promote, kernel, operands, lowest)
+        outside = [q for q in (left, right) if not (row.mx and is_mx(q.scale))]
+        all_mx = all(is_mx(q.scale) for q in outside if block_length(q.scale))
+        other_fix = f", or spell out the adder: {row.as_python()}" if all_mx else ""
+        check_blocks(how, outside, self.name, other_fix)
+        return AlignedScheme(how, row.format)
+
+    def spelled_out(self, left: Quantizer, right: Quantizer) -> Accumulator:
+        self.scheme(left, right)  # for its refusals
+        row = self.row_for(left, right)
+        return Accumulator(row.format, chunk=row.chunk, align=row.align, promote=self.promote)

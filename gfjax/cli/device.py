@@ -86,8 +86,5 @@ def _print_checks(report: dict[str, Any]) -> None:
         if outcome["error"]:
             print(f"\nCould not run {name}: {outcome['error']}")
     print()
-    for race in report["pallas"] or ():
-        scan, kernel = race["scan_seconds"], race["pallas_seconds"]
-        print(f"{race['work']}: scan {scan * 1e3:.3g} ms, Pallas {kernel * 1e3:.3g} ms")
     failed = [name for name, outcome in outcomes.items() if not outcome["passed"]]
     print(f"Failed: {'; '.join(failed)}." if failed else "Every check passed on this device.")

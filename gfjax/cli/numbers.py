@@ -29,6 +29,25 @@ def _finite(value: float, pattern: str) -> str:
     return format(value, pattern) if math.isfinite(value) else "–"
 
 
+def _describe(quantizer: "Quantizer") -> dict[str, Any]:
+    fmt, scale = quantizer.format, quantizer.scale
+    in_blocks = scale and scale.block != "tensor"
+    facts = {
+        "name": str(quantizer) if scale else fmt.name,
+        **fmt.layout,
+        "bits": quantizer.bits_per_element(2**62) if in_blocks else fmt.bits,
+        "scale": scale and str(scale),
+        "smallest": fmt.smallest,
+        "largest": fmt.largest,
+        "digits": math.log2(2 / fmt.eps) * math.log10(2),
+        **fmt.facts,
+    }
+    if isinstance(fmt, gf.Format):
+        facts["phi_distance"] = gf.phi_distance(fmt.exp_bits, fmt.man_bits)
+        facts["golden_pct"] = gf.golden_pct(fmt.exp_bits, fmt.man_bits)
+    return facts
+
+
 def formats(
     names: Annotated[list[str] | None, typer.Argument(help="Default: the catalogue.")] = None,
     as_json: JsonFlag = False,
@@ -37,12 +56,11 @@ def formats(
 
     A scaled format's bits include its scales. Its other figures are those of its elements.
     """
-    from gfjax.formats.catalogue import CATALOGUE, SCALED
-    from gfjax.rounding.quantizer import describe_format
+    from gfjax.formats.catalogue import SCALED, UNSCALED
 
-    others = ("int4", "int8", "uint4", "uint8", "posit8", "posit16")
-    every = map(gf.Quantizer, (*CATALOGUE, *others, *SCALED))
-    found = list(map(describe_format, map(_quantizer, names) if names else every))
+    listed = [name for name in (*UNSCALED, *SCALED) if not name.endswith("_element")]
+    every = map(gf.Quantizer, listed)
+    found = list(map(_describe, map(_quantizer, names) if names else every))
     if as_json:
         print(to_json({"schema": 1, "formats": {each["name"]: each for each in found}}))
         return
@@ -74,7 +92,7 @@ def chips(as_json: JsonFlag = False) -> None:
     rows = [
         (
             row.chip,
-            ", ".join(row.operands) + " (also MX)" * row.mx,
+            ", ".join(row.operands) + (" (also MX)" if row.mx else ""),
             *(str(number or "–") for number in (row.chunk, row.align, row.lowest)),
             row.total,
             row.evidence,
@@ -108,7 +126,9 @@ def round_values(
         print(to_json({"schema": 1, "format": str(quantizer), "values": found}))
         return
     for i, each in enumerate(found):
-        print("\n" * bool(i) + f"{each['input']} in {quantizer}")
+        if i:
+            print()
+        print(f"{each['input']} in {quantizer}")
         points = {"rounded": each, "below": each["below"], "above": each["above"]}
         rows = [(name, *_point(point)) for name, point in points.items() if point]
         print_table(("", "value", "hex", "sign exponent mantissa"), rows, left=(0, 3))
@@ -161,9 +181,9 @@ def vectors(
     result = gf.Quantizer(
         adder.format if adder else quantizer, rounding=rounding, overflow=overflow
     )
-    if adder and adder.chip and (rounding or overflow):
-        raise GfjaxError(f"{adder.chip} has its own rounding; leave out --rounding and --overflow")
-    if adder and not adder.chip:
+    if adder and adder.name and (rounding or overflow):
+        raise GfjaxError(f"{adder.name} has its own rounding; leave out --rounding and --overflow")
+    if adder and not adder.name:
         adder = gf.Accumulator(result, **adder.options)
     manifest = write_vectors(out, op, quantizer if adder else result, adder, count=count, seed=seed)
     if as_json:

@@ -1,26 +1,30 @@
-"""Formats by name: the rows of each family, their aliases, and the names of scaled formats."""
+"""Formats by name: the kinds of format, their aliases, and the names of scaled formats."""
 
 import contextlib
-import re
+import functools
 from typing import Protocol
 
 import numpy as np
 
-from gfjax.errors import GfjaxError, located, unknown, warn_of
-from gfjax.formats.floats import CATALOGUE, Format
-from gfjax.formats.integer import INTEGERS, Integer, UnsignedInteger
-from gfjax.formats.tables import TABLES, Posit
+from gfjax.errors import GfjaxError, unknown, warn_of
+from gfjax.formats.floats import Format
+from gfjax.formats.integer import Integer, UnsignedInteger
+from gfjax.formats.protocol import NumberFormat
+from gfjax.formats.tables import Codebook, Posit
 from gfjax.formats.unsigned import UNSIGNED
+
+# A new kind of format is a class here.
+KINDS: list[type[NumberFormat]] = [Format, Integer, UnsignedInteger, Posit, Codebook]
 
 
 class HasFormat(Protocol):
     """Such as a `Quantizer` or a `LearnedFormat`."""
 
     @property
-    def format(self) -> Format: ...
+    def format(self) -> NumberFormat: ...
 
 
-FormatLike = Format | HasFormat | str | np.dtype | type
+FormatLike = NumberFormat | HasFormat | str | np.dtype | type
 
 
 ALIASES = {
@@ -47,9 +51,11 @@ SCALED = {
     "mxgf10": ("gf10", 32, "e8m0"),
     "mxgf12": ("gf12", 32, "e8m0"),
 }
-NAMES = (*CATALOGUE, *ALIASES, *INTEGERS, *TABLES, *SCALED)
+UNSCALED = tuple(name for kind in KINDS for name in kind.names)
+NAMES = (*UNSCALED, *ALIASES, *SCALED)
+_PATTERNS = ", ".join(pattern for kind in KINDS for pattern in kind.patterns)
 HINT = (
-    "`gfjax formats` lists the names; eXmY, intN, intN_full, uintN and positN work too. "
+    f"`gfjax formats` lists the names; {_PATTERNS} work too. "
     f"For a scale's format alone, there are also ue8m0 and {', '.join(UNSIGNED)}."
 )
 SIGNED_E8M0 = (
@@ -58,12 +64,8 @@ SIGNED_E8M0 = (
     "float with no warning, gf.Format(8, 0) or {exp_bits: 8, man_bits: 0}"
 )
 
-_BY_WIDTH = {"int": Integer, "uint": UnsignedInteger, "posit": Posit}
-# Golden formats that exist on paper, so that their error can say why they are refused.
-_TOO_WIDE = {"gf24": (9, 14), "gf32": (12, 19)}
 
-
-def get_format(fmt: FormatLike) -> Format:
+def get_format(fmt: FormatLike) -> NumberFormat:
     """The format with this name, in any letter case, or of this dtype.
 
     Beside the catalogue's names, `eXmY` is the IEEE-style format with X exponent and Y mantissa
@@ -79,7 +81,7 @@ def get_format(fmt: FormatLike) -> Format:
     >>> gf.get_format("e4m3").largest, gf.get_format("float8_e4m3").largest
     (448.0, 240.0)
     """
-    if isinstance(layout := getattr(fmt, "format", fmt), Format):
+    if isinstance(layout := getattr(fmt, "format", fmt), NumberFormat):
         return layout
     if isinstance(fmt, np.dtype | type):
         fmt = np.dtype(fmt).name
@@ -88,37 +90,23 @@ def get_format(fmt: FormatLike) -> Format:
     found = find_format(fmt)
     if found is None:
         raise unknown("format", fmt, NAMES, HINT)
-    if (found.exp_bits, found.man_bits) == (8, 0):
+    if found.name == "e8m0":
         warn_of([SIGNED_E8M0])
     return found
 
 
-def find_format(name: str) -> Format | None:
+@functools.lru_cache(maxsize=4096)
+def find_format(name: str) -> NumberFormat | None:
     """The format with this name, or None if the name means nothing."""
     name = name.strip().lower()
     name = SCALED[name][0] if name in SCALED else ALIASES.get(name, name)
-    if known := CATALOGUE.get(name) or INTEGERS.get(name) or TABLES.get(name):
-        return known
-    if match := re.fullmatch(r"(int|uint|posit)([0-9]{1,3})", name):
-        return _BY_WIDTH[match[1]](int(match[2])).named(f"{match[1]}{int(match[2])}")
-    if match := re.fullmatch(r"int([0-9]{1,3})_full", name):
-        return Integer(int(match[1]), full_range=True).named(f"int{int(match[1])}_full")
-    match = re.fullmatch(r"e([0-9]{1,3})m([0-9]{1,3})", name)
-    widths = (int(match[1]), int(match[2])) if match else _TOO_WIDE.get(name)
-    with located(name):
-        return Format(*widths) if widths else None
+    return next(filter(None, (kind.from_name(name) for kind in KINDS)), None)
 
 
-def name_or_format(fmt: Format) -> str | Format:
+def name_or_format(fmt: NumberFormat) -> str | NumberFormat:
     """Its name, if that gives it back. A user's own name for it may mean anything."""
     with contextlib.suppress(GfjaxError):
         known = UNSIGNED.get(fmt.name) or find_format(fmt.name)
         if known == fmt and str(known) == fmt.name:
             return fmt.name
     return fmt
-
-
-def is_reserved(name: str) -> bool:
-    """The first release's names. A user's own format may take that of any later one."""
-    is_later = re.fullmatch(r"(uint|posit)[0-9]+|int[0-9]+_full|nf4(_element)?", name)
-    return not is_later and find_format(name) is not None

@@ -1,15 +1,14 @@
 """Binary floating-point formats: `Format`, and the rows of those that have a name."""
 
-import copy
 import functools
 import math
 import numbers
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
 
-from gfjax.display import Arguments, Setting, View, changed, properties
-from gfjax.errors import GfjaxError, check_choice
+from gfjax.display import Arguments, View, changed, properties
+from gfjax.errors import GfjaxError, check_choice, located
 from gfjax.formats.protocol import Facts, Layout, NumberFormat
 
 LAYOUT_KEYS = ("exp_bits", "man_bits", "bias", "subnormals", "specials", "ties")
@@ -17,6 +16,8 @@ LAYOUT_KEYS = ("exp_bits", "man_bits", "bias", "subnormals", "specials", "ties")
 SUBNORMALS = ("gradual", "flush", "none")
 SPECIALS = ("ieee", "nan", "fnuz", "finite")
 TIES = ("even", "away")
+# Golden formats that exist on paper, so that their error can say why they are refused.
+_TOO_WIDE = {"gf24": (9, 14), "gf32": (12, 19)}
 
 
 def _integer(name: str, value: object) -> int:
@@ -26,7 +27,7 @@ def _integer(name: str, value: object) -> int:
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Format(Setting, NumberFormat):
+class Format(NumberFormat):
     """One sign bit, `exp_bits` of exponent and `man_bits` of mantissa.
 
     A normal code is worth ±2^(exponent - bias) · (1 + mantissa / 2^man_bits). Every value must
@@ -59,9 +60,7 @@ class Format(Setting, NumberFormat):
     subnormals: str
     specials: str
     ties: str
-    _name: str | None = field(default=None, init=False, compare=False)
-    needs_scale = twos_complement = full_range = has_zero_point = False
-    signed = True
+    patterns = ("eXmY",)
 
     def __init__(
         self,
@@ -86,6 +85,9 @@ class Format(Setting, NumberFormat):
         vars(self).update(exp_bits=exp_bits, man_bits=man_bits, bias=bias)
         vars(self).update(subnormals=subnormals, specials=specials, ties=ties)
         self._check_range()
+        vars(self).update(signed_zero=specials != "fnuz", subnormal_limit=self.smallest_normal)
+        vars(self)["inf_code"] = self.largest_code + 1 if specials == "ieee" else None
+        vars(self)["nan_code"] = self._nan_code()
 
     def _check_range(self) -> None:
         layout = f"e{self.exp_bits}m{self.man_bits} with specials={self.specials!r}"
@@ -105,16 +107,22 @@ class Format(Setting, NumberFormat):
                 + (fix if lowest_bias <= highest_bias else "use fewer bits")
             )
 
-    @property
-    def name(self) -> str:
-        """The name it was given, else its name in the catalogue, else a description."""
-        return self._name or _name_of(self)
+    @classmethod
+    def from_name(cls, name: str) -> "Format | None":
+        if name in CATALOGUE:
+            return CATALOGUE[name]
+        match = re.fullmatch(r"e([0-9]{1,3})m([0-9]{1,3})", name)
+        widths = (int(match[1]), int(match[2])) if match else _TOO_WIDE.get(name)
+        with located(name):
+            return Format(*widths) if widths else None
 
-    def named(self, name: str) -> "Format":
-        """The same format under another name."""
-        twin = copy.copy(self)
-        vars(twin)["_name"] = name
-        return twin
+    def _own_name(self) -> str:
+        for name, known in CATALOGUE.items():
+            if known == self:
+                return name
+        plain = f"e{self.exp_bits}m{self.man_bits}"
+        options = self._options(CATALOGUE[plain].specials if plain in CATALOGUE else "ieee")
+        return f"{plain}({', '.join(f'{k}={v}' for k, v in options.items())})" if options else plain
 
     @property
     def layout(self) -> Layout:
@@ -126,7 +134,7 @@ class Format(Setting, NumberFormat):
         return {"smallest_normal": self.smallest_normal, "eps": self.eps, "ratio": ratio}
 
     def code_fields(self, code: int) -> str:
-        digits, end = format(code, f"0{self.bits}b"), 1 + self.exp_bits
+        digits, end = super().code_fields(code), 1 + self.exp_bits
         return f"{digits[0]} {digits[1:end]} {digits[end:]}".strip()
 
     @property
@@ -135,25 +143,7 @@ class Format(Setting, NumberFormat):
         return self.signed + self.exp_bits + self.man_bits
 
     @property
-    def top(self) -> float:
-        return self.largest
-
-    @property
-    def span(self) -> tuple[float, float] | None:
-        return None
-
-    @property
-    def table(self) -> Any:
-        """Itself if it is a `Table`, whose values the float fields do not describe. Else None."""
-        return None
-
-    @property
     def as_float(self) -> "Format":
-        return self
-
-    @property
-    def with_sign(self) -> "Format":
-        """The signed format that has the same magnitudes."""
         return self
 
     @property
@@ -164,10 +154,6 @@ class Format(Setting, NumberFormat):
     @property
     def max_exponent(self) -> int:
         return (self.largest_code >> self.man_bits) - self.bias
-
-    @property
-    def signed_zero(self) -> bool:
-        return self.specials != "fnuz"
 
     @property
     def sign_code(self) -> int:
@@ -183,13 +169,7 @@ class Format(Setting, NumberFormat):
     def smallest_code(self) -> int:
         return 1 << self.man_bits if self.subnormals == "flush" else 1
 
-    @property
-    def inf_code(self) -> int | None:
-        return self.largest_code + 1 if self.specials == "ieee" else None
-
-    @property
-    def nan_code(self) -> int | None:
-        """The code that every NaN encodes as, if the format has one."""
+    def _nan_code(self) -> int | None:
         if self.specials == "fnuz":
             return self.sign_code
         all_ones = self.sign_code - 1
@@ -211,10 +191,6 @@ class Format(Setting, NumberFormat):
         return self._magnitude(1 if self.subnormals == "none" else 1 << self.man_bits)
 
     @property
-    def subnormal_limit(self) -> float:
-        return self.smallest_normal
-
-    @property
     def eps(self) -> float:
         """The gap between neighbouring normal values, relative to the start of their binade."""
         return 2.0**-self.man_bits
@@ -225,20 +201,21 @@ class Format(Setting, NumberFormat):
             mantissa += 1 << self.man_bits
         return math.ldexp(mantissa, max(exponent - self.bias, self.min_exponent) - self.man_bits)
 
-    def __str__(self) -> str:
-        return self.name
+    def _options(self, specials: str = "ieee") -> Layout:
+        """Those that are not at their defaults."""
+        bias = 2 ** (self.exp_bits - 1) - 1
+        return changed(vars(self), bias=bias, subnormals="gradual", specials=specials, ties="even")
 
     def _arguments(self) -> Arguments:
-        usual = {"subnormals": "gradual", "specials": "ieee", "ties": "even"}
-        options = changed(vars(self), bias=2 ** (self.exp_bits - 1) - 1, **usual)
-        return (), {"exp_bits": self.exp_bits, "man_bits": self.man_bits, **options}
+        return (), {"exp_bits": self.exp_bits, "man_bits": self.man_bits, **self._options()}
 
     def _view(self) -> View:
         facts = {"format": self.name, "bits": self.bits, **self.layout}
         return [properties(facts | {"smallest": self.smallest, "largest": self.largest})]
 
     def _full(self) -> str:
-        return f"Format({', '.join(f'{key}={value!r}' for key, value in self.layout.items())})"
+        fields = ", ".join(f"{key}={getattr(self, key)!r}" for key in LAYOUT_KEYS)
+        return f"{type(self).__name__}({fields})"
 
 
 # A new floating-point format is a row here.
@@ -270,19 +247,4 @@ _ROWS = {
     "float8_e5m2fnuz": Format(5, 2, bias=16, specials="fnuz"),
 }
 CATALOGUE = MappingProxyType({name: fmt.named(name) for name, fmt in _ROWS.items()})
-
-
-def _name_of(fmt: Format) -> str:
-    """A name that means this format and no other."""
-    for name, known in CATALOGUE.items():
-        if known == fmt:
-            return name
-    plain = f"e{fmt.exp_bits}m{fmt.man_bits}"
-    defaults: Layout = {
-        "bias": 2 ** (fmt.exp_bits - 1) - 1,
-        "subnormals": "gradual",
-        "ties": "even",
-    }
-    defaults["specials"] = CATALOGUE[plain].specials if plain in CATALOGUE else "ieee"
-    options = [f"{k}={v}" for k, v in fmt.layout.items() if v != defaults.get(k, v)]
-    return f"{plain}({', '.join(options)})" if options else plain
+Format.names = tuple(CATALOGUE)

@@ -1,57 +1,72 @@
-"""Integer formats: evenly spaced values, coded in two's complement."""
+"""Integer formats: evenly spaced values."""
 
-import math
-from dataclasses import dataclass
+import functools
+import re
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 from gfjax.display import Arguments, View, changed, properties
 from gfjax.errors import GfjaxError
 from gfjax.formats.floats import Format
-from gfjax.formats.protocol import Facts, Layout
+from gfjax.formats.protocol import Facts, Layout, NumberFormat
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class Integer(Format):
-    """The values k / 2^point, for |k| ≤ 2^(bits - 1) - 1. `full_range` adds k = -2^(bits - 1).
+@dataclass(frozen=True, repr=False)
+class Integer(NumberFormat):
+    """The values k / 2^point, for |k| ≤ 2^(width - 1) - 1. `full_range` adds k = -2^(width - 1).
 
     Its magnitudes are those of a float with one exponent bit, so the same kernel rounds to it.
-    It has no -0.
     """
 
+    width: int
+    _: KW_ONLY
+    point: int = 0
     full_range: bool = False
+    names: ClassVar[tuple[str, ...]] = ("int4", "int8", "int4_full", "int8_full", "mxint8_element")
+    patterns: ClassVar[tuple[str, ...]] = ("intN", "intN_full")
     needs_scale = twos_complement = True
-    signed_zero = False
-    subnormal_limit = 0.0
 
-    def __init__(self, bits: int, *, point: int = 0, full_range: bool = False) -> None:
-        if not 2 <= bits <= 25:
+    def __post_init__(self) -> None:
+        if not 2 <= self.width <= 25:
             raise GfjaxError(
-                f"cannot simulate {bits}-bit integers: every value must be a float32, "
+                f"cannot simulate {self.width}-bit integers: every value must be a float32, "
                 "so they have 2 to 25 bits"
             )
-        vars(self).update(full_range=full_range)
-        super().__init__(1, bits - 2, bias=3 - bits + point, specials="finite")
+
+    @classmethod
+    def from_name(cls, name: str) -> NumberFormat | None:
+        if name == "mxint8_element":
+            return Integer(8, point=6, full_range=True).named(name)
+        match = re.fullmatch(r"int([0-9]{1,3})(_full)?", name)
+        return Integer(int(match[1]), full_range=bool(match[2])) if match else None
+
+    def _own_name(self) -> str:
+        name = f"int{self.width}_full" if self.full_range else f"int{self.width}"
+        return f"{name}(point={self.point})" if self.point else name
+
+    @property
+    def layout(self) -> Layout:
+        return {"bits": self.width, "point": self.point, "lopsided": self.full_range}
+
+    @functools.cached_property
+    def as_float(self) -> Format:
+        return Format(1, self.width - 2, bias=3 - self.width + self.point, specials="finite")
+
+    @property
+    def bits(self) -> int:
+        return self.width
 
     @property
     def top(self) -> float:
         """In `intN_full` it is half the range's width, as in compressed-tensors."""
-        is_full = self.full_range and self.smallest == 1
-        return self.largest + 0.5 if is_full else self.largest
-
-    @property
-    def layout(self) -> Layout:
-        return {"bits": self.bits, "point": self.bias + self.bits - 3, "lopsided": self.full_range}
+        return self.largest + 0.5 if self.full_range and not self.point else self.largest
 
     @property
     def facts(self) -> Facts:
-        no_fields = dict.fromkeys(("exp_bits", "man_bits", "bias"))
-        return no_fields | {"specials": "integer", "ratio": math.nan, "golden_pct": math.nan}
-
-    def code_fields(self, code: int) -> str:
-        return format(code, f"0{self.bits}b")
+        return super().facts | {"specials": "integer"}
 
     def _arguments(self) -> Arguments:
-        options = {"point": self.layout.get("point", 0), "full_range": self.full_range}
-        return [self.bits], changed(options, point=0, full_range=False)
+        return [self.width], changed(vars(self), point=0, full_range=False)
 
     def _view(self) -> View:
         lowest = self.span[0] if self.span else -self.largest - self.full_range * self.smallest
@@ -59,47 +74,42 @@ class Integer(Format):
         return [properties(facts | {"lowest": lowest, "largest": self.largest})]
 
     def _full(self) -> str:
-        return super()._full().replace("Format", "Integer", 1)
+        return f"Integer(bits={self.width}, point={self.point}, lopsided={self.full_range})"
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class UnsignedInteger(Integer):
-    """The codes 0 to 2^bits - 1, less a zero point. Without a scale, that is 0.
+    """The codes 0 to 2^width - 1, less a zero point. Without a scale, that is 0."""
 
-    Its float fields are those of the signed integers that hold every such difference.
-    """
-
+    names = ("uint4", "uint8")
+    patterns = ("uintN",)
     has_zero_point = True
     twos_complement = False
 
-    def __init__(self, bits: int) -> None:
-        if not 1 <= bits <= 24:
-            raise GfjaxError(f"cannot simulate uint{bits}: unsigned integers have 1 to 24 bits")
-        super().__init__(bits + 1)
+    def __post_init__(self) -> None:
+        if not 1 <= self.width <= 24:
+            raise GfjaxError(f"cannot simulate {self}: unsigned integers have 1 to 24 bits")
+
+    @classmethod
+    def from_name(cls, name: str) -> NumberFormat | None:
+        match = re.fullmatch(r"uint([0-9]{1,3})", name)
+        return UnsignedInteger(int(match[1])) if match else None
+
+    def _own_name(self) -> str:
+        return f"uint{self.width}"
 
     @property
-    def bits(self) -> int:
-        return self.man_bits + 1
+    def layout(self) -> Layout:
+        return {"bits": self.width, "zero_point": True}
+
+    @functools.cached_property
+    def as_float(self) -> Format:
+        """It holds each code's difference from any zero point."""
+        return Integer(self.width + 1).as_float
 
     @property
     def span(self) -> tuple[float, float]:
         return 0.0, self.largest
 
-    @property
-    def layout(self) -> Layout:
-        return {"bits": self.bits, "zero_point": True}
-
     def _full(self) -> str:
-        return f"UnsignedInteger({self.bits})"
-
-
-_ROWS = {
-    "int4": Integer(4),
-    "int8": Integer(8),
-    "int4_full": Integer(4, full_range=True),
-    "int8_full": Integer(8, full_range=True),
-    "uint4": UnsignedInteger(4),
-    "uint8": UnsignedInteger(8),
-    "mxint8_element": Integer(8, point=6, full_range=True),
-}
-INTEGERS = {name: fmt.named(name) for name, fmt in _ROWS.items()}
+        return f"UnsignedInteger({self.width})"

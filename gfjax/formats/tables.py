@@ -1,18 +1,19 @@
 """Formats whose values are no float's grid: codebooks and posits."""
 
 import functools
-import math
+import re
 import zlib
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from gfjax.display import Arguments, Rows, View
 from gfjax.errors import GfjaxError
-from gfjax.formats.floats import Format
-from gfjax.formats.protocol import Facts, Layout
+from gfjax.formats.floats import CATALOGUE, Format
+from gfjax.formats.protocol import Layout, NumberFormat
 
 MOST_VALUES = 2**16
 
@@ -24,29 +25,21 @@ class Boundaries(NamedTuple):
     rest: np.ndarray  # what the exact boundary has beyond that
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class Table(Format):
-    """A format that lists its values. Its float fields are those of float32, which holds them."""
+class Table(NumberFormat):
+    """A format that lists its values. If it has a `nan_code`, Inf becomes NaN too."""
 
-    signed_zero = False
-    subnormal_limit = 0.0
-    inf_code = None
-    has_nan = False  # for Inf too
-
-    def __init__(self) -> None:
-        super().__init__(8, 23)
-
-    def _check_range(self) -> None:
-        pass
+    @property
+    @abstractmethod
+    def values(self) -> np.ndarray:
+        """As float32, in increasing order."""
 
     @property
     def table(self) -> "Table":
         return self
 
     @property
-    def values(self) -> np.ndarray:
-        """As float32, in increasing order."""
-        raise NotImplementedError
+    def as_float(self) -> Format:
+        return CATALOGUE["fp32"]
 
     @property
     def codes(self) -> np.ndarray:
@@ -63,10 +56,6 @@ class Table(Format):
     @property
     def bits(self) -> int:
         return (len(self.values) - 1).bit_length()
-
-    @property
-    def nan_code(self) -> int | None:
-        return 1 << (self.bits - 1) if self.has_nan else None
 
     @functools.cached_property
     def largest(self) -> float:
@@ -86,25 +75,15 @@ class Table(Format):
         return None if low == -high else (low, high)
 
     @property
-    def facts(self) -> Facts:
-        no_fields = dict.fromkeys(("exp_bits", "man_bits", "bias"))
-        digits = math.log10(self._best_precision)
-        kind = type(self).__name__.lower()
-        return no_fields | {
-            "specials": kind,
-            "digits": digits,
-            "ratio": math.nan,
-            "golden_pct": math.nan,
-        }
+    def eps(self) -> float:
+        """At the value that is the most steps from zero, counted in the step below it."""
+        values = self.values.astype(np.float64)
+        return 2 / float((np.maximum(-values[:-1], values[1:]) / np.diff(values)).max())
 
     @property
-    def _best_precision(self) -> float:
-        """The most steps that any value is from zero, counted in the step below it."""
-        values = self.values.astype(np.float64)
-        return float((np.maximum(-values[:-1], values[1:]) / np.diff(values)).max())
-
-    def code_fields(self, code: int) -> str:
-        return format(code, f"0{self.bits}b")
+    def hashed_as(self) -> tuple[object, ...]:
+        """In the run id of a model that rounds to it."""
+        return *astuple(self.as_float), *astuple(self)  # type: ignore[call-overload]
 
     def _view(self) -> View:
         pairs = zip(self.codes.tolist(), self.values, strict=True)
@@ -131,6 +110,7 @@ class Codebook(Table):
     """
 
     entries: tuple[float, ...]
+    names = ("nf4_element",)
 
     def __init__(self, values: Sequence[float] | np.ndarray) -> None:
         is_flat = isinstance(values, Sequence) and not any(map(np.ndim, values))
@@ -147,7 +127,10 @@ class Codebook(Table):
         if twice := ordered[1:][ordered[1:] == ordered[:-1]].tolist():
             raise GfjaxError(f"as float32, the codebook has {twice[0]:g} twice; leave one out")
         vars(self)["entries"] = tuple(ordered.tolist())
-        super().__init__()
+
+    @classmethod
+    def from_name(cls, name: str) -> NumberFormat | None:
+        return Codebook(_NF4).named(name) if name == "nf4_element" else None
 
     @functools.cached_property
     def values(self) -> np.ndarray:
@@ -157,10 +140,9 @@ class Codebook(Table):
     def layout(self) -> Layout:
         return {"codebook": list(self.entries)}
 
-    @property
-    def name(self) -> str:
+    def _own_name(self) -> str:
         digest = zlib.crc32(self.values.astype("<f4").tobytes())
-        return self._name or f"codebook{len(self.entries)}-{digest:08x}"
+        return f"codebook{len(self.entries)}-{digest:08x}"
 
     def _arguments(self) -> Arguments:
         return [list(self.values)], {}
@@ -169,18 +151,25 @@ class Codebook(Table):
         return f"Codebook({list(self.entries)})"
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class Posit(Table):
     """A posit of the 2022 standard: a sign, a regime in unary, 2 exponent bits and a fraction."""
 
     width: int
-    has_nan = True
+    names = ("posit8", "posit16")
+    patterns = ("positN",)
 
-    def __init__(self, width: int) -> None:
-        if not 3 <= width <= 16:
-            raise GfjaxError(f"cannot simulate {width}-bit posits: they have 3 to 16 bits here")
-        vars(self)["width"] = width
-        super().__init__()
+    def __post_init__(self) -> None:
+        if not 3 <= self.width <= 16:
+            raise GfjaxError(
+                f"cannot simulate {self.width}-bit posits: they have 3 to 16 bits here"
+            )
+        vars(self)["nan_code"] = 1 << (self.width - 1)
+
+    @classmethod
+    def from_name(cls, name: str) -> NumberFormat | None:
+        match = re.fullmatch(r"posit([0-9]{1,3})", name)
+        return Posit(int(match[1])) if match else None
 
     @property
     def values(self) -> np.ndarray:
@@ -202,9 +191,8 @@ class Posit(Table):
     def layout(self) -> Layout:
         return {"posit": self.width}
 
-    @property
-    def name(self) -> str:
-        return self._name or f"posit{self.width}"
+    def _own_name(self) -> str:
+        return f"posit{self.width}"
 
     def _arguments(self) -> Arguments:
         return [self.width], {}
@@ -231,5 +219,3 @@ _NF4 = (
     *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
-_ROWS = {"nf4_element": Codebook(_NF4), "posit8": Posit(8), "posit16": Posit(16)}
-TABLES = {name: fmt.named(name) for name, fmt in _ROWS.items()}

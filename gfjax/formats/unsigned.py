@@ -17,14 +17,11 @@ class Unsigned(Format):
         return super().layout | {"signed": False}
 
     @property
-    def with_sign(self) -> Format:
+    def as_float(self) -> Format:
         return Format(**{key: getattr(self, key) for key in LAYOUT_KEYS})
 
     def code_fields(self, code: int) -> str:
-        return self.with_sign.code_fields(code).removeprefix("0 ")
-
-    def _full(self) -> str:
-        return self.with_sign._full().replace("Format", "Unsigned", 1)
+        return self.as_float.code_fields(code).removeprefix("0 ")
 
 
 # These names mean something only as a scale's format, so a user may give them to other formats.

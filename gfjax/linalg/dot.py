@@ -19,7 +19,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from gfjax.adders.adder import Adder
 from gfjax.errors import GfjaxError
-from gfjax.linalg.accumulate import wants_tiles
 from gfjax.linalg.lowering import lower
 from gfjax.linalg.spec import Dot, DotRounders, OwnPrecision
 from gfjax.policy.rounders import Reuse
@@ -73,8 +72,7 @@ def _bind(lhs: Array, rhs: Array, rounders: DotRounders, spec: Dot) -> Array:
         rounders.adder.resolved()  # so that operands are refused while tracing
     rounders = map_rounders(lambda r: dataclasses.replace(r, learnable=None), rounders)
     leaves, structure = jax.tree.flatten(rounders)
-    tiled = rounders.adder is not None and wants_tiles()
-    spec = dataclasses.replace(spec, rounders=structure, tiled=tiled)
+    spec = dataclasses.replace(spec, rounders=structure)
     return dot_p.bind(*vary_together(lhs, rhs, *leaves), spec=spec)
 
 
@@ -89,9 +87,9 @@ def _lower(lhs: Array, rhs: Array, *leaves: Array, spec: Dot) -> Array:
 
 
 def _abstract(lhs: ShapedArray, rhs: ShapedArray, *leaves: ShapedArray, spec: Dot) -> ShapedArray:
-    sizes = dict(zip(spec.lhs + spec.rhs, lhs.shape + rhs.shape, strict=True))
+    shape = spec.shape(spec.out, lhs.shape, rhs.shape)
     sharding = spec.out_sharding or _infer_sharding(lhs, rhs, spec)
-    return lhs.update(shape=tuple(sizes[a] for a in spec.out), sharding=sharding, weak_type=False)
+    return lhs.update(shape=shape, sharding=sharding, weak_type=False)
 
 
 def _infer_sharding(lhs: ShapedArray, rhs: ShapedArray, spec: Dot) -> NamedSharding:
@@ -181,10 +179,10 @@ def _batch(
     sharding = spec.out_sharding
     spec = dataclasses.replace(
         spec,
-        lhs=new * has_axis[0] + spec.lhs,
-        rhs=new * has_axis[1] + spec.rhs,
+        lhs=new + spec.lhs if has_axis[0] else spec.lhs,
+        rhs=new + spec.rhs if has_axis[1] else spec.rhs,
         out=new + spec.out,
-        mapped_rounders=new * apart + spec.mapped_rounders,
+        mapped_rounders=new + spec.mapped_rounders if apart else spec.mapped_rounders,
         out_sharding=sharding
         and sharding.update(spec=PartitionSpec(axis.explicit_mesh_axis, *sharding.spec)),
     )

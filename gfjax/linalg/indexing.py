@@ -106,7 +106,7 @@ def convolution_patches(
     if math.prod(window) > 1 and (adder := adder and adder.between(*NO_ROLES).for_reductions()):
         how = (1, *window, 1), (1, *strides, 1), padding, dilation, (1, *spread, 1)
         return patches(x, *how, adder).swapaxes(-1, -2)
-    pads = [(*pad, n - 1) for pad, n in zip(padding, dilation, strict=True)]
+    pads = [(low, high, n - 1) for (low, high), n in zip(padding, dilation, strict=True)]
     x, slices = lax.pad(x, np.zeros((), x.dtype), pads), []
     for place in itertools.product(*map(range, window)):
         start, end = place * spread, x.shape[1:-1] - (np.subtract(window, place) - 1) * spread

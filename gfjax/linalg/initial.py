@@ -15,8 +15,7 @@ from gfjax.linalg.spec import Dot, DotRounders
 
 def dot_from(initial: Array, lhs: Array, rhs: Array, rounders: DotRounders, spec: Dot) -> Array:
     """`dot`, with `initial` as the total's first value. That is not rounded beforehand."""
-    sizes = dict(zip(spec.lhs + spec.rhs, lhs.shape + rhs.shape, strict=True))
-    shape = tuple(sizes[label] for label in spec.out)
+    shape = spec.shape(spec.out, lhs.shape, rhs.shape)
     try:
         initial = jnp.broadcast_to(initial, shape)
     except ValueError:

@@ -11,15 +11,13 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from gfjax.adders.adder import Adder, Scheme
-from gfjax.adders.alignment import Alignment
+from gfjax.adders.scheme import Factor, Scheme
 from gfjax.errors import GfjaxError
-from gfjax.linalg.accumulate import accumulate
-from gfjax.linalg.aligned import Factor, aligned_sum
 from gfjax.linalg.elements import split_scales
 from gfjax.linalg.spec import Dot, DotRounders
 from gfjax.policy.carriers import CARRIERS
 from gfjax.rounding.blocks import pad_to_multiple, rotate
+from gfjax.rounding.scale import Scale
 
 # Each carrier's operand type and precision. GPUs and TPUs narrow float32 unless told HIGHEST. HIGH
 # is TF32 on the GPUs that have it, and float32 on the others.
@@ -71,29 +69,26 @@ def _rounded_product(
     adder = rounders.adder
     if spec.ones and not spec.summed:
         places = sorted(range(lhs.ndim), key=lambda i: spec.out.index(spec.lhs[i]))
-        sizes = dict(zip(spec.lhs + spec.rhs, lhs.shape + rhs.shape, strict=True))
+        shape = spec.shape(spec.out, lhs.shape, rhs.shape)
         kept = sorted(map(spec.out.index, spec.lhs))
-        return lax.broadcast_in_dim(lhs.transpose(places), [sizes[a] for a in spec.out], kept)
+        return lax.broadcast_in_dim(lhs.transpose(places), shape, kept)
     if adder is None or spec.tangent:
         return _on_device(operands, spec, rounders)
     check_float32(lhs)
 
-    def summed(scheme: Scheme | Alignment | None) -> jax.Array:
+    def factor(side: int, scale: Scale | None) -> Factor:
+        if scale is None:
+            return Factor(operands[side])
+        return split_scales(unrounded[side], rounders[:2][side], scale, spec, side)
+
+    def summed(scheme: Scheme | None) -> jax.Array:
         if scheme is None:
             return _on_device(operands, spec, rounders)
-        if isinstance(scheme, Scheme):
-            return _accumulated(operands, spec, adder, scheme, rounders.initial)
-        a, b = (
-            split_scales(unrounded[side], rounder, operand, spec, side)
-            if operand.scale
-            else Factor(operands[side], None, None)
-            for side, (operand, rounder) in enumerate(
-                zip(scheme.operands, rounders[:2], strict=True)
-            )
-        )
+        scheme = scheme.for_sums() if spec.ones else scheme
+        a, b = map(factor, (0, 1), scheme.scales)
         a = jax.tree.map(lambda x: _as_terms(x, spec, 0), a)
         b = jax.tree.map(lambda x: _as_terms(x, spec, 1), b)
-        return aligned_sum(a, b, scheme, adder.total, rounders.initial)
+        return scheme.dot(a, b, adder.registers, rounders.initial)
 
     return lax.switch(adder.choice, [functools.partial(summed, s) for s in adder.resolved()])
 
@@ -124,20 +119,6 @@ def _as_terms(x: jax.Array, spec: Dot, side: int) -> jax.Array:
     x = x.transpose([labels.index(label) for label in (*spec.summed, *spec.out) if label in sizes])
     count = math.prod(sizes[label] for label in spec.summed)
     return x.reshape(count, *(sizes.get(label, 1) for label in spec.out))
-
-
-def _accumulated(
-    operands: list[jax.Array], spec: Dot, adder: Adder, scheme: Scheme, initial: jax.Array | None
-) -> jax.Array:
-    if spec.ones or initial is not None:  # not all that is added is in the total's format
-        total, inner = (
-            r._replace(double_rounding_safe=False) for r in (scheme.total, scheme.inner)
-        )
-        scheme = scheme._replace(total=total, inner=inner)
-    if spec.ones:  # a sum has no products to round
-        scheme = scheme._replace(product=None)
-    a, b = (_as_terms(x, spec, side) for side, x in enumerate(operands))
-    return accumulate(a, b, adder, scheme, spec.tiled, initial)
 
 
 def _on_device(operands: list[jax.Array], spec: Dot, rounders: DotRounders) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from gfjax.rounding.primitives import map_examples
 from gfjax.rounding.rounder import Rounder
 
 Labels = tuple[int, ...]
+Shape = tuple[int, ...]
 
 
 class OwnPrecision(NamedTuple):
@@ -80,7 +82,11 @@ class Dot:
     rounders: Any = None  # the tree structure of the DotRounders, whose leaves are operands
     mapped_rounders: Labels = ()  # the vmap labels that those leaves have too
     out_sharding: NamedSharding | None = None
-    tiled: bool = False  # an accumulator runs as a Pallas kernel
+
+    @property
+    def hashed_as(self) -> tuple[object, ...]:
+        """In the run id of a model that holds it. Stored ids have a last field that is False."""
+        return *(getattr(self, each.name) for each in dataclasses.fields(self)), False
 
     def labels(self, side: int) -> Labels:
         return self.rhs if side else self.lhs
@@ -90,12 +96,16 @@ class Dot:
         """In the order in which their terms are taken."""
         return tuple(label for label in self.lhs if label not in self.out)
 
-    def sizes(self, lhs: tuple[int, ...], rhs: tuple[int, ...]) -> tuple[int, ...]:
-        """(batch, rows, summed, columns), for operands of these shapes."""
+    def shape(self, labels: Iterable[int], lhs: Shape, rhs: Shape) -> Shape:
+        """The lengths of these axes, for operands of these shapes."""
         lengths = dict(zip(self.lhs + self.rhs, lhs + rhs, strict=True))
+        return tuple(lengths[label] for label in labels)
+
+    def sizes(self, lhs: Shape, rhs: Shape) -> tuple[int, ...]:
+        """(batch, rows, summed, columns), for operands of these shapes."""
         left, right, out = set(self.lhs), set(self.rhs), set(self.out)
         groups = (left & right & out, left - right, left - out, right - left)
-        return tuple(math.prod(lengths[label] for label in group) for group in groups)
+        return tuple(math.prod(self.shape(group, lhs, rhs)) for group in groups)
 
     def axes(self, side: int, labels: Labels | None = None) -> Axes:
         """An operand's scale blocks run along the summed axes, and tiles across its own."""

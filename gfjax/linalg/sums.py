@@ -16,10 +16,9 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
-from gfjax.adders.adder import Adder, Scheme
-from gfjax.adders.alignment import Alignment
+from gfjax.adders.adder import Adder
+from gfjax.adders.scheme import Scheme
 from gfjax.linalg.lowering import check_float32
-from gfjax.linalg.running import running_totals
 from gfjax.rounding.binding import define, vary_together
 from gfjax.rounding.primitives import Cotangents, Dims
 from gfjax.rounding.rounder import map_rounders, without_taps
@@ -72,13 +71,13 @@ def _lower(x: Array, rows: Array, *leaves: Array, spec: _Spec) -> Array:
     return lax.switch(adder.choice, [functools.partial(function, s) for s in adder.resolved()])
 
 
-def _cumsum(x: Array, rows: Array, adder: Adder, scheme: Scheme | Alignment | None) -> Array:
+def _cumsum(x: Array, rows: Array, adder: Adder, scheme: Scheme | None) -> Array:
     if scheme is None:
         return lax.cumsum(x, 0)
-    return running_totals(x, jnp.arange(len(x)), jnp.zeros_like(x), adder, scheme)
+    return scheme.running_totals(x, jnp.arange(len(x)), jnp.zeros_like(x), adder.registers)
 
 
-def _add(x: Array, rows: Array, adder: Adder, scheme: Scheme | Alignment | None) -> Array:
+def _add(x: Array, rows: Array, adder: Adder, scheme: Scheme | None) -> Array:
     """Sorts each row's terms together, takes their running sums, and keeps each row's last."""
     totals, terms = jnp.split(x, [len(x) - len(rows)])
     if scheme is None or not (len(rows) and len(totals)):
@@ -87,7 +86,7 @@ def _add(x: Array, rows: Array, adder: Adder, scheme: Scheme | Alignment | None)
     rows = rows[order]
     is_first = (numbers == 0) | (rows != jnp.roll(rows, 1))
     places = numbers - lax.cummax(jnp.where(is_first, numbers, 0))
-    sums = running_totals(terms[order], places, totals[rows], adder, scheme)
+    sums = scheme.running_totals(terms[order], places, totals[rows], adder.registers)
     last = jnp.where(jnp.roll(is_first, -1), rows, -1)
     return totals.at[last].set(sums, mode="drop", wrap_negative_indices=False)
 
@@ -128,6 +127,7 @@ def _batch(
         return sum_p.bind(*operands, spec=spec), None
     if all(dim is None for dim in leaf_dims):
         if rows_dim is None:  # the examples make each row longer
+            assert x_dim is not None
             return sum_p.bind(jnp.moveaxis(x, x_dim, -1), rows, *leaves, spec=spec), x.ndim - 1
         if x_dim is None and spec.kind == "take":  # they share the table, and its gradient's sums
             rows = jnp.moveaxis(rows, rows_dim, -2)

@@ -29,7 +29,7 @@ def device_carriers() -> tuple[str, ...]:
 
 def holds(carrier: str, quantizer: Quantizer) -> bool:
     """Whether every value that the quantizer gives is one of the carrier's, from 2^-126 up."""
-    fmt, scale = quantizer.format, quantizer.scale
+    fmt, scale = quantizer.format.as_float, quantizer.scale
     if scale and scale.two_level:  # its upper level is a float32
         return False
     scale_bits = scale.format.man_bits + 1 if scale and scale.format else 1

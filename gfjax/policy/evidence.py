@@ -79,7 +79,8 @@ class Evidence:
 
 def acting_roles(precision: Precision, roles: Collection[str]) -> frozenset[str]:
     """Of a layer's roles, those that this precision can act in. A chip sums only matmuls."""
-    is_idle = precision.accumulator and precision.accumulator.chip and "gradients" not in roles
+    adder = precision.accumulator
+    is_idle = adder and not adder.sums_reductions and "gradients" not in roles
     return frozenset(roles) - ({"accumulator"} if is_idle else set())
 
 

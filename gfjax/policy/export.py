@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from gfjax.adders.accumulator import Accumulator
 from gfjax.errors import GfjaxError
-from gfjax.formats import Format, catalogue
+from gfjax.formats import NumberFormat, catalogue
 from gfjax.policy.precision import ByField, Precision
 from gfjax.policy.syntax import POLICY_SCHEMA
 from gfjax.policy.yaml import inline
@@ -45,7 +45,7 @@ def roles_as_data(precision: Precision, *, named: bool = True) -> dict[str, Any]
 
 
 def as_data(value: object, named: bool = True) -> Any:
-    if isinstance(value, Format):
+    if isinstance(value, NumberFormat):
         if not value.signed or (named and catalogue.find_format(value.name) == value):
             return value.name
         return {"name": value.name} | value.layout if named else value.layout
@@ -77,7 +77,7 @@ def as_data(value: object, named: bool = True) -> Any:
     if isinstance(value, ByField):
         return _fields(dict(value.formats), named)
     if isinstance(value, Accumulator):
-        given = {"format": value.chip, **value.options} if value.chip else vars(value)
+        given = {"format": value.name, **value.options} if value.name else vars(value)
         return _fields(given, named)
     return list(value) if isinstance(value, tuple) else value
 

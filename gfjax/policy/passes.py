@@ -1,18 +1,18 @@
-"""The aligned adders of a layer's three matmuls, for a plan to show or to refuse."""
+"""The adders of a layer's three matmuls, for a plan to show or to refuse."""
 
 from collections.abc import Iterator
 
 from gfjax.adders.accumulator import Accumulator
-from gfjax.adders.alignment import spelled_out
 from gfjax.errors import GfjaxError, located
 from gfjax.policy.cost import Work
 from gfjax.policy.precision import Precision
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 
-Matmul = tuple[str, Accumulator | None, Quantizer, Quantizer]  # its name, adder and operands
 
-
-def _matmuls(precision: Precision, work: Work, backward: bool) -> Iterator[Matmul]:
+def _matmuls(
+    precision: Precision, work: Work, backward: bool
+) -> Iterator[tuple[str, Accumulator | None, Quantizer, Quantizer]]:
+    """Each one's name, adder and operands."""
     precision = precision.keeping_scales_apart()
     changes, formats = precision.changes, precision.operands()
     left, right = (formats.get(role, FLOAT32) for role in (work.left, work.right))
@@ -25,27 +25,24 @@ def _matmuls(precision: Precision, work: Work, backward: bool) -> Iterator[Matmu
 
 
 def check_adders(precision: Precision, work: Work, *, backward: bool) -> None:
-    """Refuses operands that an aligned adder cannot take."""
-    if not precision.aligned:
+    """Refuses operands that an adder cannot take."""
+    if not precision.takes_elements:
         return
     for name, accumulator, left, right in _matmuls(precision, work, backward):
-        if accumulator and accumulator.aligned:
+        if accumulator:
             with located(f"the {name} matmul"):
-                spelled_out(accumulator, left, right)
+                accumulator.spelled_out(left, right)
 
 
 def describe_adders(precision: Precision, work: Work, *, backward: bool) -> str:
     """What follows a matmul in a plan: its adder, and each backward one that differs."""
-    if not precision.aligned:
+    if not precision.takes_elements:
         return ""
     found = []
     for name, accumulator, left, right in _matmuls(precision, work, backward):
         try:
-            aligned = accumulator and accumulator.aligned
-            adder = (
-                spelled_out(accumulator, left, right) if accumulator and aligned else accumulator
-            )
-            found.append((name, f"summed in {adder or 'fp32'}"))
+            adder = accumulator.spelled_out(left, right) if accumulator else "fp32"
+            found.append((name, f"summed in {adder}"))
         except GfjaxError:
             found.append((name, f"refused, for {left} × {right}"))
     (_, forward), *rest = dict.fromkeys(found)

@@ -308,7 +308,7 @@ class Syntax(PrecisionSyntax):
 
     def named_policy(self, name: str) -> Policy:
         key = name.strip().lower()
-        if key == "golden":
+        if key == "golden" and key not in self.formats:
             return Policy.golden()
         if key in bundled("recipes") and key not in self.formats:
             return self.load(bundled("recipes")[key], name)

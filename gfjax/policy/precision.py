@@ -157,12 +157,10 @@ class Precision(Setting):
         return found
 
     @property
-    def aligned(self) -> bool:
-        """Whether any of its three matmuls has an aligned adder."""
+    def takes_elements(self) -> bool:
+        """Whether any of its three matmuls has an adder that applies the scales itself."""
         parts = (self, self.input_grad, self.weight_grad)
-        return any(part and part.accumulator and part.accumulator.aligned for part in parts)
-
-    takes_elements = aligned
+        return any(part and part.accumulator and part.accumulator.takes_elements for part in parts)
 
     def operands(self, reusing: "Precision | None" = None) -> dict[str, Quantizer]:
         """Each operand's format. A backward matmul may be `reusing` a forward one's operands."""
@@ -173,12 +171,12 @@ class Precision(Setting):
         return {role: quantizer or FLOAT32 for role, quantizer in found.items()}
 
     def keeping_scales_apart(self) -> "Precision":
-        """The same precision, in a form that gives aligned adders elements and scales apart.
+        """The same precision, in a form that gives such adders elements and scales apart.
 
         Reused operands have their scales multiplied in. But rounding a whole tensor afresh gives
         the same values again, unless the rounding is stochastic.
         """
-        if not (self.aligned and self.backward == "reuse"):
+        if not (self.takes_elements and self.backward == "reuse"):
             return self
         changes = self.changes
         own: dict[str, Precision] = {k: changes[k] for k in BACKWARD_MATMULS if k in changes}

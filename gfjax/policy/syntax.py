@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from gfjax.adders.accumulator import Accumulator
-from gfjax.adders.chips import CHIP_NAMES, find_chip
-from gfjax.errors import GfjaxError, located, unknown
+from gfjax.adders.accumulator import DEFAULTS, Accumulator, adder_names, find_adder
+from gfjax.errors import GfjaxError, located, unknown, warn_of
 from gfjax.files import bundled
 from gfjax.formats import Codebook, Format, catalogue
 from gfjax.formats.floats import LAYOUT_KEYS
@@ -26,12 +25,10 @@ from gfjax.rounding.scale import GIVEN_KEYS, GivenScale, Scale
 POLICY_SCHEMA = 1
 MAX_RULES = 5_000
 QUANTIZER_KEYS = ("format", *OPTIONS, "zero", *LAYOUT_KEYS, "name", "learned", "codebook")
-ACCUMULATOR_KEYS = ("chunk", "inner", "product", "align", "promote")
+ACCUMULATOR_KEYS = tuple(DEFAULTS)
 ROLE_KEYS = (*SHORTHANDS, *SETTINGS)
 SCOPE_KEYS = ("layers", "depth", "time", "optional")
 FILE_KEYS = ("policy", "formats", "train", "schema")
-# The first release's policies. A user's own format may take the name of any later one.
-_RESERVED = ("golden", "fp16-amp", "fp8-delayed", "mxfp8-training", "nvfp4-training")
 T = TypeVar("T")
 
 
@@ -67,22 +64,27 @@ class PrecisionSyntax:
     formats: Mapping[str, Quantizer] = dataclasses.field(default_factory=dict)
 
     def with_formats(self, definitions: object) -> Self:
-        """Adds the names that a `formats` section defines."""
+        """Adds the names that a `formats` section defines.
+
+        They beat gfjax's own, so that a stored file keeps its meaning when a release adds a name.
+        """
         if not isinstance(definitions, Mapping | None):
             raise GfjaxError("formats: expected names, as in {mine: {exp_bits: 6, man_bits: 9}}")
         syntax = self
         for name, definition in (definitions or {}).items():
             key = str(name).strip().lower()
             with located(f"formats.{name}"):
-                if key in (*_RESERVED, *syntax.formats) or catalogue.is_reserved(key):
+                if key in syntax.formats:
                     raise GfjaxError("this name already has a meaning; choose another")
+                if key in policy_names() or catalogue.find_format(key):
+                    warn_of([f"formats.{name} hides gfjax's own {key}; choose another name"])
                 if isinstance(definition, Mapping):
                     definition = {"name": name, **definition}
                 quantizer = syntax.quantizer(definition)
             syntax = dataclasses.replace(syntax, formats={**syntax.formats, key: quantizer})
         return syntax
 
-    def quantizer(self, data: Any, also: tuple[str, ...] = ()) -> Quantizer:
+    def quantizer(self, data: Any, also: Iterable[str] = ()) -> Quantizer:
         """A name, or a mapping with `format` or the widths, and any options."""
         if isinstance(data, str):
             found = self.formats.get(data.strip().lower()) or catalogue.find_format(data)
@@ -131,19 +133,19 @@ class PrecisionSyntax:
         if isinstance(data, Accumulator):
             return data
         if not isinstance(data, Mapping):
-            return Accumulator(self._chip(data) or self.quantizer(data, CHIP_NAMES))
+            return Accumulator(self._adder_name(data) or self.quantizer(data, adder_names()))
         check_keys(data, (*ACCUMULATOR_KEYS, *QUANTIZER_KEYS))
         options = pick(data, ACCUMULATOR_KEYS)
         for key in options.keys() & {"inner", "product"}:
             with located(key):
                 options[key] = self.quantizer(options[key])
         total = pick(data, QUANTIZER_KEYS)
-        if (chip := self._chip(total.get("format"))) and len(total) > 1:
+        if (name := self._adder_name(total.get("format"))) and len(total) > 1:
             stray = next(key for key in total if key != "format")
             raise GfjaxError(
-                f"{chip} has its own total, so `{stray}` cannot change it; leave it out"
+                f"{name} has its own total, so `{stray}` cannot change it; leave it out"
             )
-        return Accumulator(chip or self.quantizer(total), **options)
+        return Accumulator(name or self.quantizer(total), **options)
 
     def adder_candidate(self, data: Any) -> Quantizer | Accumulator | Precision:
         """What a search over `accumulator` may choose: a format, an adder, or one with operands."""
@@ -153,16 +155,16 @@ class PrecisionSyntax:
                 raise GfjaxError(f"give an accumulator and at most its operands; got {precision}")
             return precision
         adder = self.accumulator(data)
-        if adder.chip:
+        if adder.name and adder.takes_elements:
             raise GfjaxError(
-                f"{adder.chip} picks its adder from the operands, which a search leaves in "
-                f"float32; give them too, as in {{matmul: fp16, accumulator: {adder.chip}}}"
+                f"{adder.name} picks its adder from the operands, which a search leaves in "
+                f"float32; give them too, as in {{matmul: fp16, accumulator: {adder.name}}}"
             )
-        return adder if adder.options else adder.format
+        return adder if adder.name or adder.options else adder.format
 
-    def _chip(self, name: object) -> str | None:
+    def _adder_name(self, name: object) -> str | None:
         """The user's own format beats a chip of the same name."""
-        return None if str(name).strip().lower() in self.formats else find_chip(name)
+        return None if str(name).strip().lower() in self.formats else find_adder(name)
 
     def precision(self, data: Any) -> Precision:
         """A mapping of roles, or a bare format."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gfjax.errors import GfjaxError
-from gfjax.formats import Format, NumberFormat
+from gfjax.formats import NumberFormat
 from gfjax.formats.tables import Table
 from gfjax.rounding import bits as f32
 from gfjax.rounding.bits import split_float64, to_bits, to_float
@@ -19,7 +20,7 @@ from gfjax.rounding.lookup import index_in
 from gfjax.rounding.quantize import as_floats, check_axis, quantize
 from gfjax.rounding.quantizer import Quantizer, QuantizerLike, as_quantizer
 from gfjax.rounding.rounder import Rounder, refuse_stateful, with_key
-from gfjax.rounding.scale import Scale
+from gfjax.rounding.scale import Scale, is_traced
 from gfjax.rounding.scaling import Factors, PowersOfTwo, Scales, Shifted, TwoLevels, spread
 
 
@@ -34,7 +35,7 @@ def encode(
     """Rounds x as `quantize` does, and returns the codes as uint8, uint16 or uint32.
 
     The sign is the highest of the format's bits. Every NaN gets the format's one NaN code, or
-    zero if it has none. Integer formats are in two's complement.
+    zero if it has none, which warns unless x is traced. Integer formats are in two's complement.
 
     Args:
         x: Real floating-point values.
@@ -48,6 +49,8 @@ def encode(
     """
     layout = _unscaled(fmt)
     rounded = quantize(x, fmt, rounding=rounding, overflow=overflow, key=key)
+    if layout.nan_code is None and not is_traced(rounded) and np.isnan(rounded).any():
+        warnings.warn(f"{layout} has no code for NaN, which becomes 0", RuntimeWarning, 2)
     if layout.table:
         return _listed_codes(rounded, layout.table)
     if layout.has_zero_point:
@@ -70,13 +73,13 @@ def decode(bits: ArrayLike, fmt: QuantizerLike) -> jax.Array:
     return _decode(bits, _unscaled(fmt))
 
 
-def _decode(bits: ArrayLike, layout: Format) -> jax.Array:
+def _decode(bits: ArrayLike, layout: NumberFormat) -> jax.Array:
     codes = bits if isinstance(bits, jax.Array) else np.asarray(bits)
     if not jnp.issubdtype(codes.dtype, jnp.integer):
         raise TypeError(f"codes are unsigned integers, as `encode` returns, not {codes.dtype}")
     table = layout.table
-    count = len(table.values) + table.has_nan if table else 2**layout.bits
-    if not isinstance(codes, jax.core.Tracer) and codes.size:
+    count = len(table.values) + (table.nan_code is not None) if table else 2**layout.bits
+    if not is_traced(codes) and codes.size:
         for code in (int(codes.min()), int(codes.max())):
             if not 0 <= code < count:
                 raise GfjaxError(
@@ -91,7 +94,7 @@ def _decode(bits: ArrayLike, layout: Format) -> jax.Array:
     return jnp.where((codes >= 0) & (codes.astype(jnp.float32) < count), values, jnp.nan)
 
 
-def _code_type(fmt: Format) -> np.dtype:
+def _code_type(fmt: NumberFormat) -> np.dtype:
     return np.min_scalar_type(2**fmt.bits - 1)
 
 
@@ -108,7 +111,7 @@ def _listed_values(codes: jax.Array, table: Table) -> jax.Array:
     return jnp.asarray(by_code)[codes.astype(jnp.int32)]
 
 
-def _unscaled(fmt: QuantizerLike) -> Format:
+def _unscaled(fmt: QuantizerLike) -> NumberFormat:
     quantizer = as_quantizer(fmt)
     if quantizer.scale or quantizer.hadamard:
         raise GfjaxError(
@@ -138,19 +141,20 @@ class _Fields:
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(fmt: Format) -> "_Fields":
+    def of(fmt: NumberFormat) -> "_Fields":
+        floats = fmt.as_float
         return _Fields(
-            bits=np.int32(fmt.with_sign.bits),
+            bits=np.int32(floats.bits),
             last_code=np.uint32(2**fmt.bits - 1),
-            man_bits=np.int32(fmt.man_bits),
-            bias=np.int32(fmt.bias),
-            min_exponent=np.int32(fmt.min_exponent),
-            smallest=np.int32(fmt.smallest_code),
-            largest=np.int32(fmt.largest_code),
+            man_bits=np.int32(floats.man_bits),
+            bias=np.int32(floats.bias),
+            min_exponent=np.int32(floats.min_exponent),
+            smallest=np.int32(floats.smallest_code),
+            largest=np.int32(floats.largest_code),
             inf=np.int32(-1 if fmt.inf_code is None else fmt.inf_code),
             nan=np.uint32(fmt.nan_code or 0),
-            gradual=np.bool_(fmt.subnormals == "gradual"),
-            fnuz=np.bool_(fmt.specials == "fnuz"),
+            gradual=np.bool_(floats.subnormals == "gradual"),
+            fnuz=np.bool_(floats.specials == "fnuz"),
             twos_complement=fmt.twos_complement,
             dtype=_code_type(fmt),
         )
@@ -247,7 +251,7 @@ def encode_scaled(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _encode(x: jax.Array, rounder: Rounder, fmt: Format, axis: int) -> tuple[jax.Array, Any]:
+def _encode(x: jax.Array, rounder: Rounder, fmt: NumberFormat, axis: int) -> tuple[jax.Array, Any]:
     scale = rounder.kernel.scale
     assert scale is not None
     if x.dtype == jnp.float64:

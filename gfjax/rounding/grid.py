@@ -57,8 +57,8 @@ def _has_own_subnormals(fmt: Format) -> bool:
 
 
 def suits_magic(quantizer: Quantizer) -> bool:
-    fmt = quantizer.format
-    ordinary = fmt.subnormals == "gradual" and fmt.signed_zero and fmt.smallest < 2.0**64
+    fmt, signed_zero = quantizer.format.as_float, quantizer.format.signed_zero
+    ordinary = fmt.subnormals == "gradual" and signed_zero and fmt.smallest < 2.0**64
     return ordinary and quantizer.rounding == "nearest_even" and 1 <= fmt.man_bits <= 21
 
 
@@ -73,8 +73,7 @@ def _estimator(quantizer: Quantizer) -> Estimator | None:
     return ESTIMATORS[gradient] if isinstance(gradient, str) else Own(gradient)
 
 
-def kernel_of(quantizer: Quantizer) -> Kernel:
-    fmt, mode = quantizer.format, quantizer.rounding
+def _needs_subnormal_path(fmt: Format, mode: str) -> bool:
     gradual = fmt.subnormals == "gradual"
     # Without the subnormal path, the kernel takes the format's step to be constant among float32's
     # subnormal numbers, and with no mantissa it takes a code's parity from float32's exponent.
@@ -82,10 +81,15 @@ def kernel_of(quantizer: Quantizer) -> Kernel:
     subnormal_path = not even_steps or (fmt.man_bits == 0 and fmt.bias % 2 == 0)
     if mode == "stochastic":  # a subnormal float32 may have a chance of rounding up
         subnormal_path |= fmt.smallest < 2.0**-95 and (_has_own_subnormals(fmt) or not gradual)
+    return subnormal_path
+
+
+def kernel_of(quantizer: Quantizer) -> Kernel:
+    fmt, mode = quantizer.format, quantizer.rounding
     powers_of_two = quantizer.scale is not None and quantizer.scale.format is None
     return Kernel(
         mode="nearest" if mode.startswith("nearest") else mode,
-        needs_subnormal_path=subnormal_path,
+        needs_subnormal_path=_needs_subnormal_path(fmt.as_float, mode),
         estimator=_estimator(quantizer),
         full_range=fmt.full_range,
         random_bits=quantizer.random_bits,
@@ -106,19 +110,20 @@ def grid_of(quantizer: Quantizer) -> Grid:
 
 @functools.lru_cache(maxsize=4096)
 def _grid_of(quantizer: Quantizer) -> Grid:
-    fmt, mode = quantizer.format, quantizer.rounding
+    fmt, floats, mode = quantizer.format, quantizer.format.as_float, quantizer.rounding
     smallest, largest = (position(Fraction(v)) >> 32 for v in (fmt.smallest, fmt.largest))
     # A table's kernel reads none of this. Scales and telemetry need its range, with some slack.
-    kept_bits, own_subnormals = 24 if fmt.table else 8 + fmt.man_bits, _has_own_subnormals(fmt)
-    underflow_limit, overflow_limit = (0, 0) if fmt.table else _limits(fmt, mode)
+    kept_bits = 24 if fmt.table else 8 + floats.man_bits
+    own_subnormals = _has_own_subnormals(floats)
+    underflow_limit, overflow_limit = (0, 0) if fmt.table else _limits(floats, mode)
     overflow_result = INF if fmt.inf_code is not None else NAN
     if quantizer.overflow == "saturate":
         overflow_limit, overflow_result = largest << 32, largest
     return Grid(
         kept_bits=kept_bits,
-        subnormal_offset=kept_bits - fmt.min_exponent - 127 if own_subnormals else NO_SUBNORMALS,
-        bias_parity=0 if fmt.man_bits else (fmt.bias + 1) % 2 << 23,
-        forced_odd=-1 if mode == "nearest_away" else IMPLICIT * (fmt.man_bits > 0),
+        subnormal_offset=kept_bits - floats.min_exponent - 127 if own_subnormals else NO_SUBNORMALS,
+        bias_parity=0 if floats.man_bits else (floats.bias + 1) % 2 << 23,
+        forced_odd=-1 if mode == "nearest_away" else IMPLICIT * (floats.man_bits > 0),
         lower_clamp=0 if mode == "stochastic" and not own_subnormals else smallest,
         smallest=smallest,
         smallest_normal=position(Fraction(fmt.subnormal_limit)) >> 32,
@@ -129,7 +134,7 @@ def _grid_of(quantizer: Quantizer) -> Grid:
         overflow_tail=_as_int32(overflow_limit),
         overflow_result=overflow_result,
         zero_sign=SIGN if fmt.signed_zero else 0,
-        noise_scale=((fmt.min_exponent - fmt.man_bits - 31) << 23) - 1,
+        noise_scale=((floats.min_exponent - floats.man_bits - 31) << 23) - 1,
         clip_limit=largest if _gradient(quantizer) == "clipped" else INF,
     )
 

@@ -169,7 +169,6 @@ def _round_with_few_bits(
 def _escapes_underflow(rounded: Array, reaches_smallest: Array, grid: Grid) -> Array:
     """Where magnitudes were clamped the draw decides, and elsewhere the carry."""
     clamps, carried = grid.lower_clamp != 0, unsigned(rounded) >= unsigned(grid.smallest)
-    # No `where`, since a TPU's kernel compiler cannot select between booleans.
     return (clamps & reaches_smallest) | (~clamps & carried)
 
 

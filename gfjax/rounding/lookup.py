@@ -7,16 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from gfjax.formats.tables import Posit, Table
-from gfjax.rounding.bits import (
-    INF,
-    MAGNITUDE,
-    NAN,
-    ONE,
-    SIGN,
-    split_float64,
-    to_float,
-    unsigned,
-)
+from gfjax.rounding.bits import INF, MAGNITUDE, NAN, ONE, SIGN, split_float64, to_float, unsigned
 
 _FEW = 32  # up to so many values, comparing with each beats a binary search
 
@@ -36,7 +27,8 @@ def round_to_table(
         )
     else:
         rounded = _look_up(bits, tail, table, mode)
-    return jnp.where(bits & MAGNITUDE > INF - table.has_nan, NAN, rounded)
+    last_number = INF if table.nan_code is None else INF - 1
+    return jnp.where(bits & MAGNITUDE > last_number, NAN, rounded)
 
 
 def _round_posit(bits: Array, width: int) -> Array:
@@ -81,9 +73,8 @@ def _place(bits: Array, tail: Array | None) -> tuple[Array, Array | None]:
     size, negative = bits & MAGNITUDE, bits < 0
     if tail is None:
         return jnp.where(negative, -size, size), None
-    return jnp.where(negative, -size - (tail != 0).astype(jnp.int32), size), jnp.where(
-        negative, -tail, tail
-    )
+    high = jnp.where(negative, -size - (tail != 0).astype(jnp.int32), size)
+    return high, jnp.where(negative, -tail, tail)
 
 
 def _exceeds(high: Array, low: Array | None, limit: Array, limit_low: Array) -> Array:

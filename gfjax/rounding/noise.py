@@ -4,8 +4,6 @@ It is several times cheaper than Threefry, fuses into the rounding, and cannot d
 array is sharded. The multipliers are those of Chris Wellons's `lowbias32`.
 """
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,12 +12,7 @@ from jax.typing import ArrayLike
 
 def noise(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
     """Uniform uint32 noise from two uint32 seed words. The high bits are the best."""
-    return noise_at(countdown(shape), seed)
-
-
-def noise_at(places: jax.Array, seed: jax.Array | Sequence[jax.Array]) -> jax.Array:
-    """The noise of the elements that have these places in a `countdown`."""
-    x = places ^ seed[0]
+    x = _countdown(shape) ^ seed[0]
     x = (x ^ (x >> 16)) * jnp.uint32(0x7FEB352D) + seed[1]
     return (x ^ (x >> 15)) * jnp.uint32(0x846CA68B)
 
@@ -36,7 +29,7 @@ def scramble(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def countdown(shape: tuple[int, ...]) -> jax.Array:
+def _countdown(shape: tuple[int, ...]) -> jax.Array:
     """The row-major index counted from the end, modulo 2^32.
 
     Counted from the start it would also be the loop's address, and the CPU backend would then

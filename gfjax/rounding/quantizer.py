@@ -1,7 +1,6 @@
 """`Quantizer`: a format, and how values are scaled and rounded to it."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from gfjax.display import Arguments, Setting, View, properties
 from gfjax.errors import GfjaxError, check_choice, check_count
-from gfjax.formats import Format, FormatLike, get_format, golden_pct, phi_distance
+from gfjax.formats import FormatLike, NumberFormat, get_format
 from gfjax.formats.catalogue import SCALED, name_or_format
 from gfjax.rounding.scale import GivenScale, Scale, ScaleLike, as_scale, is_traced
 
@@ -31,11 +30,11 @@ CHOICES = {
 }
 
 
-def _can_overflow(fmt: Format) -> bool:
+def _can_overflow(fmt: NumberFormat) -> bool:
     return not fmt.table and (fmt.inf_code is not None or fmt.nan_code is not None)
 
 
-def _defaults(fmt: Format, scale: Scale | None) -> dict[str, object]:
+def _defaults(fmt: NumberFormat, scale: Scale | None) -> dict[str, object]:
     overflow = "nonfinite" if _can_overflow(fmt) and scale is None else "saturate"
     modes = {"rounding": f"nearest_{fmt.ties}", "overflow": overflow}
     extras = {"scale": scale, "random_bits": None, "hadamard": None, "kahan": False}
@@ -84,7 +83,7 @@ class Quantizer(Setting):
         arXiv:2509.25149.
     """
 
-    format: Format
+    format: NumberFormat
     rounding: str
     overflow: str
     gradient: str | Slope
@@ -173,7 +172,7 @@ class Quantizer(Setting):
 
     def refuse_without_data(self) -> None:
         """For whatever would round with it as it is."""
-        needs = "use `gfjax eval` or `gfjax export` with --calibration FILE"
+        needs = "use `gfjax eval` or `gfjax export` with `calibration=`"
         if self.rounding == "gptq":
             raise GfjaxError(f"GPTQ needs a layer's inputs, and here there are none; {needs}")
         if self.scale and self.scale.is_calibrated:
@@ -278,7 +277,7 @@ def _with_zero(scale: Scale | None, zero: ArrayLike) -> GivenScale:
     return scale.replace(zero=zero)
 
 
-def _check_zero(fmt: Format, scale: GivenScale) -> None:
+def _check_zero(fmt: NumberFormat, scale: GivenScale) -> None:
     if scale.right:
         _check_zero(fmt, scale.right)
     if scale.zero is None:
@@ -300,7 +299,7 @@ def _own_options(fmt: QuantizerLike) -> dict[str, Any]:
 
 
 @functools.cache
-def _scaled_names() -> dict[tuple[Format, Scale | None], str]:
+def _scaled_names() -> dict[tuple[NumberFormat, Scale | None], str]:
     return {(get_format(name), Quantizer(name).scale): name for name in SCALED}
 
 
@@ -309,22 +308,3 @@ def as_quantizer(fmt: QuantizerLike) -> Quantizer:
 
 
 FLOAT32 = Quantizer("fp32")
-
-
-def describe_format(quantizer: Quantizer) -> dict[str, Any]:
-    fmt, scale = quantizer.format, quantizer.scale
-    in_blocks = scale and scale.block != "tensor"
-    facts = {
-        "name": str(quantizer) if scale else fmt.name,
-        **fmt.layout,
-        "bits": quantizer.bits_per_element(2**62) if in_blocks else fmt.bits,
-        "scale": scale and str(scale),
-        "smallest": fmt.smallest,
-        "largest": fmt.largest,
-        "digits": (fmt.man_bits + 1) * math.log10(2),
-        **fmt.facts,
-    }
-    if facts["exp_bits"] is not None:
-        facts["phi_distance"] = phi_distance(fmt.exp_bits, fmt.man_bits)
-        facts["golden_pct"] = golden_pct(fmt.exp_bits, fmt.man_bits)
-    return facts

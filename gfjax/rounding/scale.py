@@ -105,8 +105,8 @@ class Scale(Setting):
     def __str__(self) -> str:
         if self.history:
             return "delayed" if self.history == DELAYED_HISTORY else f"delayed {self.history}"
-        parts = [self.block if isinstance(self.block, str) else "×".join(map(str, self.block))]
-        parts[0] = "block " * isinstance(self.block, tuple) + parts[0]
+        block = self.block
+        parts = [block if isinstance(block, str) else f"block {'×'.join(map(str, block))}"]
         if self.format != get_format("fp32"):
             parts.append(str(self.format or "e8m0"))
         if self.rule and self.rule != "floor":
@@ -317,7 +317,7 @@ def _scale_format(given: FormatLike | None) -> Format | None:
         return unsigned
     with located("the scale's format"):
         fmt = get_format(given)
-        if fmt.needs_scale or fmt.table:
+        if not isinstance(fmt, Format):
             kind = "a table of values" if fmt.table else "an integer format"
             raise GfjaxError(f"{fmt} is {kind}; use a float, such as e4m3 or e8m0")
     return fmt

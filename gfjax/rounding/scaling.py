@@ -259,7 +259,7 @@ def _store(factor: jax.Array, fmt: Format, rounding: str | None = None) -> jax.A
 
 @functools.cache
 def _compiled(fmt: Format, rounding: str | None) -> tuple[Grid, Kernel]:
-    quantizer = Quantizer(fmt.with_sign, rounding=rounding)
+    quantizer = Quantizer(fmt.as_float, rounding=rounding)
     return jax.tree.map(np.int32, grid_of(quantizer)), kernel_of(quantizer)
 
 

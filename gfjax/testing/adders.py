@@ -44,7 +44,7 @@ def telling_operands(fmt: str) -> tuple[np.ndarray, np.ndarray]:
     """
     elements = get_format(fmt)
     x, w = (random_on_grid((_SIDE, _TERMS), fmt, scale=1, seed=seed) for seed in (0, 1))
-    reach = min(elements.max_exponent - 1, 10)
+    reach = min(elements.as_float.max_exponent - 1, 10)
     steps = np.random.PCG64(0).random_raw((2, _SIDE, _TERMS)) % np.uint64(reach + 1)
     x, w = ((each * 2.0**step).astype(np.float32) for each, step in zip((x, w), steps, strict=True))
     x[::2], w[::2] = np.abs(x[::2]), np.abs(w[::2])

@@ -6,16 +6,18 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gfjax.formats import Format
+from gfjax.formats import NumberFormat
 from gfjax.policy import Accumulator
 from gfjax.testing.data import random_on_grid
-from gfjax.testing.reference import round_exact
+from gfjax.testing.reference import has_code, round_exact
 
 Pair = tuple[float, float]
 Case = tuple[list[float], list[float], float]  # a, b and c
 
 
-def aligned_cases(fmt: Format, unit: Accumulator, count: int, seed: int) -> dict[str, list[Case]]:
+def aligned_cases(
+    fmt: NumberFormat, unit: Accumulator, count: int, seed: int
+) -> dict[str, list[Case]]:
     """By group. Each case has one promotion's terms, or else one chunk's."""
     assert unit.align is not None
     terms, total, align = unit.promote or unit.chunk, unit.format.format, unit.align
@@ -34,7 +36,9 @@ def aligned_cases(fmt: Format, unit: Accumulator, count: int, seed: int) -> dict
 
     # The leading term lies high enough for products to reach the far end of its window.
     lowest = 2 * (math.frexp(fmt.smallest)[1] - 1)
-    top = min(max(0, lowest + align + 4), 2 * fmt.max_exponent, total.max_exponent - 1)
+    top = min(
+        max(0, lowest + align + 4), 2 * fmt.as_float.max_exponent, total.as_float.max_exponent - 1
+    )
     lead, ones = making(top), 2 - fmt.eps
     opposite = (-lead[0], lead[1])
     edge = [
@@ -54,9 +58,8 @@ def aligned_cases(fmt: Format, unit: Accumulator, count: int, seed: int) -> dict
         operand(x) for x in (fmt.smallest, -3 * fmt.smallest, fmt.smallest_normal - fmt.smallest)
     ]
     specials = [0.0, operand(-0.0), operand(1), fmt.largest, -fmt.largest]
-    specials += [math.inf, -math.inf] * (fmt.inf_code is not None)
-    specials += [math.nan] * (fmt.nan_code is not None)
-    addends = [0.0, -0.0, total.largest] + [-math.inf] * (total.inf_code is not None)
+    specials += [x for x in (math.inf, -math.inf, math.nan) if has_code(x, fmt)]
+    addends = [x for x in (0.0, -0.0, total.largest, -math.inf) if has_code(x, total)]
     special_cases = [case([(a, b)]) for a, b in itertools.product(specials, repeat=2)]
     return {
         "cancellation": [

@@ -1,16 +1,15 @@
 """What `gfjax selftest` asks of a device: hard cases, with its answers and the right ones."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfjax.formats import Format, get_format
-from gfjax.linalg import einsum, matmul
-from gfjax.linalg.accumulate import running_as
+from gfjax.formats import CATALOGUE, Format, NumberFormat
+from gfjax.linalg import matmul
 from gfjax.policy import Accumulator, Precision
 from gfjax.rounding.bits import divide
 from gfjax.rounding.quantize import quantize
@@ -21,8 +20,9 @@ from gfjax.testing.vectors import rounding_cases
 
 MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd")
 FORMATS = (
-    *map(get_format, ("gf16", "bf16", "fp16", "tf32", "e4m3", "e5m2", "e2m1", "dlfloat16")),
-    get_format("float8_e4m3fnuz"),
+    *(CATALOGUE[name] for name in ("gf16", "bf16", "fp16", "tf32", "e4m3", "e5m2", "e2m1")),
+    CATALOGUE["dlfloat16"],
+    CATALOGUE["float8_e4m3fnuz"],
     Format(6, 9, subnormals="flush"),
     Format(8, 3, bias=147),  # most of its lowest binades are subnormal in float32
 )
@@ -45,7 +45,6 @@ ACCUMULATORS = (
     Accumulator(Quantizer("e7m12", rounding="toward_zero"), chunk=8),
     Accumulator(Quantizer("fp16", rounding="down"), product=Quantizer("bf16", rounding="odd")),
 )
-NOISY = Accumulator(Quantizer("gf16", rounding="stochastic"), chunk=3, product="gf16")
 _COUNT = 1024  # one length for every format, so that they share their compilations
 
 
@@ -59,10 +58,10 @@ class Case(NamedTuple):
     tolerance: float = 0.0  # only a rate has one
 
 
-def hard_inputs(fmt: Format) -> np.ndarray:
+def hard_inputs(fmt: NumberFormat) -> np.ndarray:
     """Ties, both ends of the range and the specials, each with its neighbours; then any bits."""
     groups = rounding_cases(fmt, 0, seed=0)
-    x = np.array([x for cases in groups.values() for (x,) in cases] + [np.nan], np.float32)
+    x = np.array([x for cases in groups.values() for (x,) in cases], np.float32)
     rng = np.random.default_rng(0)
     sizes = 2.0 ** rng.uniform(np.log2(fmt.smallest) - 2, np.log2(fmt.largest), 400)
     anything = rng.integers(0, 2**32, _COUNT, np.uint32)
@@ -108,7 +107,7 @@ def stochastic(formats: Sequence[Format] = FORMATS) -> Iterator[Case]:
     quantizers = [Quantizer(fmt, rounding="stochastic") for fmt in formats]
     arrays = [hard_inputs(fmt) for fmt in formats]
     for q, x, ways in zip(quantizers, arrays, _both_ways(quantizers, arrays, key), strict=True):
-        fmt = q.format
+        fmt = q.format.as_float
         inner, outer = reference.neighbours(x, fmt)
         inside = (np.abs(x) >= fmt.smallest) & (np.abs(x) <= fmt.largest)
         drawn = reference.stochastic_exact(np.where(inside, x, np.float32(1)), fmt, seed)
@@ -208,25 +207,14 @@ def operands(rows: int, terms: int, columns: int) -> dict[str, tuple[np.ndarray,
     return {"narrow": (narrow_x / 8, narrow_w / 8), "float32": (wide, w)}
 
 
-def accumulating(accumulator: Accumulator, method: str) -> Callable[..., jax.Array]:
-    """A compiled matmul that runs as the scan or as the Pallas kernel."""
-
-    @jax.jit
-    def product(x: jax.Array, w: jax.Array) -> jax.Array:
-        with running_as(method):
-            return einsum("ik,kj", x, w, Precision(accumulator=accumulator), jax.random.key(0))
-
-    return product
-
-
 def _terms(x: np.ndarray, w: np.ndarray) -> dict[str, np.ndarray]:
     rows, columns = np.broadcast_arrays(x[:, None], w.T[None])
     return {"row": rows, "column": columns}
 
 
-def accumulators(method: str, chosen: Sequence[Accumulator] = ACCUMULATORS) -> Iterator[Case]:
+def accumulators(chosen: Sequence[Accumulator] = ACCUMULATORS) -> Iterator[Case]:
     for accumulator in chosen:
-        product = accumulating(accumulator, method)
+        product = jax.jit(functools.partial(matmul, precision=Precision(accumulator=accumulator)))
         for kind, (x, w) in operands(12, 23, 10).items():
             expected = reference.matmul_exact(x, w, accumulator)
             yield Case(f"{accumulator}, {kind} operands", _terms(x, w), product(x, w), expected)
@@ -244,15 +232,3 @@ def aligned_sums() -> Iterator[Case]:
             actual = matmul(x, w, Precision(matmul=fmt, accumulator=accumulator))
             expected = reference.matmul_exact(x, w, accumulator, fmt)
             yield Case(f"{accumulator}, {kind} operands", _terms(x, w), actual, expected)
-
-
-def tiles(
-    chosen: Sequence[Accumulator] = (ACCUMULATORS[0], NOISY),
-    sizes: tuple[int, int, int] = (150, 1100, 130),
-) -> Iterator[Case]:
-    """Several ragged tiles and spans. That is too much for rationals, so the scan is the judge."""
-    for accumulator in chosen:
-        kernel, scan = (accumulating(accumulator, method) for method in ("pallas", "scan"))
-        for kind, (x, w) in operands(*sizes).items():
-            name = f"{accumulator}, {kind} operands"
-            yield Case(name, {}, kernel(x, w), np.asarray(scan(x, w)))

@@ -61,12 +61,12 @@ def exact_norm_data(channels: int, length: int, fmt: QuantizerLike, *, seed: int
     check_count("channels", channels)
     if check_count("length", length, least=2) & (length - 1):
         raise GfjaxError(f"length must be a power of two, so that dividing is exact; got {length}")
-    precision, halvings = layout.man_bits + 1, length.bit_length() - 1
+    precision, halvings = layout.as_float.man_bits + 1, length.bit_length() - 1
     centred = precision - halvings < 3
     # A sum of `terms` squares, each of 2 · `bits` bits and below 2, must fit the mantissa.
     terms = min(length, 2 ** max(precision - 4, 1)) if centred else length
     bits = max((precision - terms.bit_length()) // 2, 1)
-    low, high = _exponents(layout, 2 * bits + halvings, terms.bit_length())
+    low, high = _exponents(layout.as_float, 2 * bits + halvings, terms.bit_length())
     if precision < 3 or low > high:
         raise GfjaxError(
             f"a channel of {length} values is too long to have exact statistics in {layout}; "
@@ -130,7 +130,8 @@ def random_on_grid(
         return np.asarray(quantize(uniform, quantizer, rounding="toward_zero"), np.float32)
     if table := quantizer.format.table:
         return table.values[_draws(seed, 7, shape, len(table.values))]
-    sizes = np.asarray(decode(_draws(seed, 7, shape, quantizer.format.largest_code + 1), quantizer))
+    codes = _draws(seed, 7, shape, quantizer.format.as_float.largest_code + 1)
+    sizes = np.asarray(decode(codes, quantizer))
     if quantizer.format.has_zero_point:
         return sizes
     return np.where((_draws(seed, 8, shape, 2) == 1) & (sizes != 0), -sizes, sizes)

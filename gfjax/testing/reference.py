@@ -11,11 +11,12 @@ from fractions import Fraction
 
 import numpy as np
 
-from gfjax.adders.accumulator import AccumulatorLike, as_accumulator, check_promote
-from gfjax.adders.alignment import chip_row
+from gfjax.adders.accumulator import AccumulatorLike, as_accumulator
+from gfjax.adders.aligned import Aligned
+from gfjax.adders.chips import Chip
+from gfjax.adders.sequential import Sequential
 from gfjax.errors import GfjaxError
-from gfjax.formats import Format, get_format
-from gfjax.formats.integer import Integer
+from gfjax.formats import Format, NumberFormat, get_format
 from gfjax.policy import Accumulator
 from gfjax.rounding.quantizer import Quantizer, QuantizerLike, as_quantizer
 from gfjax.testing.reference_tables import decode_listed, round_listed
@@ -41,11 +42,12 @@ def decode_exact(code: int, fmt: QuantizerLike) -> float:
         raise GfjaxError(f"{code} is not a code of {fmt.name}: those are 0 to {2**fmt.bits - 1}")
     if fmt.table:
         return decode_listed(code, fmt)
+    if not isinstance(fmt, Format):
+        is_negative = fmt.twos_complement and code >= 2 ** (fmt.bits - 1)
+        return (code - 2**fmt.bits if is_negative else code) * fmt.smallest
     magnitudes = 2 ** (fmt.exp_bits + fmt.man_bits)
     negative, rest = divmod(code, magnitudes)
     exponent, mantissa = divmod(rest, 2**fmt.man_bits)
-    if isinstance(fmt, Integer):
-        return (rest - negative * magnitudes) * fmt.smallest
     sign = -1.0 if negative else 1.0
     if fmt.specials == "ieee" and exponent == 2**fmt.exp_bits - 1:
         return math.nan if mantissa else sign * math.inf
@@ -100,15 +102,15 @@ def round_exact(
         mode = "toward_zero" if negative == (mode == "up") else "outward"
 
     infinite = abs(x) == math.inf
-    size = math.inf if infinite else _round_unbounded(x, fmt, mode)
-    if isinstance(fmt, Integer) and fmt.full_range and negative and size > fmt.largest:
+    size = math.inf if infinite else _round_unbounded(x, fmt.as_float, mode)
+    if fmt.full_range and negative and size > fmt.largest:
         size = fmt.largest + fmt.smallest
     elif size > fmt.largest:
         stays_finite = mode in ("toward_zero", "odd") and not infinite
         if stays_finite or quantizer.overflow == "saturate":
             size = fmt.largest
         else:
-            size = math.inf if fmt.specials == "ieee" else math.nan
+            size = math.inf if fmt.as_float.specials == "ieee" else math.nan
     elif size < fmt.smallest:
         size = 0.0
         negative &= fmt.signed_zero
@@ -180,9 +182,11 @@ def dot_exact(
     """
     adder = as_accumulator(accumulator)
     terms = [(float(a), float(b)) for a, b in zip(x, y, strict=True)]
-    if adder.aligned:
+    if isinstance(adder, Aligned | Chip):
         left, right = formats if isinstance(formats, tuple) else (formats, formats)
         return _aligned_exact(terms, adder, as_quantizer(left), as_quantizer(right), float(initial))
+    if not isinstance(adder, Sequential):
+        raise GfjaxError(f"there is no exact reference for the adder {adder}")
     if adder.product is not None:
         terms = [(product_exact(a, b, adder.product), 1.0) for a, b in terms]
     if adder.chunk > 1:
@@ -202,10 +206,9 @@ def _aligned_exact(
         raise GfjaxError(
             f"the reference sums bare elements; for {scaled[0]}, use {scaled[0].format}"
         )
-    row = chip_row(adder.chip, left, right) if adder.chip else None
+    row = adder.row_for(left, right) if isinstance(adder, Chip) else None
     unit = row or adder
     assert unit.align is not None
-    check_promote(adder.promote, unit.chunk)
     span, promoted, total = adder.promote or len(terms), 0.0, initial
     for start in range(0, len(terms), unit.chunk):
         chunk = [(a, left.format, b, right.format) for a, b in terms[start : start + unit.chunk]]
@@ -220,14 +223,14 @@ def _aligned_exact(
 
 
 def _aligned_chunk(
-    terms: list[tuple[float, Format, float, Format]], align: int, lowest: int | None
+    terms: list[tuple[float, NumberFormat, float, NumberFormat]], align: int, lowest: int | None
 ) -> float | Fraction:
     """The sum of products a · b, each cut at `align` bits below the largest exponent."""
     if special := [a * b for a, _, b, _ in terms if not (math.isfinite(a) and math.isfinite(b))]:
         return sum(special)
 
-    def exponent(value: float, fmt: Format) -> int:
-        has_subnormals = fmt.subnormals == "gradual" and fmt.man_bits > 0
+    def exponent(value: float, fmt: NumberFormat) -> int:
+        has_subnormals = fmt.as_float.subnormals == "gradual" and fmt.as_float.man_bits > 0
         counts_as = max(abs(value), fmt.subnormal_limit if has_subnormals else 0)
         return math.frexp(counts_as)[1] - 1
 
@@ -237,6 +240,13 @@ def _aligned_chunk(
     step = Fraction(2) ** (max(*exponents, exponents[0] if lowest is None else lowest) - align)
     total = step * sum(math.trunc(Fraction(a) * Fraction(b) / step) for a, _, b, _ in terms)
     return total if abs(total) < 2**128 else math.inf if total > 0 else -math.inf
+
+
+def has_code(x: float, fmt: NumberFormat) -> bool:
+    """For a value that the format holds, or Inf or NaN."""
+    if math.isfinite(x):
+        return True
+    return (fmt.nan_code if math.isnan(x) else fmt.inf_code) is not None
 
 
 def product_exact(a: float, b: float, fmt: Quantizer) -> float:
@@ -269,10 +279,11 @@ def scaled_exact(blocks: np.ndarray, quantizer: Quantizer) -> np.ndarray:
     element, largest = Quantizer(fmt, overflow="saturate"), np.float32(fmt.top)
     amax = np.abs(blocks).max(None if scale.block == "tensor" else 1, keepdims=True)
     if scale.format is None:
-        powers = np.array([[_power_of_two(top, fmt, scale.rule)] for top in amax.ravel().tolist()])
+        tops = amax.ravel().tolist()
+        powers = np.array([[_power_of_two(top, fmt.as_float, scale.rule)] for top in tops])
         exact = each_exact(blocks / powers, element) * powers  # float64 holds these exactly
         return np.where(exact < _FLOAT32.min, -fmt.largest * powers, exact).astype(np.float32)
-    stored = scale.format.with_sign
+    stored = scale.format.as_float
     most = _factor_within(_FLOAT32.max, fmt.largest + fmt.smallest * fmt.full_range)
     if not scale.two_level:
         factor = each_exact(amax / largest, Quantizer(stored))
@@ -308,7 +319,7 @@ def _power_of_two(amax: float, fmt: Format, rule: str | None) -> float:
     return next((2.0**e for e in range(-127, last) if rules[rule](amax / 2.0**e)), 2.0**last)
 
 
-def neighbours(x: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
+def neighbours(x: np.ndarray, fmt: NumberFormat) -> tuple[np.ndarray, np.ndarray]:
     """What stochastic rounding may give: the value toward zero, and the one away from it."""
     down, up, nearest = (
         each_exact(x, Quantizer(fmt, rounding=mode)) for mode in ("down", "up", "nearest_even")
@@ -318,7 +329,7 @@ def neighbours(x: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
     return np.where(beyond, nearest, inner), np.where(beyond, nearest, outer)
 
 
-def stochastic_exact(x: np.ndarray, fmt: Format, seed: np.ndarray) -> np.ndarray:
+def stochastic_exact(x: np.ndarray, fmt: NumberFormat, seed: np.ndarray) -> np.ndarray:
     """A vector within the format's range, rounded with the noise of two uint32 seed words."""
     word = np.arange(len(x), dtype=np.uint32)[::-1] ^ seed[0]
     word = (word ^ (word >> 16)) * np.uint32(0x7FEB352D) + seed[1]

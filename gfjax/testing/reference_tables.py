@@ -6,13 +6,16 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from gfjax.formats import Format
+from gfjax.errors import GfjaxError
+from gfjax.formats import NumberFormat
 
 
-def decode_listed(code: int, fmt: Format) -> float:
+def decode_listed(code: int, fmt: NumberFormat) -> float:
     layout: dict[str, Any] = fmt.layout
     if "posit" in layout:
         return _posit(code, fmt.bits)
+    if "codebook" not in layout:
+        raise GfjaxError(f"there is no exact reference for {fmt}")
     return layout["codebook"][code] if code < len(layout["codebook"]) else math.nan
 
 
@@ -29,12 +32,12 @@ def _posit(code: int, width: int) -> float:
 
 
 @functools.lru_cache(maxsize=16)
-def _in_order(fmt: Format) -> list[tuple[float, int]]:
+def _in_order(fmt: NumberFormat) -> list[tuple[float, int]]:
     pairs = ((decode_listed(code, fmt), code) for code in range(2**fmt.bits))
     return sorted(pair for pair in pairs if not math.isnan(pair[0]))
 
 
-def round_listed(x: float | Fraction, fmt: Format, mode: str) -> float:
+def round_listed(x: float | Fraction, fmt: NumberFormat, mode: str) -> float:
     pairs, is_posit = _in_order(fmt), "posit" in fmt.layout
     if is_posit and abs(x) == math.inf:
         return math.nan

@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfjax.linalg.accumulate import wants_tiles
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.testing import adders, checks
 from gfjax.testing.checks import hard_inputs
@@ -21,9 +20,9 @@ DTYPES = (
     *("float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn"),
 )
 SCHEMA = 1
-Checks = Mapping[str, Callable[[], Iterable[checks.Case]]]
+Check = Callable[[], Iterable[checks.Case]]
 
-CHECKS: Checks = {
+CHECKS: Mapping[str, Check] = {
     "rounding": checks.rounding,
     "stochastic rounding": checks.stochastic,
     "16-bit inputs": checks.narrow_inputs,
@@ -31,12 +30,8 @@ CHECKS: Checks = {
     "float32 division": checks.division,
     "NVFP4, tensor and channel scales": functools.partial(checks.scaling, checks.DIVIDED),
     "float32 products": checks.products,
-    "accumulators": functools.partial(checks.accumulators, "scan"),
+    "accumulators": checks.accumulators,
     "aligned sums": checks.aligned_sums,
-}
-KERNEL_CHECKS: Checks = {
-    "Pallas accumulators": functools.partial(checks.accumulators, "pallas"),
-    "Pallas tiles, against the scan": checks.tiles,
 }
 
 
@@ -95,20 +90,9 @@ def _matmul_seconds(name: str, side: int) -> float:
     x = jnp.asarray(values.astype(jnp.dtype(name)))
     precision = "highest" if name == "float32" else None
     product = jax.jit(lambda x: jnp.dot(x, x.T, precision=precision, preferred_element_type="f4"))
-    right = np.array_equal(np.asarray(product(x))[0], values @ values[0])
-    return median_seconds(lambda: product(x))[0] if right else 0.0
-
-
-def median_seconds(*calls: Callable[[], object], rounds: int = 7) -> list[float]:
-    """Each call's time. They take turns, after a round to warm up."""
-
-    def once(call: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(call())
-        return time.perf_counter() - start
-
-    times = [[once(call) for call in calls] for _ in range(1 + rounds)]
-    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+    if not np.array_equal(np.asarray(product(x))[0], values @ values[0]):
+        return 0.0
+    return statistics.median(timeit.repeat(lambda: product(x).block_until_ready(), number=1))
 
 
 def first_line(error: Exception) -> str:
@@ -116,13 +100,10 @@ def first_line(error: Exception) -> str:
 
 
 def selftest(progress: Callable[[str], None] = lambda name: None) -> dict[str, Any]:
-    """The Pallas kernel is tried on any accelerator, and on a CPU if it has been asked for."""
-    asked = wants_tiles()
     progress("the device")
     device = describe_device()
-    with_kernel = asked or device["platform"] != "cpu"
     outcomes = {}
-    for name, check in {**CHECKS, **(KERNEL_CHECKS if with_kernel else {})}.items():
+    for name, check in CHECKS.items():
         progress(name)
         outcomes[name] = judge(check)
     report = {
@@ -130,15 +111,11 @@ def selftest(progress: Callable[[str], None] = lambda name: None) -> dict[str, A
         "passed": all(outcome["passed"] for outcome in outcomes.values()),
         "device": device,
         "checks": outcomes,
-        "pallas": None,
         "tensor_cores": None,
     }
     if device["platform"] == "gpu":
         progress("the tensor cores")
         report["tensor_cores"] = name_adders()
-    if with_kernel and not any(outcomes[name]["error"] for name in KERNEL_CHECKS):
-        progress("the kernel's speed")
-        report["pallas"] = race_kernel(128 if device["platform"] == "cpu" else 1024)
     return report
 
 
@@ -153,7 +130,7 @@ def name_adders(multiply: adders.Matmul = adders.on_device) -> dict[str, dict[st
     return found
 
 
-def judge(check: Callable[[], Iterable[checks.Case]]) -> dict[str, Any]:
+def judge(check: Check) -> dict[str, Any]:
     """A check that the device cannot run has failed, and leaves the others to go on."""
     outcome: dict[str, Any] = {"values": 0, "wrong": 0, "first_wrong": None, "error": None}
     try:
@@ -186,15 +163,3 @@ def _describe(case: checks.Case, index: tuple[int, ...]) -> dict[str, object]:
         "actual": show(case.actual),
         "expected": show(case.expected),
     }
-
-
-def race_kernel(side: int) -> list[dict[str, object]]:
-    """The seconds that the scan and the kernel take for a square matmul, in each arithmetic."""
-    accumulator, rows = checks.ACCUMULATORS[0], []
-    products = [checks.accumulating(accumulator, method) for method in ("scan", "pallas")]
-    for kind, pair in checks.operands(side, side, side).items():
-        x, w = jax.device_put(pair)
-        scan, kernel = median_seconds(*(functools.partial(each, x, w) for each in products))
-        work = f"{side}³ matmul, {accumulator} accumulator, {kind} operands"
-        rows.append({"work": work, "scan_seconds": scan, "pallas_seconds": kernel})
-    return rows

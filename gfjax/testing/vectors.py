@@ -2,28 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gfjax.adders.alignment import spelled_out
 from gfjax.errors import GfjaxError, check_choice, check_count
 from gfjax.files import read_text, to_json, write_file
-from gfjax.formats import Format, get_format
+from gfjax.formats import Format, NumberFormat
 from gfjax.policy import Accumulator
 from gfjax.rounding.codec import encode
-from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.quantizer import FLOAT32, Quantizer
 from gfjax.testing.aligned_cases import aligned_cases
 from gfjax.testing.data import random_on_grid
-from gfjax.testing.reference import (
-    decode_exact,
-    dot_exact,
-    multiply_add_exact,
-    product_exact,
-    round_exact,
-)
+from gfjax.testing.reference import decode_exact, dot_exact, has_code, round_exact
 
 SCHEMA = 1
 MAX_COUNT = 1_000_000
@@ -45,51 +38,33 @@ def write_vectors(
     check_count("count", count, least=0, most=MAX_COUNT)
     check_count("seed", seed, least=0)
     if op == "round" and accumulator is not None:
-        raise GfjaxError("--op round has no accumulator; use --op mac, or leave it out")
-    if op == "mac" and accumulator and accumulator.aligned:
+        raise GfjaxError('`op="round"` has no accumulator; use `op="mac"`, or leave it out')
+    if op == "mac" and accumulator and accumulator.takes_elements:
         op = "dot"  # one step of such an adder takes a whole chunk
     _check_quantizers(quantizer, accumulator, op)
     fmt = quantizer.format
     facts: dict[str, Any] = {}
-    rows: list[tuple[Any, ...]]
     result = accumulator.format if accumulator else quantizer
     if op == "round":
-        ports = {"input": get_format("fp32"), "expected": fmt}
-        groups = rounding_cases(fmt, count, seed)
-        rows = [(x, round_exact(x, quantizer)) for cases in groups.values() for (x,) in cases]
-    elif op == "dot":
-        assert accumulator is not None
-        unit = spelled_out(accumulator, quantizer, quantizer)
-        terms, result = unit.promote or unit.chunk, unit.format
-        total = get_format("fp32") if accumulator.chip else result.format
-        ports = {
-            "a": fmt,
-            "b": fmt,
-            "c": total,
-            "expected": get_format("fp32") if unit.promote else total,
-        }
-        facts = {"terms": terms, "chunk": unit.chunk, "align": unit.align, "total": str(result)}
-        answered = {
-            name: [
-                (a, b, c, dot_exact(a, b, accumulator, formats=fmt, initial=c)) for a, b, c in cases
-            ]
-            for name, cases in aligned_cases(fmt, unit, count, seed).items()
-        }
-        groups = {
-            k: [row for row in v if _has_code(row[-1], ports["expected"])]
-            for k, v in answered.items()
-        }
-        rows = [row for cases in groups.values() for row in cases]
+        ports = {"input": FLOAT32.format, "expected": fmt}
+        groups = _answered(rounding_cases(fmt, count, seed), lambda x: round_exact(x, result), fmt)
     else:
-        accumulator = accumulator or Accumulator(quantizer)
-        total = accumulator.format.format
-        ports = {"a": fmt, "b": fmt, "c": total, "expected": total}
-        groups = _mac_cases(fmt, total, count, seed)
-        groups = {
-            k: [case for case in v if _has_code(_mac(case, accumulator), total)]
-            for k, v in groups.items()
-        }
-        rows = [(*case, _mac(case, accumulator)) for cases in groups.values() for case in cases]
+        adder = accumulator or Accumulator(quantizer)
+        total = adder.format.format
+        ports = {"a": fmt, "b": fmt, "c": total}
+        ports["expected"] = FLOAT32.format if adder.promote else total
+
+        def answer(a: Any, b: Any, c: float) -> float:
+            return dot_exact(np.ravel(a), np.ravel(b), adder, formats=fmt, initial=c)
+
+        if op == "dot":
+            unit = adder.spelled_out(quantizer, quantizer)
+            terms, result = unit.promote or unit.chunk, unit.format
+            facts = {"terms": terms, "chunk": unit.chunk, "align": unit.align, "total": str(result)}
+            groups = _answered(aligned_cases(fmt, unit, count, seed), answer, ports["expected"])
+        else:
+            groups = _answered(_mac_cases(fmt, total, count, seed), answer, total)
+    rows = [row for cases in groups.values() for row in cases]
     ends = list(itertools.accumulate(map(len, groups.values())))
     manifest = {
         "schema": SCHEMA,
@@ -117,6 +92,17 @@ def write_vectors(
     return manifest
 
 
+def _answered(
+    groups: Mapping[str, Sequence[tuple[Any, ...]]], answer: Callable[..., float], fmt: NumberFormat
+) -> Groups:
+    """Each case with its answer, unless that is a NaN for which the format has no code."""
+    found: Groups = {}
+    for name, cases in groups.items():
+        rows = [(*case, answer(*case)) for case in cases]
+        found[name] = [row for row in rows if fmt.nan_code is not None or not math.isnan(row[-1])]
+    return found
+
+
 def _check_quantizers(quantizer: Quantizer, accumulator: Accumulator | None, op: str) -> None:
     parts = (quantizer, accumulator.format, accumulator.product) if accumulator else (quantizer,)
     for part in filter(None, parts):
@@ -131,9 +117,9 @@ def _check_quantizers(quantizer: Quantizer, accumulator: Accumulator | None, op:
             raise GfjaxError(
                 f"vectors hold single numbers; for {part}'s elements, use {part.format}"
             )
-    if op == "dot" and not (accumulator and accumulator.aligned):
+    if op == "dot" and not (accumulator and accumulator.takes_elements):
         raise GfjaxError(
-            "--op dot is one step of an aligned adder; add one, as in --accumulator h100 or "
+            '`op="dot"` is one step of an aligned adder; add one, as in `accumulator="h100"` or '
             "'{format: fp32, chunk: 16, align: 25}'"
         )
     if op == "mac" and accumulator and accumulator.chunk > 1:
@@ -146,37 +132,27 @@ def _check_folder(folder: Path, manifest: dict[str, Any]) -> None:
     for name in (_MANIFEST, *manifest["files"]):
         if (folder / name).exists() and not ours:
             raise GfjaxError(
-                f"{folder / name} is not from `gfjax vectors --op {manifest['op']}`, and would be "
-                "overwritten; choose another folder with --out"
+                f"{folder / name} is not one of gfjax's {manifest['op']} vectors, and would be "
+                "overwritten; choose another folder with `out=`"
             )
 
 
-def _mac(case: tuple[float, ...], accumulator: Accumulator) -> float:
-    a, b, c = case
-    if accumulator.product is not None:
-        a, b = product_exact(a, b, accumulator.product), 1.0
-    return multiply_add_exact(a, b, c, accumulator.format)
-
-
-def _has_code(x: float, fmt: Format) -> bool:
-    return not math.isnan(x) or fmt.nan_code is not None
-
-
-def _landmarks(fmt: Format) -> list[int]:
-    """Codes at both ends of the range and of some binades, odd and even."""
+def _landmarks(fmt: Format) -> list[tuple[float, float]]:
+    """Pairs of neighbours at both ends of the range and of some binades, odd and even."""
     binade = 2**fmt.man_bits
     starts = (0, binade, 2 * binade, fmt.bias * binade, fmt.largest_code - 1)
     codes = {start + offset for start in starts for offset in (-2, -1, 0, 1, 2)}
-    return sorted(code for code in codes if fmt.smallest_code <= code < fmt.largest_code)
+    inside = sorted(code for code in codes if fmt.smallest_code <= code < fmt.largest_code)
+    return [(decode_exact(code, fmt), decode_exact(code + 1, fmt)) for code in inside]
 
 
-def _specials(fmt: Format) -> list[float]:
-    sizes = [0.0, fmt.smallest, fmt.largest] + [math.inf] * (fmt.inf_code is not None)
+def _specials(fmt: NumberFormat) -> list[float]:
+    sizes = [0.0, fmt.smallest, fmt.largest, math.inf]
     negatives = [-x for x in sizes if x or fmt.signed_zero]
-    return sizes + negatives + [math.nan] * (fmt.nan_code is not None)
+    return [x for x in (*sizes, *negatives, math.nan) if has_code(x, fmt)]
 
 
-def rounding_cases(fmt: Format, count: int, seed: int) -> Groups:
+def rounding_cases(fmt: NumberFormat, count: int, seed: int) -> Groups:
     def around(values: Iterable[float]) -> list[tuple[float, ...]]:
         with np.errstate(over="ignore", under="ignore"):
             x = np.array(list(values)).astype(np.float32)
@@ -184,14 +160,13 @@ def rounding_cases(fmt: Format, count: int, seed: int) -> Groups:
             x = np.stack([below, x, above], 1)
         return [(sign * float(each),) for each in x.ravel() for sign in (1, -1)]
 
-    values = [(decode_exact(code, fmt), decode_exact(code + 1, fmt)) for code in _landmarks(fmt)]
-    step = fmt.eps * 2.0**fmt.max_exponent
+    values = _landmarks(fmt.as_float)
+    step = fmt.eps * 2.0**fmt.as_float.max_exponent
     fractions = random_on_grid(count, "fp32", seed=seed + 1).astype(np.float64)
     near = random_on_grid(count, fmt, scale=None, seed=seed).astype(np.float64)
     with np.errstate(over="ignore", under="ignore"):
         spacing = np.maximum(np.abs(near) * fmt.eps, fmt.smallest)
         random = (near + fractions * spacing).astype(np.float32)
-    specials = (0.0, -0.0, math.inf, -math.inf, math.nan)
     return {
         "ties": around((low + high) / 2 for low, high in values),
         "exact": around(low for low, _ in values),
@@ -199,12 +174,12 @@ def rounding_cases(fmt: Format, count: int, seed: int) -> Groups:
             [2.0**-149, fmt.smallest_normal, *(fmt.smallest * k / 4 for k in range(1, 7))]
         ),
         "overflow": around([*(fmt.largest + step * k / 2 for k in range(3)), 2.0**127]),
-        "specials": [(x,) for x in specials if _has_code(x, fmt)],
+        "specials": [(x,) for x in (0.0, -0.0, math.inf, -math.inf, math.nan)],
         "random": [(float(x),) for x in random],
     }
 
 
-def _mac_cases(fmt: Format, total: Format, count: int, seed: int) -> Groups:
+def _mac_cases(fmt: NumberFormat, total: NumberFormat, count: int, seed: int) -> Groups:
     def operand(x: float) -> float:
         return round_exact(x, fmt, overflow="saturate")
 
@@ -222,16 +197,14 @@ def _mac_cases(fmt: Format, total: Format, count: int, seed: int) -> Groups:
             for side in (1, -1)
         ]
 
-    marks = [
-        (decode_exact(code, total), decode_exact(code + 1, total)) for code in _landmarks(total)
-    ]
+    marks = _landmarks(total.as_float)
     a, b = (random_on_grid(count + 24, fmt, scale=None, seed=seed + i).tolist() for i in (0, 1))
     small = (random_on_grid(count + 24, fmt, scale=4, seed=seed + i).tolist() for i in (2, 3))
     small_and_any = zip(zip(*small, strict=True), zip(a, b, strict=True), strict=True)
     pairs = list(itertools.chain.from_iterable(small_and_any))
     sizes = 2.0 ** (np.arange(count) % 13 - 4)
     factors = (random_on_grid(count, "fp32", seed=seed + 4) * sizes).tolist()
-    step = total.eps * 2.0**total.max_exponent
+    step = total.eps * 2.0**total.as_float.max_exponent
     return {
         "ties": [case for low, high in marks for case in making((high - low) / 2, low)],
         "cancellation": [

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gfjax as gf
-from gfjax.linalg import accumulate
+from gfjax.adders import arithmetic, sequential
 from gfjax.rounding.bits import multiply_add, to_bits
 from gfjax.rounding.rounder import Rounder
 from gfjax.testing import checks, dot_exact, random_on_grid
@@ -76,7 +76,7 @@ def test_matmuls_match_exact_arithmetic_on_both_kinds_of_arithmetic(accumulator)
     x[3] = 0
     narrow = [exact(each, "e8m4").astype(np.float32) for each in (x, w)]
     tiny = narrow[0] * np.float32(2.0**-100), narrow[1] * np.float32(2.0**-30)
-    assert [bool(accumulate.products_exact(*pair)) for pair in (narrow, (x, w), tiny)] == [
+    assert [bool(arithmetic.products_exact(*pair)) for pair in (narrow, (x, w), tiny)] == [
         True,
         False,
         False,
@@ -235,8 +235,8 @@ def test_what_has_no_meaning_is_refused_with_the_reason(call, message):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("accumulator", [A("gf16"), A("bf16", chunk=20, inner="gf16")], ids=str)
 def test_the_unrolled_loop_that_a_gpu_runs_gives_the_same_bits(accumulator, monkeypatch):
-    monkeypatch.setattr(accumulate, "_LAUNCHING", ("cpu",))
-    monkeypatch.setattr(accumulate, "_FUSED_TERMS", 3)
+    monkeypatch.setattr(sequential, "_LAUNCHING", ("cpu",))
+    monkeypatch.setattr(sequential, "_FUSED_TERMS", 3)
     compiled = jax.jit(lambda x, w: product(x, w, accumulator))
     for x, w in checks.operands(6, 47, 3).values():
         assert_same_bits(compiled(x, w), reference(x, w, accumulator))

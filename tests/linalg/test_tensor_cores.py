@@ -21,6 +21,7 @@ Q = gf.Quantizer
 
 def magnitudes(fmt):
     """Every positive value, from the definition of a code. Of a long mantissa, both ends."""
+    fmt = fmt.as_float
     mantissas = np.arange(2 ** min(fmt.man_bits, 12))
     mantissas = np.union1d(mantissas, 2**fmt.man_bits - 1 - mantissas)
     fields = np.arange(2**fmt.exp_bits)[:, None]

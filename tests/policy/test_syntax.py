@@ -77,7 +77,7 @@ def test_yaml_is_1_2_and_keys_stay_text():
         ("{layers: head}", "no format is given"),
         ("{matmul: }", "matmul: expected a format's name"),
         ("{per_block: gf16}", "takes a list"),
-        ("formats: {gf16: fp16}\npolicy: gf16", "already has a meaning"),
+        ("formats: {mine: fp16, Mine: bf16}\npolicy: mine", "already has a meaning"),
         ("schema: 2\npolicy: gf16", "upgrade gfjax"),
         ("matmul: gf16\nmatmul: bf16", "line 2: the key 'matmul' appears twice"),
         ("matmul:\n\tformat: gf16", "line 2: .*tab"),

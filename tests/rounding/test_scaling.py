@@ -122,9 +122,9 @@ def exponent_by_rule(amax, fmt, rule):
             if Fraction(amax) <= Fraction(fmt.largest) * 2 ** Fraction(e)
         )
     if rule == "even":
-        amax += 2.0 ** (floor_log2(amax) - fmt.man_bits - 1)
+        amax += 2.0 ** (floor_log2(amax) - fmt.as_float.man_bits - 1)
     up = rule == "ceil" and amax != 2.0 ** floor_log2(amax)
-    return max(floor_log2(amax) + up - fmt.max_exponent, -127)
+    return max(floor_log2(amax) + up - fmt.as_float.max_exponent, -127)
 
 
 @pytest.mark.parametrize("rule", ["floor", "ceil", "even", "rceil"])

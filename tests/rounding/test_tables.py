@@ -106,11 +106,12 @@ def test_a_policy_with_such_formats_is_saved_and_read_again(tmp_path):
     assert gf.Policy.load(tmp_path / "policy.yaml") == policy
 
 
-def test_a_users_own_format_keeps_a_name_that_the_catalogue_took_later(tmp_path):
+def test_a_users_own_format_beats_the_catalogues_and_warns_of_that(tmp_path):
     text = "formats: {nf4: e2m1, uint8: gf8}\npolicy: {weights: nf4, activations: uint8}"
     (tmp_path / "policy.yaml").write_text(text)
     expected = gf.Policy(gf.Precision(weights="e2m1", activations="gf8"))
-    assert gf.Policy.load(tmp_path / "policy.yaml") == expected
+    with pytest.warns(gf.PolicyWarning, match="formats.(nf4|uint8) hides gfjax's own"):
+        assert gf.Policy.load(tmp_path / "policy.yaml") == expected
 
 
 def test_ulps_are_counted_along_the_table():

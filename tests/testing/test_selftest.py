@@ -11,8 +11,8 @@ import pytest
 from jax import lax
 
 import gfjax as gf
+from gfjax.adders import arithmetic
 from gfjax.cli import main
-from gfjax.linalg import accumulate
 from gfjax.testing import adders, checks, selftest
 from gfjax.testing.selftest import describe_device, flushes_subnormals, mantissa_bits
 
@@ -56,8 +56,8 @@ FAULTS = {
     "a reciprocal": (checks.division, ("divide", by_reciprocal)),
     "TF32 products": (checks.products, ("matmul", lambda x, w, _: as_tf32(x) @ w)),
     "a float32 sum": (
-        functools.partial(checks.accumulators, "scan", checks.ACCUMULATORS[:1]),
-        ("einsum", lambda _, x, w, *rest: gf.quantize(x @ w, "gf16")),
+        functools.partial(checks.accumulators, checks.ACCUMULATORS[:1]),
+        ("matmul", lambda x, w, precision: gf.quantize(x @ w, "gf16")),
     ),
 }
 
@@ -73,7 +73,7 @@ def test_a_check_passes_here_and_catches(name, monkeypatch):
 
 
 def test_the_operands_reach_both_kinds_of_arithmetic():
-    products_exact = jax.jit(accumulate.products_exact)
+    products_exact = jax.jit(arithmetic.products_exact)
     assert [bool(products_exact(*pair)) for pair in checks.operands(12, 23, 10).values()] == [
         True,
         False,
@@ -102,7 +102,6 @@ def command(capsys, monkeypatch):
     monkeypatch.setattr(
         selftest, "describe_device", functools.partial(describe_device, ["bfloat16"])
     )
-    monkeypatch.delenv(accumulate.SWITCH, raising=False)
 
     def call(chosen, *options):
         monkeypatch.setattr(selftest, "CHECKS", chosen)
@@ -127,7 +126,7 @@ def refused():
 def test_the_command_reports_the_device_and_passes(command):
     status, text = command({"division": checks.division}, "--json")
     report = json.loads(text)
-    assert (status, report["passed"], report["pallas"]) == (0, True, None)
+    assert (status, report["passed"]) == (0, True)
     device = report["device"]
     assert (device["platform"], device["matmul_mantissa_bits"]) == ("cpu", 23)
     assert device["formats"]["bfloat16"]["conversions_differ"] == 0
@@ -143,25 +142,23 @@ def test_one_wrong_bit_is_shown_and_gives_status_1(command):
     assert text.endswith("Failed: planted.\n")
 
 
-def test_an_accelerator_also_tries_the_kernel_and_times_it_only_if_it_runs(command, monkeypatch):
+def test_a_gpu_also_names_its_adders(command, monkeypatch):
     device = selftest.describe_device() | {"platform": "gpu"}
     monkeypatch.setattr(selftest, "describe_device", lambda: device)
-    monkeypatch.setattr(checks, "accumulating", lambda *_: lambda x, w: x[0, 0])
     monkeypatch.setattr(adders, "FORMATS", ("tf32",))
-    monkeypatch.setattr(selftest, "KERNEL_CHECKS", {"kernel": checks.division})
     status, text = command({})
-    assert status == 0 and text.count("ms, Pallas") == 2
+    assert status == 0
     assert re.search(r"tf32 +no row of `gfjax chips`", text)  # for a CPU's own sums
-    monkeypatch.setattr(selftest, "KERNEL_CHECKS", {"kernel": refused})
-    status, text = command({})
-    assert status == 1 and "ms, Pallas" not in text
+
+
+def test_a_check_that_cannot_run_fails_with_the_reason(command):
+    status, text = command({"kernel": refused})
+    assert status == 1
     assert "Could not run kernel: NotImplementedError: no such instruction\n\n" in text
 
 
 @pytest.mark.exhaustive
-def test_the_whole_selftest_passes_here_with_the_kernel_interpreted(monkeypatch):
-    monkeypatch.setenv(accumulate.SWITCH, "pallas")
+def test_the_whole_selftest_passes_here():
     report = selftest.selftest()
     assert report["passed"], report["checks"]
-    assert list(report["checks"]) == [*selftest.CHECKS, *selftest.KERNEL_CHECKS]
-    assert all(race["pallas_seconds"] > 0 for race in report["pallas"])
+    assert list(report["checks"]) == list(selftest.CHECKS)

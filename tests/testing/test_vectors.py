@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import gfjax as gf
-from gfjax.adders.alignment import spelled_out
 from gfjax.cli import main
 from gfjax.policy.policy import Syntax
 from gfjax.policy.yaml import parse_inline
@@ -110,7 +109,7 @@ def test_aligned_vectors_are_right_and_each_group_needs_its_rule(fmt, accumulato
     found = gf.einsum("nk,nk->n", a, b, gf.Precision(matmul=fmt, accumulator=adder), initial=c)
     assert_same_bits(found, expected)
 
-    unit = spelled_out(adder, gf.Quantizer(fmt), gf.Quantizer(fmt))
+    unit = adder.spelled_out(gf.Quantizer(fmt), gf.Quantizer(fmt))
 
     def changes(name, formats=fmt, **options):
         other = gf.Accumulator(unit.format, **unit.options | options)

@@ -1,4 +1,4 @@
-"""Aligned sums, as a tensor core adds.
+"""The kernel of an aligned adder.
 
 Each step takes the total and one chunk of products, in two passes. The first finds the largest
 exponent E. The second cuts each term to a whole number of units of 2^(E - align), and adds those
@@ -7,6 +7,7 @@ a few kernels for a chunk and none for a term.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gfjax.adders.accumulator import MAX_ALIGN
-from gfjax.adders.alignment import NO_FLOOR, Alignment, Operand
+from gfjax.adders.scheme import Factor, is_mx
+from gfjax.errors import GfjaxError
 from gfjax.rounding.binding import computed_once, vary_together
 from gfjax.rounding.bits import (
     IMPLICIT,
@@ -34,9 +35,13 @@ from gfjax.rounding.bits import (
     to_float,
 )
 from gfjax.rounding.blocks import pad_to_multiple
-from gfjax.rounding.quantizer import FLOAT32
+from gfjax.rounding.grid import Kernel, kernel_of
+from gfjax.rounding.quantizer import FLOAT32, Quantizer
 from gfjax.rounding.rounder import Rounder
+from gfjax.rounding.scale import Scale
 
+MAX_ALIGN = 29  # an aligned term has two more bits and a sign, in an int32
+NO_FLOOR = -500  # below the exponent of any product
 _ABSENT = 4 * NO_FLOOR  # a zero's exponent, so that its product is never the largest
 _UNROLLED = 32  # terms; a longer chunk is a loop over groups of this many
 _LOW = 16  # bits in the lower part of a sum that one int32 cannot hold
@@ -45,6 +50,40 @@ _BELOW_HALF = 0x3EFFFFFE  # the bits of 1/2 - 2^-24
 # Rows of a multiple of this length fall into the same few sets of a CPU's cache, so they get more.
 _CLASHING, _EXTRA = 128, 8
 _LANES = 4  # of additions that do not wait for each other
+
+
+class Operand(NamedTuple):
+    """What an aligned sum needs to know of an operand's format."""
+
+    floor: int  # the exponent that its subnormal numbers have
+    digits: int  # of its significand, in bits
+    moderate: bool  # its products lie far from both ends of float32's range
+    scale: Scale | None
+
+    @staticmethod
+    def of(quantizer: Quantizer) -> "Operand":
+        if quantizer.learnable:
+            raise GfjaxError(
+                f"an aligned adder applies scales after its sum, but {quantizer} has a scale that "
+                "is an array or gets a gradient, which is multiplied in before; use one fixed "
+                "number, or scale='channel'"
+            )
+        fmt, scale = quantizer.format, kernel_of(quantizer).scale
+        has_subnormals = fmt.subnormal_limit > fmt.smallest
+        floor = math.frexp(fmt.subnormal_limit)[1] - 1 if has_subnormals else NO_FLOOR
+        moderate = fmt.smallest >= 2.0**-45 and fmt.largest <= 2.0**45 and not is_mx(scale)
+        return Operand(floor, fmt.as_float.man_bits + 1, moderate, scale)
+
+
+class Alignment(NamedTuple):
+    """All that selects the program of one aligned matmul."""
+
+    chunk: int
+    align: int
+    promote: int | None
+    kernel: Kernel  # the total's
+    operands: tuple[Operand, Operand]
+    lowest: int = NO_FLOOR  # the lowest exponent that terms are aligned to
 
 
 class Terms(NamedTuple):
@@ -191,14 +230,6 @@ def _add_as_floats(first: Array, a: Terms, b: Terms, top: Array, how: Alignment)
     return jnp.where(size == 0, 0, moved | (to_bits(units) & SIGN)), None, units
 
 
-class Factor(NamedTuple):
-    """One side of a product. Its arrays have the summed axis first, and the others broadcast."""
-
-    elements: Array  # bare values of the operand's format
-    shifts: Array | None  # for each element, the exponent of an MX scale
-    scales: Array | None  # for each element, a scale that multiplies the total
-
-
 def _in_chunks(factor: Factor, operand: Operand, chunk: int) -> Terms:
     """As [chunks, groups, terms, ...], filled up with zeros."""
     groups = -(-chunk // _UNROLLED)
@@ -215,9 +246,9 @@ def _in_chunks(factor: Factor, operand: Operand, chunk: int) -> Terms:
 
 
 def aligned_sum(
-    a: Factor, b: Factor, how: Alignment, total: Rounder, initial: Array | None
+    a: Factor, b: Factor, how: Alignment, rounder: Rounder, initial: Array | None
 ) -> Array:
-    """Σ a[k] · b[k] over the first axis. `total` rounds, unless the chip's own format does."""
+    """Σ a[k] · b[k] over the first axis, with a total that the rounder rounds."""
     shape = jnp.broadcast_shapes(a.elements.shape[1:], b.elements.shape[1:])
     width = shape[-1] if shape else 0
     if isinstance(width, int) and width and width % _CLASHING == 0:
@@ -227,11 +258,10 @@ def aligned_sum(
             return jnp.pad(x, more) if x.shape[-1] == width else x
 
         a, b, initial = jax.tree.map(widen, (a, b, initial))
-        return aligned_sum(a, b, how, total, initial)[..., :width]
-    rounder = Rounder.of(how.total) if how.total else total
+        return aligned_sum(a, b, how, rounder, initial)[..., :width]
     zeros = jnp.zeros(shape, jnp.float32)
     start = zeros if initial is None else jnp.broadcast_to(initial, shape)
-    zeros, start = vary_together(zeros, start, a.elements, total.descriptor)[:2]
+    zeros, start = vary_together(zeros, start, a.elements, rounder.descriptor)[:2]
     if a.elements.shape[0] == 0:
         return start
     chunks = [_in_chunks(*each, how.chunk) for each in zip((a, b), how.operands, strict=True)]
