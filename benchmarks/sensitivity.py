@@ -8,9 +8,10 @@ from scipy import stats
 
 from benchmarks.timing import Row
 from experiments.common import MODELS, shakespeare
-from gfjax.analysis.schedules import Schedule
-from gfjax.runner.commands.search import TOKENS, formats_of
+from gfjax.data.text_options import TextOptions
 from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
+from gfjax.search.schedules import Schedule
+from gfjax.search.spaces import space_to_search
 from gfjax.search.text import OnText
 
 ENTRIES = 32
@@ -19,9 +20,8 @@ NAMES = ("pythia-70m", "SmolLM2-135M")
 
 def compared(name: str) -> Iterator[Row]:
     """On the same entries, drawn at random from those that neither scan has measured."""
-    target = OnText(MODELS[name], shakespeare(), TOKENS, None)
-    space = target.space("matmul", formats_of(target, None, ["matmul"]), searched=True)
-    target.share_program([space.policy(space.uniform(q)) for q in space.formats])
+    target = OnText(MODELS[name], TextOptions(shakespeare()))
+    space = space_to_search(target, "matmul", None, "bits", "gradient")
 
     def probe(schedule: Schedule) -> float:
         return target.probe(space.policy(schedule))

@@ -10,9 +10,8 @@ from gfjax.data.download import fetch
 from gfjax.files import bundled, to_json, write_file
 from gfjax.policy.yaml import read_yaml
 from gfjax.reports.html.page import Drawing
-from gfjax.results.runs import RunResults, TrainedArm
+from gfjax.results.runs import RunResults, TrainedArm, environment
 from gfjax.results.scores import EvalResults, ScoredArm
-from gfjax.runner.store.folder import environment
 
 MODELS = {
     "pythia-70m": "EleutherAI/pythia-70m",

@@ -1,3 +1,1 @@
 from gfjax.analysis.roles import has_role, precision_of, roles_in  # noqa: F401
-
-Schedule = tuple

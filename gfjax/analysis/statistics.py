@@ -80,24 +80,26 @@ def is_equivalent(low: float | None, high: float | None, margin: float) -> bool:
 
 def interval(values: Sequence[float] | np.ndarray) -> tuple[float, float | None, float | None]:
     """The mean, and the ends of its 95% Student's t interval. One value gives none."""
-    from scipy.special import stdtrit  # slow to import, and `import gfjax` has no need of it
-
-    mean, n = float(np.mean(values)), len(values)
-    if n == 1:
+    mean = float(np.mean(values))
+    if len(values) == 1:
         return mean, None, None
-    reach = float(stdtrit(n - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(n))
+    reach = _reach(values, 0.975)
     return mean, mean - reach, mean + reach
 
 
 def upper_bound(values: Sequence[float]) -> float:
     """What the mean stays below with 95% confidence, by a one-sided t test. Of one value, that."""
-    from scipy.special import stdtrit
-
     if not np.isfinite(values).all():
         return math.inf
+    return float(np.mean(values)) + (_reach(values, 0.95) if len(values) > 1 else 0)
+
+
+def _reach(values: Sequence[float] | np.ndarray, quantile: float) -> float:
+    """The mean's standard error, times that quantile of Student's t."""
+    from scipy.special import stdtrit  # slow to import, and `import gfjax` has no need of it
+
     n = len(values)
-    reach = stdtrit(n - 1, 0.95) * np.std(values, ddof=1) / math.sqrt(n) if n > 1 else 0
-    return float(np.mean(values) + reach)
+    return float(stdtrit(n - 1, quantile) * np.std(values, ddof=1) / math.sqrt(n))
 
 
 def seeds_needed(differences: Sequence[float], size: float) -> int | None:

@@ -2,9 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -68,26 +67,21 @@ CalibrationTokens = Annotated[
 ]
 CalibrationField = Annotated[str | None, typer.Option(help="Its column. Default: text.")]
 Out = Annotated[Path | None, typer.Option(help="Where to write. Default: in runs/.")]
+_CLI_ONLY = ("as_json", "coordinator", "process")
 
 
-@contextlib.contextmanager
-def running() -> Iterator[ModuleType]:
-    """Yields the runner, and sends what the user's own code prints to standard error.
+def _call(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Calls the runner's function, whose arguments have the names of the command's parameters.
 
-    It also keeps compiled code for later commands. The library leaves that to its caller.
+    What the user's own code prints goes to standard error. Compiled code is kept for later
+    commands, which the library leaves to its caller.
     """
     from gfjax import runner
     from gfjax.compiler import keep_compiled_code
 
     keep_compiled_code()
+    given = {key: x for key, x in options.items() if x is not None and key not in _CLI_ONLY}
     with contextlib.redirect_stdout(sys.stderr):
-        yield runner
-
-
-def _call(name: str, options: dict[str, Any]) -> dict[str, Any]:
-    """A command's parameters have the names of its function's. None leaves its default."""
-    given = {key: x for key, x in options.items() if x is not None and key != "as_json"}
-    with running() as runner:
         return getattr(runner, name)(**given)
 
 
@@ -132,19 +126,11 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Train under each arm's formats, and show what each costs. A repeated command resumes."""
+    options = dict(locals())
     from gfjax.runner import devices
 
-    with running() as runner:
-        devices.join(coordinator, process)
-        results = runner.run(
-            config,
-            out,
-            overrides=overrides or (),
-            shard=shard,
-            export=export or (),
-            margin=margin,
-            tensorboard=tensorboard,
-        )
+    devices.join(coordinator, process)
+    results = _call("run", options)
     if devices.is_first():
         _print_results(results, as_json)
 
@@ -164,22 +150,17 @@ def plan(config: Config, overrides: Overrides = None, as_json: JsonFlag = False)
         evidence = {name: arm.plan.evidence_as_data() for name, arm in arms.items()}
         print(to_json({"schema": 1, "arms": plans, "train": train, "evidence": evidence}))
         return
-    rows = [
-        ("" if i else name, *row)
-        for name, arm in arms.items()
-        for i, row in enumerate(arm.summary())
-    ]
-    print_table(("arm", "layers", "time", "precision"), rows, left=range(4))
-    rows = [
-        ("" if i else name, *row)
-        for name, arm in arms.items()
-        for i, row in enumerate(arm.plan.matmuls())
-    ]
+    _print_by_arm("precision", {name: arm.summary() for name, arm in arms.items()})
     print()
-    print_table(("arm", "layers", "time", "matmul"), rows, left=range(4))
+    _print_by_arm("matmul", {name: arm.plan.matmuls() for name, arm in arms.items()})
     print("", *(f"{n}: {text}" for n, arm in arms.items() for text in arm.plan.remarks()), sep="\n")
     if experiment.origin.checkpoint is None and experiment.arrays is None:
         print("The corpus was not read, so these shares take a vocabulary of 64.")
+
+
+def _print_by_arm(column: str, by_arm: Mapping[str, Sequence[Sequence[str]]]) -> None:
+    rows = [("" if i else name, *row) for name, own in by_arm.items() for i, row in enumerate(own)]
+    print_table(("arm", "layers", "time", column), rows, left=range(4))
 
 
 def report(

@@ -1,8 +1,7 @@
 """The text from which GPTQ and calibrated scales take their statistics."""
 
-import dataclasses
-import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from gfjax.data.corpus import beginning_of, check_forward_memory
 from gfjax.data.text_options import TextOptions
 from gfjax.errors import GfjaxError, check_count, located, warn_of
-from gfjax.files import PathLike, as_path
+from gfjax.files import as_path
 from gfjax.models.pretrained import Checkpoint
 from gfjax.models.staged import Pretrained, tokens_sha256
 from gfjax.policy import Policy
@@ -32,57 +31,46 @@ class CalibrationWindows(NamedTuple):
         return CalibrationText(text=self.path, tokens=self.tokens, sha256=sha256)
 
 
-@dataclasses.dataclass(frozen=True)
-class CalibrationOptions:
-    """The argument `calibration`, and those that go with it."""
+def calibration_windows(
+    checkpoint: Checkpoint, options: TextOptions, policies: Iterable[Policy]
+) -> CalibrationWindows | None:
+    """None, where no policy needs any. `options.bos` has been decided."""
+    is_needed = any(map(needs_text, policies))
+    if options.text is None and is_needed:
+        raise GfjaxError(
+            "`rounding: gptq` and `scale: calibrated` take their statistics from a text; add "
+            "`calibration=`, with other text than is scored"
+        )
+    if options.text is None:
+        for name in ("field", "dtype"):
+            if getattr(options, name) is not None:
+                raise GfjaxError(f"`calibration_{name}=` is about `calibration=`; give that too")
+        return None
+    if not is_needed:
+        warn_of(["`calibration=` does nothing without `rounding: gptq` or `scale: calibrated`"])
+        return None
+    with located("`calibration=`"):
+        return _windows(checkpoint, as_path(options.text), options)
 
-    path: PathLike | None
-    tokens: int | None
-    field: str | None
-    dtype: str | None
 
-    def read(
-        self, checkpoint: Checkpoint, policies: Iterable[Policy], context: int | None, bos: bool
-    ) -> CalibrationWindows | None:
-        """None, where no policy needs any."""
-        is_needed = any(map(needs_text, policies))
-        if self.path is None and is_needed:
-            raise GfjaxError(
-                "`rounding: gptq` and `scale: calibrated` take their statistics from a text; add "
-                "`calibration=`, with other text than is scored"
-            )
-        if self.path is None:
-            if self.field is not None or self.dtype is not None:
-                option = "field" if self.field is not None else "dtype"
-                raise GfjaxError(f"`calibration_{option}=` is about `calibration=`; give that too")
-            return None
-        if not is_needed:
-            warn_of(["`calibration=` does nothing without `rounding: gptq` or `scale: calibrated`"])
-            return None
-        with located("`calibration=`"):
-            return self._windows(checkpoint, as_path(self.path), context, bos)
-
-    def _windows(
-        self, checkpoint: Checkpoint, path: PathLike, context: int | None, bos: bool
-    ) -> CalibrationWindows:
-        longest = checkpoint.decoder_config.context
-        asked = CALIBRATION_TOKENS if self.tokens is None else self.tokens
-        asked = check_count("`calibration_tokens=`", asked, least=2)
-        context = min(256, longest, asked) if context is None else context
-        context = check_count("`context=`", context, 2, longest)
-        check_forward_memory(checkpoint, context)
-        wanted = max(asked, context)
-        text = beginning_of(checkpoint, as_path(path), self.field, self.dtype, wanted)
-        if self.tokens is not None:
-            _check_enough(asked, len(text), context, bos)
-        if not len(text):
-            raise GfjaxError(f"{path} has no tokens; give another text")
-        if self.tokens is None and len(text) < wanted:
-            windows = _all_of(text, context, checkpoint.bos if bos else None)
-        else:
-            options = TextOptions(path, wanted, context, bos, self.field, self.dtype)
-            windows = list(options.windows(checkpoint))
-        return CalibrationWindows(os.fspath(path), windows, min(sum(map(len, windows)), len(text)))
+def _windows(checkpoint: Checkpoint, path: Path, options: TextOptions) -> CalibrationWindows:
+    longest = checkpoint.decoder_config.context
+    asked = CALIBRATION_TOKENS if options.tokens is None else options.tokens
+    asked = check_count("`calibration_tokens=`", asked, least=2)
+    context = min(256, longest, asked) if options.context is None else options.context
+    context = check_count("`context=`", context, 2, longest)
+    check_forward_memory(checkpoint, context)
+    wanted = max(asked, context)
+    text = beginning_of(checkpoint, path, options.field, options.dtype, wanted)
+    if options.tokens is not None:
+        _check_enough(asked, len(text), context, bool(options.bos))
+    if not len(text):
+        raise GfjaxError(f"{path} has no tokens; give another text")
+    if options.tokens is None and len(text) < wanted:
+        windows = _all_of(text, context, checkpoint.bos if options.bos else None)
+    else:
+        windows = list(options._replace(tokens=wanted, context=context).windows(checkpoint))
+    return CalibrationWindows(str(path), windows, min(sum(map(len, windows)), len(text)))
 
 
 def _check_enough(asked: int, found: int, context: int, bos: bool) -> None:
@@ -124,14 +112,14 @@ def check_apart(
     checkpoint: Checkpoint, seen: CalibrationWindows, scored: np.ndarray, bos: bool
 ) -> None:
     """Their windows may start at different places of one text, so runs of tokens are compared."""
-    length = min(_PASSAGE, max(scored.shape[1] // 2, 4))
 
     def text_of(windows: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
         tokens = np.concatenate(windows).astype(np.int32)
         return tokens[tokens != checkpoint.bos] if bos else tokens
 
     ours, theirs = text_of(seen.windows), text_of(scored)
-    length = max(min(length, len(theirs)), 1)
+    passage = min(_PASSAGE, max(scored.shape[1] // 2, 4))
+    length = max(min(passage, len(ours), len(theirs)), 1)  # a shorter text is compared whole
 
     def runs(tokens: np.ndarray) -> list[bytes]:
         return [tokens[i : i + length].tobytes() for i in range(len(tokens) - length + 1)]

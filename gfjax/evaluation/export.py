@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from gfjax.data.text_options import TextOptions
 from gfjax.errors import GfjaxError
-from gfjax.evaluation.calibration_text import CalibrationOptions, prepared
+from gfjax.evaluation.calibration_text import calibration_windows, prepared
 from gfjax.evaluation.policies import CARRIED, FACTS, POLICY, exported_with, still_to_apply
 from gfjax.files import SCHEMA, to_json
 from gfjax.models.decoder import Decoder, widened
@@ -43,9 +44,7 @@ class Export:
         checkpoint: Checkpoint,
         fine_tune: FineTune | None,
         policy: Policy | None,
-        calibration: CalibrationOptions,
-        context: int | None,
-        bos: bool | None,
+        calibration: TextOptions,
         display: Progress,
     ) -> None:
         if policy is None:
@@ -59,10 +58,9 @@ class Export:
         self._plan = plan = resolved.plan
         if policy is not None:
             display.warn("the policy", plan)
-        if fine_tune and bos is None:
-            bos = fine_tune.bos
-        bos = checkpoint.starts_with_bos(bos) if calibration.path else None
-        seen = calibration.read(checkpoint, [to_apply], context, bool(bos))
+        bos = fine_tune.bos if fine_tune and calibration.bos is None else calibration.bos
+        bos = checkpoint.starts_with_bos(bos) if calibration.text else None
+        seen = calibration_windows(checkpoint, calibration._replace(bos=bos), [to_apply])
         self._model = Pretrained(checkpoint, [], fine_tune.decoder if fine_tune else None)
         self._ready = ready = prepared("the policy", to_apply, self._model, seen, display)
         record = None

@@ -11,7 +11,7 @@ from gfjax.analysis.instrumentation import first_nonfinite, in_use
 from gfjax.analysis.statistics import interval, is_equivalent, paired
 from gfjax.data.text_options import TextOptions
 from gfjax.errors import GfjaxError, located
-from gfjax.evaluation.calibration_text import CalibrationOptions, check_apart, prepared
+from gfjax.evaluation.calibration_text import calibration_windows, check_apart, prepared
 from gfjax.evaluation.policies import BASELINE, exported_with, still_to_apply
 from gfjax.files import json_safe
 from gfjax.models.generation import NonFiniteLogitsError
@@ -41,7 +41,7 @@ class Evaluation:
         checkpoint: Checkpoint,
         policies: dict[str, Policy],
         text: TextOptions,
-        calibration: CalibrationOptions,
+        calibration: TextOptions,
         prompt: str | None,
         display: Progress,
     ) -> None:
@@ -60,7 +60,8 @@ class Evaluation:
             display.warn(name, resolved.plan)
         windows = text.windows(checkpoint)
         self._model = Pretrained(checkpoint, windows)
-        self._seen = calibration.read(checkpoint, self._to_apply.values(), windows.shape[1], bos)
+        calibration = calibration._replace(context=windows.shape[1], bos=bos)
+        self._seen = calibration_windows(checkpoint, calibration, self._to_apply.values())
         if self._seen:
             check_apart(checkpoint, self._seen, windows, bos)
 
@@ -93,7 +94,7 @@ class Evaluation:
         results = EvalResults(
             name=model.checkpoint.name,
             model=model.checkpoint.name,
-            text=os.fspath(self._text.text),
+            text=os.fspath(self._text.text or ""),
             bos=self._bos,
             prompt=self._prompt,
             calibration=self._seen.record() if self._seen else None,

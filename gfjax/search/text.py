@@ -21,7 +21,7 @@ from gfjax.policy import Policy
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.search.target import QUICK, SearchTarget
 
-TOKENS = 6144  # by default
+_TOKENS = 6144  # by default
 _KEPT_LOGITS = 2**28  # of float32's; any beyond these are computed again
 _EVERY = 4  # of so many windows, the search sees one
 
@@ -32,6 +32,8 @@ class OnText(SearchTarget):
     def __init__(self, model: PathLike, options: TextOptions) -> None:
         checkpoint, text = Checkpoint(model), options.text
         self.bos = checkpoint.starts_with_bos(options.bos)
+        if options.tokens is None:
+            options = options._replace(tokens=_TOKENS)
         windows = options.windows(checkpoint, spread=True)
         if len(windows) < 2:
             raise GfjaxError(

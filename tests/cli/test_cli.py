@@ -1,11 +1,15 @@
+import ast
 import json
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+import gfjax as gf
 from gfjax.cli import main
+from tests.support import ROOT
 
 
 @pytest.fixture
@@ -149,6 +153,53 @@ def test_a_bad_command_line_exits_with_2(gfjax, arguments, part):
     status, _, error = gfjax(*arguments)
     assert status == 2
     assert part in error
+
+
+TINY = str(ROOT / "tests/promises/schema-1/tiny")
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "command", "in_python", "typed"),
+    [
+        ("evaluate", {"export": "csv"}, "eval --export csv", "add `out=`", "add --out"),
+        ("evaluate", {"context": 99}, "eval --context 99", "`context=` must", "--context must"),
+        (
+            "evaluate",
+            {"calibration_field": "a"},
+            "eval --calibration-field a",
+            "`calibration_field=` is about `calibration=`;",
+            "--calibration-field is about --calibration;",
+        ),
+        ("search", {"max_kl": -1}, "search --max-kl -1", "`max_kl=` must", "--max-kl must"),
+        (
+            "search",
+            {"max_kl": 1, "role": "params", "formats": "mxfp8"},
+            "search --max-kl 1 --role params --formats mxfp8",
+            'with `cost="weight-bytes"` and no `role=` does',
+            "with --cost weight-bytes and no --role does",
+        ),
+    ],
+)
+def test_an_error_names_the_argument_in_python_and_the_flag_on_the_command_line(
+    gfjax, function, options, command, in_python, typed
+):
+    text = f"{TINY}/text.txt"
+    more = {"policies": []} if function == "evaluate" else {}
+    with pytest.raises(gf.GfjaxError, match=re.escape(in_python)):
+        getattr(gf.runner, function)(TINY, text=text, progress=False, **options | more)
+    status, _, error = gfjax(*command.split(), TINY, "--text", text)
+    assert status == 2 and typed in error
+
+
+def test_no_message_of_the_library_holds_a_flag():
+    found = []
+    for path in {*ROOT.glob("gfjax/**/*.py")} - {*ROOT.glob("gfjax/cli/*.py")}:
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        docstrings = [node.value for node in nodes if isinstance(node, ast.Expr)]
+        texts = [node for node in nodes if isinstance(node, ast.Constant)]
+        flagged = [node for node in texts if re.search(r"(?<![\w-])--[a-z]", str(node.value))]
+        found += [f"{path}:{node.lineno}" for node in flagged if node not in docstrings]
+    assert found == []
 
 
 def test_importing_is_light_and_changes_no_setting():

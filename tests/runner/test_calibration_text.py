@@ -72,6 +72,12 @@ def test_calibration_text_with_any_share_of_the_scored_text_is_refused(folder, s
         scored(folder, GPTQ)
 
 
+def test_a_calibration_text_shorter_than_a_passage_is_refused_if_it_is_all_scored(folder):
+    write(folder / "other.txt", SCORED[20:26])
+    with pytest.raises(gf.GfjaxError, match="repeats what is scored: 6 of the 64 tokens"):
+        scored(folder, GPTQ)
+
+
 def test_gptqs_cache_is_reused_and_is_made_again_if_a_byte_changes(folder, tmp_path):
     first = scored(folder, GPTQ)
     assert first["calibration"]["tokens"] == 64 and "took 64 tokens" in str(first)

@@ -10,6 +10,10 @@ import pytest
 from scipy import special, stats
 
 import gfjax as gf
+from gfjax.progress import Progress
+from gfjax.search.function import Function
+from gfjax.search.scanner import Scanner
+from gfjax.search.spaces import spaces_to_scan
 from tests.checkpoints import (
     TEXT,
     reference_logits,
@@ -163,6 +167,30 @@ def test_stored_measurements_with_a_changed_digit_are_made_again(tmp_path):
     stored = json.loads(file.read_text())
     file.write_text(json.dumps(stored | {"entries": dict.fromkeys(stored["entries"], 0.5)}))
     assert gf.runner.sensitivity(two_layers, tmp_path, formats=["e5m2"], **SCAN) == first
+
+
+@pytest.mark.parametrize(("formats", "is_reused"), [("e5m2", True), ("nvfp4", False)])
+def test_measurements_from_before_a_correction_are_not_reused(tmp_path, formats, is_reused):
+    def damage():
+        found = gf.runner.sensitivity(two_layers, tmp_path, formats=formats, **SCAN)
+        return found["sensitivity"]["roles"]["weights"]["damage"]["a"]
+
+    with mock.patch("gfjax.runner.store.journal._corrections", return_value=[]):
+        right = damage()
+    (file,) = (tmp_path / "measurements").iterdir()
+    stale = dict.fromkeys(json.loads(file.read_text())["entries"], 0.5)
+    file.write_text(json.dumps({"schema": 1, "entries": stale}))
+    assert damage() == ([0.5] if is_reused else right)
+
+
+def test_a_function_is_scanned_without_the_runner_or_a_folder(tmp_path, monkeypatch):
+    expected = gf.runner.sensitivity(two_layers, tmp_path / "out", formats="e5m2", **SCAN)
+    (empty := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(empty)
+    target = Function(two_layers, SCAN["args"], (), None)
+    spaces = spaces_to_scan(target, ["weights"], ["e5m2"], "auto")
+    found = Scanner(target, "auto", Progress(False)).sensitivity(spaces)
+    assert found.sensitivity.model_dump() == expected["sensitivity"] and not any(empty.iterdir())
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it calls the C library by its POSIX name")

@@ -5,7 +5,6 @@ from typing import Any
 
 from gfjax.data.text_options import TextOptions
 from gfjax.errors import GfjaxError
-from gfjax.evaluation.calibration_text import CalibrationOptions
 from gfjax.evaluation.policies import read_policies
 from gfjax.evaluation.scoring import Evaluation
 from gfjax.files import PathLike
@@ -76,10 +75,8 @@ def evaluate(
     if kinds and out is None:
         raise GfjaxError("an export needs a folder to go to; add `out=`")
     folder = None if out is None else Folder(out, "eval", ("results.json", "report.html"))
-    scored = TextOptions(text, tokens, context, bos, field, dtype)
-    other = CalibrationOptions(
-        calibration, calibration_tokens, calibration_field, calibration_dtype
-    )
+    scored = TextOptions(text, tokens, field, dtype, context, bos)
+    other = TextOptions(calibration, calibration_tokens, calibration_field, calibration_dtype)
     display = Progress(progress)
     evaluation = Evaluation(Checkpoint(model, revision), named, scored, other, sample, display)
     if folder:

@@ -2,8 +2,8 @@
 
 from typing import Any, cast
 
+from gfjax.data.text_options import TextOptions
 from gfjax.errors import GfjaxError
-from gfjax.evaluation.calibration_text import CalibrationOptions
 from gfjax.evaluation.export import Export, FineTune
 from gfjax.evaluation.policies import read_policy
 from gfjax.files import PathLike, as_path
@@ -71,8 +71,10 @@ def export(
     else:
         checkpoint, fine_tune = _fine_tune(model, arm, seed)
     chosen = None if policy is None else read_policy(str(policy), policy)
-    text = CalibrationOptions(calibration, calibration_tokens, calibration_field, calibration_dtype)
-    exported = Export(checkpoint, fine_tune, chosen, text, context, bos, Progress(progress))
+    text = TextOptions(
+        calibration, calibration_tokens, calibration_field, calibration_dtype, context, bos
+    )
+    exported = Export(checkpoint, fine_tune, chosen, text, Progress(progress))
     with filling(target) as scratch:
         exported.write(scratch)
     return exported.facts

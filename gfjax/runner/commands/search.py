@@ -26,7 +26,7 @@ from gfjax.search.function import Arguments, Function
 from gfjax.search.scanner import Scanner
 from gfjax.search.spaces import space_to_search, spaces_to_scan
 from gfjax.search.target import SearchTarget
-from gfjax.search.text import TOKENS, OnText
+from gfjax.search.text import OnText
 
 _OUTPUTS = ("results.json", "report.html")
 SubjectLike = PathLike | Mapping[str, object] | Callable[..., object]
@@ -107,8 +107,7 @@ def search(
     budget, kinds = positive(f"`max_{measure}=`", max_kl or max_loss or 0), export_kinds(export)
     out = _default_folder(subject, "search") if out is None else out
     folder = Folder(out, "search", _OUTPUTS, either=("policy.yaml", "closest.yaml"))
-    on_text: dict[str, object] = {"text": text, "tokens": tokens, "context": context}
-    on_text |= {"bos": bos, "field": field, "dtype": dtype}
+    on_text = TextOptions(text, tokens, field, dtype, context, bos)
     target = _target(subject, measure, folder.path, on_text, overrides, args, held_out)
     space, display = space_to_search(target, role, formats, cost, scan), Progress(progress)
     with _scanner(target, scan, folder, display) as scanner:
@@ -155,8 +154,7 @@ def sensitivity(
     kinds = export_kinds(export)
     out = _default_folder(subject, "sensitivity") if out is None else out
     folder = Folder(out, "sensitivity", _OUTPUTS)
-    on_text: dict[str, object] = {"text": text, "tokens": tokens, "context": context}
-    on_text |= {"bos": bos, "field": field, "dtype": dtype}
+    on_text = TextOptions(text, tokens, field, dtype, context, bos)
     target = _target(subject, None, folder.path, on_text, overrides, args)
     spaces, display = spaces_to_scan(target, roles, formats, scan), Progress(progress)
     with _scanner(target, scan, folder, display) as scanner:
@@ -185,17 +183,17 @@ def _target(
     subject: SubjectLike,
     measure: str | None,
     out: Path,
-    on_text: dict[str, Any],
+    on_text: TextOptions,
     overrides: Sequence[str],
     args: Any,
     held_out: Sequence[Arguments] = (),
 ) -> SearchTarget:
     if jax.process_count() > 1:
         raise GfjaxError("a search runs in one process; start it without jax.distributed")
-    is_model = measure == "kl" or (measure is None and on_text["text"] is not None)
+    is_model = measure == "kl" or (measure is None and on_text.text is not None)
     kind = "a function" if callable(subject) else "a pretrained model" if is_model else "a config"
     by_kind = {
-        "a pretrained model": on_text,
+        "a pretrained model": on_text._asdict(),
         "a function": {"args": args, "held_out": held_out or None},
         "a config": {"overrides": overrides or None},
     }
@@ -208,10 +206,9 @@ def _target(
         return Function(subject, args, held_out or (), measure)
     if not is_model:
         return Trained(load_config(subject, overrides or (), needs_arms=False), out, run)
-    if on_text["text"] is None or isinstance(subject, Mapping):
+    if on_text.text is None or isinstance(subject, Mapping):
         raise GfjaxError(f"a KL is measured on a pretrained model and a text. {rule}")
-    tokens = TOKENS if on_text["tokens"] is None else on_text["tokens"]
-    return OnText(subject, TextOptions(**on_text)._replace(tokens=tokens))
+    return OnText(subject, on_text)
 
 
 def _default_folder(given: SubjectLike, command: str) -> Path:

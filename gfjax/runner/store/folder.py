@@ -1,6 +1,7 @@
 """An output folder: whose it is, which of its files are ours, and who may write there now."""
 
 import contextlib
+import errno
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -9,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import filelock
 
 from gfjax.errors import GfjaxError
-from gfjax.files import SCHEMA, PathLike, as_path, has_flock, reading, to_json, write_file
+from gfjax.files import SCHEMA, PathLike, as_path, reading, to_json, write_file
 from gfjax.reports.tables import listed
-from gfjax.results.runs import environment  # noqa: F401
 from gfjax.results.scores import as_dict
 
 if TYPE_CHECKING:
@@ -75,13 +75,14 @@ def locked(folder: Path, on_wait: Callable[[], None] | None) -> Iterator[bool]:
     mere existence, which outlives a kill, so the wait for it has an end.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    lock: filelock.BaseFileLock
-    if has_flock(folder):
-        lock = filelock.FileLock(folder / ".gfjax.lock")
-    else:
+    lock: filelock.BaseFileLock = filelock.FileLock(folder / ".gfjax.lock", fallback_to_soft=False)
+    try:
+        _try_for(lock)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
         lock = filelock.SoftFileLock(folder / ".gfjax.busy", timeout=PATIENCE_SECONDS)
-    with contextlib.suppress(filelock.Timeout):
-        lock.acquire(timeout=0)
+        _try_for(lock)
     if on_wait is not None and not lock.is_locked:
         on_wait()
         try:
@@ -96,6 +97,11 @@ def locked(folder: Path, on_wait: Callable[[], None] | None) -> Iterator[bool]:
         yield lock.is_locked
     finally:
         lock.release()
+
+
+def _try_for(lock: filelock.BaseFileLock) -> None:
+    with contextlib.suppress(filelock.Timeout):
+        lock.acquire(timeout=0)
 
 
 class Folder:

@@ -1,1 +1,0 @@
-from gfjax.progress import Progress  # noqa: F401
