@@ -40,10 +40,8 @@ def read_section(kind: type[S], data: object, name: str) -> S:
     if error["type"] in ("extra_forbidden", "invalid_key"):
         raise GfjaxError(f"{name}: {unknown('key', key, kind.model_fields)}")
     expected = error["msg"].replace("Input should", "it should")
-    if key == "vmap_seeds":
-        expected = "it should be how many seeds train together, from 2 to 1024"
-    if key == "loss_scale":
-        expected = "it should be 'dynamic' or a positive number"
+    if description := kind.model_fields[str(key)].description:
+        expected = f"it should be {description}"
     raise GfjaxError(
         f"{name}.{key}: got {error['input']!r}, but {expected[0].lower()}{expected[1:]}"
     )

@@ -19,7 +19,7 @@ from gfjax.nn.delayed import Sinks, as_maxima
 from gfjax.nn.layers import Placement
 from gfjax.nn.set_policy import layers_of
 
-Pair = tuple[jax.Array, jax.Array]
+_TwoArrays = tuple[jax.Array, jax.Array]
 EVERY = "*"  # in a path, in place of the block's number
 
 
@@ -41,17 +41,17 @@ def look_up(table: jax.Array, indices: jax.Array) -> jax.Array:
     return table[indices]
 
 
-def _forward(table: jax.Array, indices: jax.Array) -> tuple[jax.Array, Pair]:
+def _forward(table: jax.Array, indices: jax.Array) -> tuple[jax.Array, _TwoArrays]:
     return table[indices], (indices, jnp.arange(len(table), dtype=indices.dtype))
 
 
-def _backward(kept: Pair, cotangent: jax.Array) -> tuple[jax.Array, None]:
+def _backward(kept: _TwoArrays, cotangent: jax.Array) -> tuple[jax.Array, None]:
     """Sorts equal indices together, takes running sums within each group, and reads the last."""
     indices, rows = kept
     order = jnp.argsort(indices, stable=True)
     groups = indices[order]
 
-    def join(before: Pair, after: Pair) -> Pair:
+    def join(before: _TwoArrays, after: _TwoArrays) -> _TwoArrays:
         return after[0], jnp.where(before[0] == after[0], before[1] + after[1], after[1])
 
     _, sums = lax.associative_scan(join, (groups[:, None], cotangent[order]))

@@ -66,7 +66,8 @@ class Placement:
         count = self._mesh.size
 
         def place(keys: jax.tree_util.KeyPath, x: Any) -> Any:
-            axes = range(any(map(is_stacked, key_names(keys))), x.ndim)  # blocks stay whole
+            has_blocks = any(map(is_stacked, key_names(keys)))  # which stay whole
+            axes = range(1 if has_blocks else 0, x.ndim)
             even = [i for i in axes if x.shape[i] % count == 0 and len(axes) > 1]
             return self._put(x, max(even, key=x.shape.__getitem__, default=None))
 

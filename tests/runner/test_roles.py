@@ -178,3 +178,12 @@ def test_the_new_settings_train_and_change_a_runs_id_only_where_they_change_the_
 def test_a_users_own_format_beats_a_later_recipe_of_its_name():
     config = BASE | {"formats": {"fp8-blockwise": "e5m2"}, "arms": {"a": "fp8-blockwise"}}
     assert str(load_config(config).arms["a"].plan.layers["head"][0]) == "e5m2"
+
+
+@pytest.mark.parametrize(
+    "policy", ["e2m1", {"gradients": {"format": "e4m3", "overflow": "saturate"}}]
+)
+def test_a_dynamic_loss_scale_is_refused_where_gradients_could_never_overflow(tmp_path, policy):
+    arm = {"policy": policy, "train": {"loss_scale": "dynamic"}}
+    with pytest.raises(gf.GfjaxError, match=r"arms\.a: gradients saturate in"):
+        gf.runner.run(BASE | {"arms": {"a": arm}}, tmp_path)

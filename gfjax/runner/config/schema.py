@@ -92,13 +92,17 @@ class Train(Section):
     beta2: Decay | None = None
     eps: Positive | None = None
     momentum: Decay | None = None
-    loss_scale: Positive | Literal["dynamic"] | None = None
+    loss_scale: Positive | Literal["dynamic"] | None = Field(
+        default=None, description="'dynamic' or a positive number"
+    )
     clip: NonNegative = 1.0
     eval_every: Count | None = None
     log_every: Count | None = None
     telemetry_every: Annotated[int, Field(ge=0)] | None = None
     checkpoint_every: Count = 1000
-    vmap_seeds: Annotated[int, Field(ge=2, le=1024)] | None = None
+    vmap_seeds: int | None = Field(
+        default=None, ge=2, le=1024, description="how many seeds train together, from 2 to 1024"
+    )
     format_lr: Positive | None = None
     tensor_cores: Annotated[bool, Field(exclude_if=bool)] = True  # stored only where it is off
 

@@ -154,8 +154,8 @@ class Architecture(abc.ABC):
         install(layers_of(model), None, {})
         return self.weights_of(model)
 
-    def stacked(self, weights: Weights) -> Weights:
-        return jax.device_put(self.stacking.stack(weights))
+    def stacked(self, tree: T) -> T:
+        return jax.device_put(self.stacking.stack(tree))
 
     def model(self, weights: Weights, *, training: bool) -> nnx.Module:
         """The model to compile, with its histories. It gets its precisions in `losses`."""

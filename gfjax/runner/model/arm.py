@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from gfjax.errors import GfjaxError
 from gfjax.nn.delayed import History
+from gfjax.optim.loss_scale import INITIAL_SCALE
 from gfjax.optim.resolved import Precisions, Resolved
 from gfjax.optim.storage import Storage
 from gfjax.policy import Policy, Precision
@@ -78,9 +80,24 @@ class Arm(Resolved):
 
     def summary(self) -> list[tuple[str, str, str]]:
         """The plan's rows, and one for a loss scale."""
-        scale = self.train.loss_scale
+        if (scale := self.train.loss_scale) is None:
+            return self.plan.summary()
         shown = f"{scale:g}" if isinstance(scale, float) else scale
-        return self.plan.summary() + [("the loss", "0 to 1", f"scale={shown}")] * bool(scale)
+        return [*self.plan.summary(), ("the loss", "0 to 1", f"scale={shown}")]
+
+    def check_loss_scale(self) -> None:
+        """A dynamic one falls only at an Inf or NaN, which a format that saturates never gives."""
+        if self.train.loss_scale != "dynamic":
+            return
+        for phase in zip(*self.plan.layers.values(), strict=True):
+            backward = {q for p in phase for q in (p.gradients, p.outputs) if q and not q.scale}
+            narrow = [q for q in backward if q.format.largest < INITIAL_SCALE]
+            if narrow and all(q.overflow == "saturate" for q in narrow):
+                raise GfjaxError(
+                    f"gradients saturate in {min(map(str, narrow))}, so a dynamic loss scale would "
+                    "never fall, and they would be clipped; set train.loss_scale to a number, or "
+                    "give the format a scale"
+                )
 
     def histories(self) -> dict[str, History]:
         return self.architecture.stacking.stack(self.architecture.empty_histories(self.plan))

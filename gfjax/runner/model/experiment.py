@@ -121,8 +121,8 @@ def load_config(
         task_name = _task_name(raw.get("task") or LANGUAGE.name, folder)
         _check_kind(task_name, data=data, model=model)
         train = read_section(Train, raw.get("train"), "train")
-        mesh = raw.get("mesh")
-        mesh = read_section(Mesh, {"data": mesh} if type(mesh) is int else mesh, "mesh")
+        given_mesh = {"data": raw["mesh"]} if type(raw.get("mesh")) is int else raw.get("mesh")
+        mesh = read_section(Mesh, given_mesh, "mesh")
         seeds = _seeds(raw.get("seeds", 3))
         syntax = Syntax(folder=folder).with_formats(raw.get("formats"))
         if not needs_arms:
@@ -205,7 +205,7 @@ def _check_kind(task: str, **sections: Section) -> None:
     for name, section in sections.items():
         for key in sorted((ARRAY_KEYS if is_text else TEXT_KEYS)[name] & section.model_fields_set):
             if getattr(section, key) is not None:
-                fix = ", or set `task` to classify or regress" * is_text
+                fix = ", or set `task` to classify or regress" if is_text else ""
                 raise GfjaxError(
                     f"{name}.{key} is for {'arrays or tables' if is_text else 'text'}, and has no "
                     f"meaning for the task {task}; leave it out{fix}"

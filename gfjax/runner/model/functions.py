@@ -41,7 +41,8 @@ def name_for(role: str, function: Callable[..., Any]) -> str:
     """By which `load_function` finds it again, while this process lives."""
     plain = _unwrapped(function)
     own = getattr(plain, "__qualname__", type(plain).__name__)
-    name = f"<{role} {getattr(plain, '__module__', '')}:{own}{'(...)' * (plain is not function)}>"
+    arguments = "" if plain is function else "(...)"
+    name = f"<{role} {getattr(plain, '__module__', '')}:{own}{arguments}>"
     _handed_over[name] = function
     return name
 
@@ -142,10 +143,9 @@ def _own_files(module: ModuleType) -> set[Path]:
             path = Path(getattr(source, "__file__", None) or "")
             if not source or path in found or not path.is_relative_to(folder) or not path.is_file():
                 continue
-            is_python = (
-                str(getattr(source, "__name__", "")).partition(".")[0] in sys.stdlib_module_names
-            )
-            if not is_python and not libraries & set(path.relative_to(folder).parts):
+            parts = path.relative_to(folder).parts
+            package = str(getattr(source, "__name__", "")).partition(".")[0]
+            if package not in sys.stdlib_module_names and not libraries & set(parts):
                 found.add(path)
                 waiting.append(source)
     return found

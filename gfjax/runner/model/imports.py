@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -105,9 +106,7 @@ class _SourceFinder:
 
 def _file_of(module: object) -> str | None:
     """Without waking a module that loads lazily."""
-    if not isinstance(module, ModuleType):
-        return None
-    file = object.__getattribute__(module, "__dict__").get("__file__")
+    file = inspect.getattr_static(module, "__file__", None)
     return file if isinstance(file, str) else None
 
 

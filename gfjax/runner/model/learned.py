@@ -69,8 +69,8 @@ def settled(quantizer: Quantizer, largest: float, man_bits: float, zero: float =
     if (bits := learned_bits(quantizer)) is None:
         scale = np.float32(largest) / np.float32(quantizer.format.largest)
         return Quantizer(quantizer, scale=scale, zero=zero)
-    fmt = LearnedFormat(bits - 1 - round(man_bits), round(man_bits), largest)
-    return Quantizer(fmt, rounding=quantizer.rounding, random_bits=quantizer.random_bits)
+    format = LearnedFormat(bits - 1 - round(man_bits), round(man_bits), largest)
+    return Quantizer(format, rounding=quantizer.rounding, random_bits=quantizer.random_bits)
 
 
 def final_policy(plan: Plan, numbers: Mapping[Place, Numbers]) -> Policy:

@@ -21,9 +21,10 @@ def check_memory(experiment: Experiment, outputs: int) -> None:
         # One map of attention. Where that is too much, even tracing the model would not fit.
         kept = 4 * batch * architecture.sequence_length**2
         if state + kept / mesh.data < limit:
-            works = (work for row in architecture.workload(batch).values() for work in row)
-            operands = experiment.origin.is_factory  # a stack computes its operands again
-            kept = 4 * sum(w.count * w.rows * (operands * w.summed + w.columns) for w in works)
+            works = [work for row in architecture.workload(batch).values() for work in row]
+            kept = 4 * sum(w.count * w.rows * w.columns for w in works)
+            if experiment.origin.is_factory:  # a stack computes its operands again
+                kept += 4 * sum(w.count * w.rows * w.summed for w in works)
         if (needed := seeds * (state + kept / mesh.data)) > limit:
             shorter = "model.context" if experiment.task is LANGUAGE else "the number of patches"
             raise GfjaxError(

@@ -53,7 +53,7 @@ class Task:
         else:
             fits, wanted = shape[:1] == (2,), "examples to one array [batch, ...]"
         if not fits:
-            vocab = f" and a vocab of {example.outputs}" * (self is LANGUAGE)
+            vocab = f" and a vocab of {example.outputs}" if self is LANGUAGE else ""
             raise GfjaxError(
                 f"model.factory: the model must map {wanted}; for {inputs}{vocab} it gave {shapes}"
             )

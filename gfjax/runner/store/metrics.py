@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from gfjax.results.runs import Outcome
 from gfjax.runner.config.schema import Train
 from gfjax.runner.model.task import CLASSIFY, Task
@@ -13,12 +15,17 @@ Row = dict[str, Any]
 
 
 def validation_columns(task: Task) -> list[str]:
-    return ["val_loss", *["val_accuracy"] * (task is CLASSIFY)]
+    return ["val_loss", "val_accuracy"] if task is CLASSIFY else ["val_loss"]
 
 
 def columns_of(task: Task) -> list[str]:
     loss, *more = validation_columns(task)
     return ["arm", "seed", "step", "train_loss", loss, "lr", *more]
+
+
+def measured(curve: np.ndarray, first: int = 0) -> list[tuple[int, float]]:
+    """The steps after `first` that have a value, each with it. Entry 0 belongs to the next step."""
+    return [(first + int(i) + 1, float(curve[i])) for i in np.flatnonzero(np.isfinite(curve))]
 
 
 def rows_between(
@@ -40,7 +47,8 @@ def rows_between(
         s for s in validated["val_loss"] if s > first and (s % period == 0 or s == train.steps)
     }
     logged = range(first - first % train.log_every + train.log_every, last + 1, train.log_every)
-    steps = sorted({first, *logged, *asked, *[last] * ended})
+    ends = {first, last} if ended else {first}
+    steps = sorted({*ends, *logged, *asked})
     return [
         {"step": step, "train_loss": statistics.fmean(losses[before - first : step - first])}
         | {key: values.get(step) if step in asked else None for key, values in validated.items()}

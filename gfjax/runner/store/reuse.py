@@ -104,8 +104,8 @@ def _model_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[s
         yield "an earlier gfjax stored the runs, without the hash of what the factory computes"
     elif was["model"] != now["model"] and _batches(old) == _batches(new):
         part = "initial weights" if was["computation"] == now["computation"] else "computation"
-        libraries = ", under other versions or settings of JAX" * (was["tracer"] != now["tracer"])
-        yield f"the {part} of the factory's model changed{libraries}"
+        why = "" if was["tracer"] == now["tracer"] else ", under other versions or settings of JAX"
+        yield f"the {part} of the factory's model changed{why}"
 
 
 def _batches(manifest: Mapping[str, Any]) -> set[int]:

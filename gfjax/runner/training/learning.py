@@ -61,16 +61,16 @@ def _sizes(x: jax.Array, rounder: Rounder, axes: object) -> jax.Array:
 
 def _start(quantizer: Quantizer, sizes: _Sizes) -> Numbers:
     """`uintN` starts from its values' own range, and other integers as in LSQ."""
-    fmt, largest, zero = quantizer.format, sizes.top, 0
-    if fmt.has_zero_point:
+    format, largest, zero = quantizer.format, sizes.top, 0
+    if format.has_zero_point:
         largest = sizes.below + sizes.above
-    elif fmt.needs_scale:
-        largest = min(sizes.top, 2 * sizes.mean * math.sqrt(fmt.largest))
+    elif format.needs_scale:
+        largest = min(sizes.top, 2 * sizes.mean * math.sqrt(format.largest))
     if not 2.0**-60 < largest < math.inf:
-        return 1, fmt.as_float.man_bits, zero
-    if fmt.has_zero_point:
-        zero = round(sizes.below / largest * fmt.largest)
-    return largest / sizes.uses, fmt.as_float.man_bits, zero
+        return 1, format.as_float.man_bits, zero
+    if format.has_zero_point:
+        zero = round(sizes.below / largest * format.largest)
+    return largest / sizes.uses, format.as_float.man_bits, zero
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=RUNS_ONCE)
@@ -86,7 +86,7 @@ def formats_from(architecture: Architecture, arm: Arm, numbers: dict[Place, Numb
     for layer, operand in places(arm.plan):
         own = numbers.get((layer, operand)) or numbers.get((layer, role_of(operand)), (1, 0))
         vectors[f"{layer}.{operand}"] = new_format(*own, plan=arm.plan)
-    return jax.device_put(architecture.stacking.stack(vectors))
+    return architecture.stacked(vectors)
 
 
 @dataclasses.dataclass
@@ -100,16 +100,11 @@ class Learning:
         self._steps = [*range(0, steps, self.period), steps]
 
     def empty_curves(self) -> dict[str, np.ndarray]:
-        shape = len(self._steps), len(self.places), 2 + has_zero_points(self.arm.plan)
+        shape = len(self._steps), len(self.places), 3 if has_zero_points(self.arm.plan) else 2
         return {"formats": np.full(shape, np.nan, np.float32)} if self.places else {}
 
-    def _on_host(self, formats: Params) -> dict[str, np.ndarray]:
-        return self.architecture.stacking.unstack(
-            {k: np.array(x) for k, x in on_host(formats).items()}
-        )
-
-    def _stacked(self, formats: dict[str, np.ndarray]) -> Params:
-        return jax.device_put(self.architecture.stacking.stack(formats))
+    def _unstacked(self, named: dict[str, Any]) -> dict[str, Any]:
+        return self.architecture.stacking.unstack(on_host(named))
 
     def started(self, given: NextStep, step: int) -> Params:
         """The formats, with a range from the data for each that is learned from this step on."""
@@ -122,10 +117,8 @@ class Learning:
         plain = given._replace(
             precisions=float32, weights=given.weights._replace(formats={}, histories={})
         )
-        sizes = self.architecture.stacking.unstack(
-            on_host(_measure_sizes(self.architecture, plain))
-        )
-        formats = self._on_host(given.weights.formats)
+        sizes = self._unstacked(_measure_sizes(self.architecture, plain))
+        formats = self._unstacked(given.weights.formats)
         for (layer, operand), quantizer in new.items():
             role = role_of(operand)
             left, right = sizes[layer][role].reshape(2, -1).tolist()
@@ -139,24 +132,24 @@ class Learning:
             formats[f"{layer}.{operand}"] = new_format(
                 *_start(quantizer, own), bits=bits, plan=plan
             )
-        return self._stacked(formats)
+        return self.architecture.stacked(formats)
 
     def decided(self, formats: Params, loss: Callable[[Params], float]) -> Params:
         """A width tends to hover between two, so the last step tries both of those."""
-        vectors, best = self._on_host(formats), math.nan
+        vectors, best = self._unstacked(formats), math.nan
         for place, quantizer in learned_at(self.arm.plan, 1.0).items():
             own = vectors[name := ".".join(place)].copy()
             offset = own[1] - np.rint(own[1])
             if learned_bits(quantizer) and abs(offset) > 0.5 - _UNDECIDED:
                 best = loss(formats) if math.isnan(best) else best
                 own[1] = np.rint(own[1]) + np.sign(offset)
-                if (tried := loss(self._stacked(vectors | {name: own}))) < best:
+                if (tried := loss(self.architecture.stacked(vectors | {name: own}))) < best:
                     vectors[name], best = own, tried
-        return self._stacked(vectors)
+        return self.architecture.stacked(vectors)
 
     def record(self, curves: dict[str, np.ndarray], formats: Params, step: int) -> None:
         if self.places and step in self._steps:
-            vectors = self._on_host(formats)
+            vectors = self._unstacked(formats)
             row = np.stack([numbers_of(vectors[".".join(place)]) for place in self.places])
             row[:, 1] = [vectors[f"{layer}.{role_of(each)}"][1] for layer, each in self.places]
             curves["formats"][self._steps.index(step)] = row

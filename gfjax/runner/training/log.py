@@ -6,7 +6,14 @@ import numpy as np
 
 from gfjax.results.runs import Outcome
 from gfjax.runner.model.experiment import Experiment
-from gfjax.runner.store.metrics import Row, named, rows_after, rows_between, validation_columns
+from gfjax.runner.store.metrics import (
+    Row,
+    measured,
+    named,
+    rows_after,
+    rows_between,
+    validation_columns,
+)
 
 Sink = Callable[[Row], object]
 
@@ -39,18 +46,10 @@ class Log:
         """Entry i of each curve belongs to step i + 1."""
 
         def rows(arm: str, first: int) -> list[Row]:
-            validated = {
-                key: {
-                    s: x
-                    for s, x in enumerate(curves[key][first:step].tolist(), first + 1)
-                    if np.isfinite(x)
-                }
-                for key in validation_columns(self._experiment.task)
-            }
-            losses, train = (
-                curves["train_loss"][first:step].tolist(),
-                self._experiment.arms[arm].train,
-            )
+            columns = validation_columns(self._experiment.task)
+            validated = {key: dict(measured(curves[key][first:step], first)) for key in columns}
+            losses = curves["train_loss"][first:step].tolist()
+            train = self._experiment.arms[arm].train
             return rows_between(first, losses, validated, train, ended=False)
 
         self._give(run, rows)
@@ -61,16 +60,19 @@ class Log:
         del self._given[run]
 
     def _give(self, run: str, rows: Callable[[str, int], list[Row]]) -> None:
-        for (arm, seed), first in self._given[run].items() if self._sinks else ():
+        if not self._sinks:
+            return
+        for (arm, seed), first in self._given[run].items():
             for row in named(rows(arm, first), arm, seed, self._experiment.task):
                 self._given[run][arm, seed] = row["step"]
-                for name, sink in list(self._sinks.items()):
-                    try:
-                        sink(dict(row))
-                    except Exception as error:
-                        error.add_note(f"{name} failed, but the runs and their results are stored")
-                        self._say(
-                            f"{name} raised {error!r}, and gets no more rows. Training goes on."
-                        )
-                        self.failure = self.failure or error
-                        del self._sinks[name]
+                self._feed(row)
+
+    def _feed(self, row: Row) -> None:
+        for name, sink in list(self._sinks.items()):
+            try:
+                sink(dict(row))
+            except Exception as error:
+                error.add_note(f"{name} failed, but the runs and their results are stored")
+                self._say(f"{name} raised {error!r}, and gets no more rows. Training goes on.")
+                self.failure = self.failure or error
+                del self._sinks[name]

@@ -22,7 +22,7 @@ from gfjax.runner.devices import Placement, Steps, on_host
 from gfjax.runner.model.architecture import Architecture, Params, Weights
 from gfjax.runner.model.arm import Arm, OptimizerSpec
 from gfjax.runner.store.checkpoints import Checkpoints
-from gfjax.runner.store.metrics import validation_columns
+from gfjax.runner.store.metrics import measured, validation_columns
 from gfjax.runner.training.learning import Learning, formats_from
 from gfjax.runner.training.probes import (
     Evaluator,
@@ -146,6 +146,10 @@ class TrainingRun:
     def _batch(self, step: int) -> np.ndarray:
         return self.dataset.batch(self.seed, step, self.arm.train.batch)
 
+    def _evaluator(self, examples: np.ndarray) -> Evaluator:
+        size = self.arm.train.batch
+        return Evaluator(self.architecture, examples, size, self.seed, self.placement)
+
     def _advance(
         self, state: TrainState, step: int, end: int
     ) -> Generator[Request, Answer, tuple[TrainState, np.ndarray]]:
@@ -176,13 +180,7 @@ class TrainingRun:
             return state
         formats, steps = state.weights.formats, self.arm.train.steps
         if step == steps:
-            batch = Evaluator(
-                self.architecture,
-                self._batch(step),
-                self.arm.train.batch,
-                self.seed,
-                self.placement,
-            )
+            batch = self._evaluator(self._batch(step))
             precisions = self._precisions(step, training=False)
 
             def loss(formats: Params) -> float:
@@ -211,8 +209,7 @@ class TrainingRun:
         """Trains from the latest checkpoint, or from the start. `drive` runs it."""
         train, steps = self.arm.train, self.arm.train.steps
         assert train.eval_every is not None
-        held_out = self.dataset.held_out
-        evaluator = Evaluator(self.architecture, held_out, train.batch, self.seed, self.placement)
+        evaluator = self._evaluator(self.dataset.held_out)
         formats = formats_from(self.architecture, self.arm, {})
         initial = initial._replace(histories=self.arm.histories(), formats=formats)
         state = initial_state(
@@ -232,8 +229,7 @@ class TrainingRun:
         step, saved = self.checkpoints.latest(snapshot)
         if saved is not None:
             curves = saved.pop("curves")
-            stack = self.architecture.stacking.stack
-            state = state._replace(**jax.device_put({k: stack(v) for k, v in saved.items()}))
+            state = state._replace(**{k: self.architecture.stacked(v) for k, v in saved.items()})
         state = self.placement.state(state)
 
         while step < steps:
@@ -244,19 +240,14 @@ class TrainingRun:
             curves["train_loss"][step : step + good] = losses[:good]
             if step + good < end:  # back to just before it went wrong, to see where
                 state = (yield from self._advance(before, step, step + good))[0] if good else before
-                return _outcome(
-                    curves,
-                    state,
-                    step + good + 1,
-                    self._culprit(state, step + good),
-                    self._learning,
-                )
+                culprit = self._culprit(state, step + good)
+                return self._outcome(curves, state, step + good + 1, culprit)
             if (step := end) == steps:
                 state = self._with_formats_ready(state, step, curves)
             if step % train.eval_every == 0 or step == steps:
                 scores = evaluator.scores(state.weights, self._precisions(step, training=False))
                 if step == steps and not math.isfinite(scores["val_loss"]):
-                    return _outcome(curves, state, step, self._culprit(state, step), self._learning)
+                    return self._outcome(curves, state, step, self._culprit(state, step))
                 for key, score in scores.items():
                     curves[key][step - 1] = score
             if train.telemetry_every and (step % train.telemetry_every == 0 or step == steps):
@@ -265,30 +256,25 @@ class TrainingRun:
                 self.checkpoints.save(step, snapshot())
             self.on_progress(step, curves)
         self.checkpoints.save_weights(self._unstacked(state.weights))
-        return _outcome(curves, state, None, None, self._learning)
+        return self._outcome(curves, state, None, None)
+
+    def _outcome(
+        self, curves: Curves, state: TrainState, at: int | None, where: Location | None
+    ) -> Outcome:
+        train, val = curves["train_loss"], curves["val_loss"]
+        outcome = Outcome(
+            status="diverged" if at else "ok",
+            diverged_at=at,
+            diverged_in=where,
+            val_loss=None if at else float(val[-1]),
+            train_losses=train[np.isfinite(train)].tolist(),
+            val_losses=measured(val),
+            val_accuracies=measured(curves["val_accuracy"]) if "val_accuracy" in curves else None,
+            learned=self._learning.outcome(curves),
+        )
+        return with_optimizer_facts(outcome, state.optimizer)
 
 
 @jax.jit
 def _copy(state: TrainState) -> TrainState:
-    return jax.tree.map(jax.numpy.copy, state)
-
-
-def _measured(curve: np.ndarray) -> list[tuple[int, float]]:
-    return [(int(i) + 1, float(curve[i])) for i in np.flatnonzero(np.isfinite(curve))]
-
-
-def _outcome(
-    curves: Curves, state: TrainState, at: int | None, where: Location | None, learning: Learning
-) -> Outcome:
-    train, val = curves["train_loss"], curves["val_loss"]
-    outcome = Outcome(
-        status="diverged" if at else "ok",
-        diverged_at=at,
-        diverged_in=where,
-        val_loss=None if at else float(val[-1]),
-        train_losses=train[np.isfinite(train)].tolist(),
-        val_losses=_measured(val),
-        val_accuracies=_measured(curves["val_accuracy"]) if "val_accuracy" in curves else None,
-        learned=learning.outcome(curves),
-    )
-    return with_optimizer_facts(outcome, state.optimizer)
+    return jax.tree.map(jnp.copy, state)

@@ -85,7 +85,7 @@ class Evaluator:
             batch = self.placement.batch(as_arrays(self._batch(start)))
             arguments = (precisions.rounders, batch, np.int32(self.seed), np.int32(start))
             found = evaluate_batch(self.architecture, weights, *arguments)
-            yield [x[: count - start] for x in on_host(found[: 1 + outputs])]
+            yield [x[: count - start] for x in on_host(found if outputs else found[:1])]
 
     def scores(self, weights: Weights, precisions: Precisions) -> dict[str, float]:
         """The mean loss, and a classifier's accuracy, by their columns in metrics.csv."""
@@ -112,9 +112,7 @@ class Evaluator:
         state = initial_state(arm.method, weights, precisions.stores, arm.train, self.seed)
         for tries in range(_MOST_TRIES):
             state, _ = train_step(self.architecture, arm.method, state, precisions, *arguments)
-            gradient = np.concatenate(
-                [np.ravel(g) for g in jax.device_get(state.gradient).values()]
-            )
+            gradient = np.concatenate(jax.tree.leaves(on_host(state.gradient)), axis=None)
             again = weights._replace(histories=state.weights.histories)
             state = state._replace(
                 weights=stored_weights(again, precisions.stores, np.int32(self.seed))

@@ -49,6 +49,10 @@ def optimizer_settings(train: Train) -> dict[str, np.float32]:
     return {name: np.float32(value) for name, value in settings.items()}
 
 
+def _matrices(params: Params) -> dict[str, bool]:
+    return {path: x.ndim > (2 if is_stacked(path) else 1) for path, x in params.items()}
+
+
 def build_optimizer(
     method: OptimizerSpec, lr: ArrayLike, settings: Mapping[str, Any], stores: StorageByLeaf
 ) -> optax.GradientTransformation:
@@ -59,10 +63,7 @@ def build_optimizer(
     tx = optax.chain(
         optax.clip_by_global_norm(jnp.where(settings["clip"] > 0, settings["clip"], jnp.inf)),
         direction,
-        optax.add_decayed_weights(
-            settings["weight_decay"],
-            mask=lambda params: {path: x.ndim - is_stacked(path) > 1 for path, x in params.items()},
-        ),
+        optax.add_decayed_weights(settings["weight_decay"], mask=_matrices),
         optax.scale_by_learning_rate(lr),
     )
     if stores:

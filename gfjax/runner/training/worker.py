@@ -22,7 +22,7 @@ from gfjax.runner.devices import Placement, Steps, complete, on_first, width_for
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.learned import final_policy
 from gfjax.runner.model.memory import check_memory
-from gfjax.runner.model.task import CLASSIFY
+from gfjax.runner.model.task import CLASSIFY, Task
 from gfjax.runner.store.folder import locked
 from gfjax.runner.store.runs import RunStore
 from gfjax.runner.training.log import Log
@@ -33,6 +33,9 @@ def prepare(experiment: Experiment) -> tuple[Dataset, Placement]:
     """Reads the data, and checks what depends on it or on the machine."""
     with located(experiment.source):
         placement = Placement(experiment.mesh)
+        for name, arm in experiment.arms.items():
+            with located(f"arms.{name}"):
+                arm.check_loss_scale()
         with located("data"):
             context, checkpoint = experiment.model.context, experiment.origin.checkpoint
             dataset: Dataset = experiment.arrays or load_corpus(
@@ -73,6 +76,13 @@ def jobs_of(experiment: Experiment, ids: dict[str, list[str]]) -> list[Job]:
                 stacklevel=1,
             )
     return list(jobs.values())
+
+
+def _ending(outcome: Outcome, task: Task) -> str:
+    if outcome.status != "ok":
+        return f"diverged at step {outcome.diverged_at}"
+    loss = f"val loss {outcome.val_loss:{'.4f' if task.has_logits else '#.5g'}}"
+    return loss if outcome.accuracy is None else f"{loss}, accuracy {outcome.accuracy:.1%}"
 
 
 @dataclasses.dataclass
@@ -177,13 +187,8 @@ class Worker:
             write_file(self.store.run_folder(job.runs[seed]) / "policy.yaml", text)
         self.store.save_outcome(job.runs[seed], record | outcome.model_dump())
         self.store.checkpoints(job.runs[seed]).discard()
-        ending = (
-            f"val loss {outcome.val_loss:{'.4f' if self.experiment.task.has_logits else '#.5g'}}"
-            if outcome.status == "ok"
-            else f"diverged at step {outcome.diverged_at}"
-        )
-        ending += "" if outcome.accuracy is None else f", accuracy {outcome.accuracy:.1%}"
         self._done += 1
+        ending = _ending(outcome, self.experiment.task)
         self.display.say(
             f"[{self._done}/{self._total}] {job.arm}, seed {seed}: {ending} ({seconds:.1f} s)"
         )
