@@ -297,7 +297,7 @@ def test_an_interval_that_holds_zero_and_passes_the_margin_is_inconclusive(copy,
     assert gf.runner.report(copy, progress=False) == wide
     cli.report(copy, margin=1e-4)
     assert "within noise" not in capsys.readouterr().out
-    with pytest.raises(gf.GfjaxError, match="margin must be a positive number"):
+    with pytest.raises(gf.GfjaxError, match="`margin=` must be a positive number"):
         gf.runner.run(BASE | {"arms": arms}, copy, margin=-1)
 
 

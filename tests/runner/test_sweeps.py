@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import gfjax as gf
-from gfjax.reports.tables import Table
+from gfjax.reports.tables import ReportTable
 from gfjax.runner.config.sweeps import expand
 from gfjax.runner.model.experiment import load_config
 from tests.browser import seen
@@ -105,7 +105,7 @@ def test_names_stay_text_in_every_export_and_name_no_folder(finished):
 
 
 def test_latex_has_true_minus_signs_in_numbers_only():
-    latex = Table(("a-b", "Δ"), [("x--y", "-1.5")], (0,), ()).as_latex()
+    latex = ReportTable(("a-b", "Δ"), [("x--y", "-1.5")], (0,), ()).as_latex()
     assert "{lr}" in latex and "\nx{-}{-}y & $-$1.5 \\\\\n" in latex
 
 

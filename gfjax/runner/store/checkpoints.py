@@ -80,7 +80,7 @@ class Checkpoints:
         params, rest = ({path: found[path] for path in part} for part in (like.params, like.rest))
         return Weights(params, rest, {}, {})
 
-    def _with_new_streams(self, like: Weights) -> Arrays | None:
+    def _with_new_streams(self, like: Weights) -> dict[str, Any] | None:
         """Runs on text that an earlier release stored have no random streams for their call."""
         rest = {path: x for path, x in like.rest.items() if not path.startswith(ARGUMENTS)}
         found = _load(self._weights, like.params | rest)

@@ -82,7 +82,7 @@ def _measure_sizes(architecture: Architecture, given: NextStep) -> Tallies:
 
 def formats_from(architecture: Architecture, arm: Arm, numbers: dict[Place, Numbers]) -> Params:
     """Stacked, for a pass with these numbers and no training."""
-    vectors = {}
+    vectors: dict[str, Any] = {}
     for layer, operand in places(arm.plan):
         own = numbers.get((layer, operand)) or numbers.get((layer, role_of(operand)), (1, 0))
         vectors[f"{layer}.{operand}"] = new_format(*own, plan=arm.plan)
