@@ -8,8 +8,6 @@ import json
 import math
 import os
 import shutil
-import sys
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -115,20 +113,6 @@ def cache_folder() -> Path:
     with suppress(OSError):  # whoever writes there reports it
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
-
-
-def has_flock(folder: Path) -> bool:
-    """Whether its file system has locks that end with their process. Some clusters' do not."""
-    if sys.platform == "win32":
-        return True
-    import fcntl
-
-    with tempfile.TemporaryFile(dir=folder) as file:
-        try:
-            fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            return False
-    return True
 
 
 def sha256_of(path: Path) -> str:
