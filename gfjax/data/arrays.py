@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -64,44 +65,42 @@ class Arrays:
     """
 
     def __init__(self, data: Data, task: str, outputs: int | None, tokens: bool = False) -> None:
-        name = data.url or str(data.path)
-        found, self._table = _read(File(_local(data), name), data, task)
+        file = _file(data)
+        found, self._table = _read(file, data, task)
         self.has_own_split = "y_val" in found
-        with located(name):
-            inputs = {
-                key: x[:, None] if x.ndim == 1 else x for key, x in found.items() if key[0] == "x"
-            }
-            self.has_integers = all(x.dtype.kind in "iu" for x in inputs.values())
-            dtype = np.int32 if tokens else np.float32
-            self._x, *x_val = (_Column(key, x, dtype) for key, x in inputs.items())
-            targets = {key: y for key, y in found.items() if key[0] == "y"}
-            self._targets, outputs = _targets(targets, task, outputs)
-            self._y, *y_val = self._targets
-            sha256 = _hash([self._x, self._y, *x_val, *y_val])
-            held = np.arange(len(found["y_val"])) if y_val else _split(len(found["y"]), data)
-            if y_val and data.val_fraction != Data().val_fraction:
-                raise GfjaxError("it has x_val and y_val, so leave data.val_fraction out")
-        left_out = held[:0] if y_val else held
+        # The first of each has the training rows, and the last the held-out ones.
+        inputs = {key: x[:, None] if x.ndim == 1 else x for key, x in found.items() if "x" in key}
+        targets = {key: y for key, y in found.items() if "y" in key}
+        self.has_integers = all(x.dtype.kind in "iu" for x in inputs.values())
+        self._xs = [
+            _Column(key, x, np.int32 if tokens else np.float32) for key, x in inputs.items()
+        ]
+        with located(file.name):
+            self._ys, outputs = _targets(targets, task, outputs)
+            sha256 = _hash(itertools.chain(*zip(self._xs, self._ys, strict=True)))
+            held = _held_out(found, data)
+        x, y = self._xs[0], self._ys[0]
+        left_out = held[:0] if self.has_own_split else held
         # Training example i is the row i, plus one for each held-out row that comes before it.
         self._skips = left_out - np.arange(len(left_out))
-        mean, variance = column_moments(self._x.blocks(), left_out)
-        shape = self._x.shape
+        mean, variance = column_moments(x.blocks(), left_out)
+        shape = x.shape
         if self._table and self._table.has_words.any():  # one-hot features stay 0 and 1
             mean, variance = self._table.by_feature(mean, 0), self._table.by_feature(variance, 1)
             shape, sha256 = mean.shape, self._table.with_encoding(sha256)
-        fields = [("x", self._x.dtype, shape), ("y", self._y.dtype, self._y.shape)]
+        fields = [("x", x.dtype, shape), ("y", y.dtype, y.shape)]
         fitting = max(_SCORED_BYTES // np.dtype(fields).itemsize, 1)
         count = min(data.eval_examples or min(_SCORED, fitting), len(held))
         overall_mean, overall_std = pooled(mean, variance)
         self.facts: ArrayFacts = {
-            "source": name,
+            "source": file.name,
             "sha256": sha256,
             "shape": list(shape),
-            "dtype": self._x.dtype.name,
+            "dtype": x.dtype.name,
             "mean": overall_mean,
             "std": overall_std,
-            "target_shape": list(self._y.shape),
-            "target_dtype": self._y.dtype.name,
+            "target_shape": list(y.shape),
+            "target_dtype": y.dtype.name,
             "outputs": outputs,
             "train_examples": len(found["y"]) - len(left_out),
             "held_out_examples": len(held),
@@ -113,23 +112,22 @@ class Arrays:
             self.facts["table"] = self._table.facts
         if task == "regress":
             # In float64, since float32 would lose what varies in targets that lie far from zero.
-            exact = [_Column(key, y, np.float64) for key, y in targets.items()]
-            self.facts["target_moments"] = stored(*column_moments(exact[0].blocks(), left_out))
-            self.facts["target_sha256"] = _hash(exact)
-            self._y, *y_val = exact
-            fields.append((STANDARD_Y, np.dtype(np.float32), self._y.shape))
+            self._ys = [_Column(key, values, np.float64) for key, values in targets.items()]
+            self.facts["target_moments"] = stored(*column_moments(self._ys[0].blocks(), left_out))
+            self.facts["target_sha256"] = _hash(self._ys)
+            fields.append((STANDARD_Y, np.dtype(np.float32), y.shape))
         self._record = np.dtype(fields)
         scored = held[_one_of_each_stretch(len(held), count)]
         # Shuffled, since a probe reads only the first few, and the file may be sorted by class.
         scored = scored[np.random.PCG64(1).random_raw(len(scored)).argsort(kind="stable")]
-        x, y = x_val + y_val or (self._x, self._y)
-        self.held_out = self._records(x, y, scored)
+        self.held_out = self._records(self._xs[-1], self._ys[-1], scored)
 
     def batch(self, seed: int, step: int, size: int) -> np.ndarray:
         """Drawn with replacement, so that it depends on nothing but the seed and the step."""
         draws = np.random.PCG64([seed, step]).random_raw(size)
         chosen = (draws % np.uint64(self.facts["train_examples"])).astype(np.int64)
-        return self._records(self._x, self._y, chosen + self._skips.searchsorted(chosen, "right"))
+        rows = chosen + self._skips.searchsorted(chosen, "right")
+        return self._records(self._xs[0], self._ys[0], rows)
 
     def _records(self, x: _Column, y: _Column, rows: np.ndarray) -> np.ndarray:
         records, moments = np.empty(len(rows), self._record), self.facts.get("target_moments")
@@ -144,16 +142,15 @@ class Arrays:
 
     def check_labels(self, classes: int) -> None:
         """If the targets are labels: against the outputs that a model turns out to give."""
-        if self._y.dtype.kind == "f" or math.prod(self._y.shape) > 1:
-            return
         with located(self.facts["source"]):
-            for labels in self._targets:
-                _check_below(labels, classes, f"the model gives {classes} outputs")
+            for y in self._ys:
+                if y.dtype.kind != "f" and math.prod(y.shape) == 1:
+                    _check_below(y, classes, f"the model gives {classes} outputs")
 
 
-def _local(data: Data) -> Path:
+def _file(data: Data) -> File:
     if data.url is not None and data.sha256 is not None:
-        return fetch(data.url, data.sha256)
+        return File(fetch(data.url, data.sha256), data.url)
     if data.path is None:
         raise GfjaxError(
             "this task needs data.path: a table, or a file that numpy.savez wrote with arrays "
@@ -161,7 +158,7 @@ def _local(data: Data) -> Path:
         )
     if data.sha256 is not None:
         check_sha256(Path(data.path), data.sha256, data.path)
-    return Path(data.path)
+    return File(Path(data.path), data.path)
 
 
 def _read(file: File, data: Data, task: str) -> tuple[dict[str, np.ndarray], EncodedTable | None]:
@@ -173,7 +170,7 @@ def _read(file: File, data: Data, task: str) -> tuple[dict[str, np.ndarray], Enc
     return read_arrays(file.path, file.name), None
 
 
-def _hash(columns: list[_Column]) -> str:
+def _hash(columns: Iterable[_Column]) -> str:
     digest = hashlib.sha256()
     for column in columns:
         digest.update(repr((column.values.shape, column.dtype.name)).encode())
@@ -249,6 +246,14 @@ def _classes(columns: list[_Column], given: int | None) -> int:
 def _check_below(labels: _Column, classes: int, reason: str) -> None:
     fix = f"number the labels from 0 to {classes - 1}, or give the model more outputs"
     labels.refuse((labels.values < 0) | (labels.values >= classes), 0, f", but {reason}; {fix}")
+
+
+def _held_out(found: dict[str, np.ndarray], data: Data) -> np.ndarray:
+    if "y_val" not in found:
+        return _split(len(found["y"]), data)
+    if data.val_fraction != Data().val_fraction:
+        raise GfjaxError("it has x_val and y_val, so leave data.val_fraction out")
+    return np.arange(len(found["y_val"]))
 
 
 def _split(total: int, data: Data) -> np.ndarray:

@@ -40,7 +40,8 @@ class EncodedTable:
                 self.x[:, i], column = self._feature(cells)
                 columns.append(column)
             self.y, target_columns = self._targets(targets, task)
-            self._check_last_row(sheet.rows)
+            if 2 * sum(self._are_totals) > len(self._are_totals):
+                raise GfjaxError(f"row {sheet.rows[-1]} holds the totals of those above; delete it")
             self.widths = [len(c["words"]) if "words" in c else 1 for c in columns]
             if sum(self.widths) > MAX_COLUMNS:
                 raise GfjaxError(
@@ -111,10 +112,6 @@ class EncodedTable:
         if len(labels) < 2:
             cells.refuse(0, ", as every row does; there must be two classes or more")
         return places, [{"name": cells.name, "kind": "labels", "words": labels}]
-
-    def _check_last_row(self, rows: Sequence[int]) -> None:
-        if 2 * sum(self._are_totals) > len(self._are_totals):
-            raise GfjaxError(f"row {rows[-1]} holds the totals of the rows above it; delete it")
 
 
 def _roles(

@@ -40,20 +40,17 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "configuration_files": (None,),
 }
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_ORIGINAL = "original_max_position_embeddings"
 # Each kind of RoPE, and the keys that it adds.
 _ROPE_KEYS: dict[str, set[str]] = {
     "default": set(),
     "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
-    "longrope": {
-        *("short_factor", "long_factor", "factor", "attention_factor"),
-        "original_max_position_embeddings",
-    },
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
+    "longrope": {"short_factor", "long_factor", "factor", "attention_factor", _ORIGINAL},
 }
 # Microsoft's checkpoints name the code that transformers has since taken in, and runs by default.
 # A copy of one puts the repository of that code first.
 _PHI3_CODE = re.compile(r"(.+--)?(configuration|modeling)_phi3\.Phi3(Config|Model|For\w+)")
-_ORIGINAL = "original_max_position_embeddings"
 # In GPT-2's config these keys override its own.
 _GPT2_ALIASES = {
     "hidden_size": "n_embd",
@@ -532,8 +529,7 @@ FAMILIES = {
     ),
     "phi3": _relative(
         Relative(
-            {"rms_norm_eps": 1e-5}
-            | dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), 4096),
+            {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, _ORIGINAL: 4096},
             options=_phi3_options,
             slides=lambda config: _from_block(config, 0),
             rotations=_phi3_rope,

@@ -52,7 +52,7 @@ class Files:
     """A checkpoint's files by name. Those on the hub are fetched when they are first asked for."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self._pinned = name, {} if revision is None else {"revision": revision}
+        self.name, self._revision = name, revision
         folder = as_path(name)
         self._folder = folder if folder.is_dir() else None
         is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
@@ -72,14 +72,14 @@ class Files:
             return self._folder / file if (self._folder / file).is_file() else None
         hub = optional_module("huggingface_hub")
         try:
-            return Path(hub.hf_hub_download(self.name, file, **self._pinned))
+            return Path(hub.hf_hub_download(self.name, file, revision=self._revision))
         except Exception as error:  # its errors come from several libraries
             absent = getattr(getattr(error, "response", None), "status_code", None) == 404
             if file != "config.json" and (
-                absent or hub.try_to_load_from_cache(self.name, file, **self._pinned)
+                absent or hub.try_to_load_from_cache(self.name, file, revision=self._revision)
             ):
                 return None
-            given = "the name and the revision" if self._pinned else "the name"
+            given = "the name and the revision" if self._revision else "the name"
             raise _UnreachableError(
                 f"there is no such folder, and {file} could not be fetched from the Hugging Face "
                 f"hub ({type(error).__name__}); check {given}, your access to it and the network"
@@ -90,7 +90,8 @@ class Files:
         found, unknown = dict[str, Path](), []
         for file in files:
             try:
-                found |= {file: path} if (path := self.find(file)) else {}
+                if path := self.find(file):
+                    found[file] = path
             except _UnreachableError:
                 unknown.append(file)
         if unknown:
@@ -179,8 +180,6 @@ class Checkpoint:
             with located("config.json"):
                 self.family = family_of(config)
                 self.text_config = self.family.text_config(config)
-                self._bos = self.text_config.get("bos_token_id")
-                self._eos = self.text_config.get("eos_token_id", config.get("eos_token_id"))
                 self.decoder_config = self.family.read_config(self.text_config)
                 self.abstract = nnx.eval_shape(lambda: Decoder(self.decoder_config, nnx.Rngs(0)))
 
@@ -218,7 +217,7 @@ class Checkpoint:
                     f"its tokenizer starts a text with the tokens {self._leading}, and gfjax adds "
                     "one at most; give `bos=False`, or set data.bos to false"
                 )
-            token = self._leading[0] if self._leading else self._bos
+            token = self._leading[0] if self._leading else self.text_config.get("bos_token_id")
             if token is None:
                 raise GfjaxError("config.json names no bos_token_id; leave `bos=` or data.bos out")
             return check_count("bos_token_id", token, 0, self.decoder_config.vocab - 1)
@@ -226,7 +225,8 @@ class Checkpoint:
     @property
     def eos(self) -> int | None:
         """The token that ends a text. Chat models list it first, before those that end a turn."""
-        first = next(iter(self._eos), None) if isinstance(self._eos, list) else self._eos
+        given = self.text_config.get("eos_token_id", self.config.get("eos_token_id"))
+        first = next(iter(given), None) if isinstance(given, list) else given
         if first is None:
             return None
         with located(f"{self.name}: config.json"):

@@ -52,11 +52,11 @@ def _their_tensors(family: Family, config: DecoderConfig, tensors: Tensors) -> T
         if layer == "attn.qkv" and family.interleaved:
             x = x.reshape(3, config.heads, -1, *x.shape[1:]).swapaxes(0, 1).reshape(x.shape)
         if layer in family.halves:
-            if len(both := halves.setdefault(names[0], {})) == 0:
-                both[layer] = x
+            both = halves.setdefault(names[0], {})
+            both[layer] = x
+            if len(both) < 2:
                 continue
-            both = halves.pop(names[0]) | {layer: x}
-            x = np.concatenate([both[half] for half in family.halves])
+            x = np.concatenate([both.pop(half) for half in family.halves])
         parts = [x]
         if names[1:]:  # the queries, keys and values
             kv = len(x) * (config.kv_heads or config.heads)

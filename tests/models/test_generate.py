@@ -30,7 +30,9 @@ def assert_each_token_is_the_likeliest_after_its_prefix(model, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("period", [5, pytest.param(3, marks=pytest.mark.peers)])
+@pytest.mark.parametrize(
+    "period", [pytest.param(5, marks=pytest.mark.sample), pytest.param(3, marks=pytest.mark.peers)]
+)
 def test_a_cache_changes_no_token_beyond_the_window_and_its_role_rounds_it(period, tmp_path):
     """With a period of 3 there are two kinds of block, which take twice as long to compile."""
     folder, _ = write_gemma3(tmp_path, sliding_window_pattern=period)

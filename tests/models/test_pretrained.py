@@ -121,7 +121,7 @@ def test_other_checkpoints_that_would_give_wrong_numbers_are_refused(tmp_path):
 def test_from_the_hub_only_data_is_fetched_and_a_failure_is_explained(tmp_path, monkeypatch):
     folder, asked = write_checkpoint(tmp_path, "llama"), []
 
-    def download(name, file):
+    def download(name, file, revision):
         asked.append(file)
         if name != "someone/tiny":
             raise ConnectionError

@@ -29,6 +29,12 @@ from tests.support import outside_data
 pytestmark = pytest.mark.peers
 
 
+def sampled(names, *sample):
+    """Parameters, of which `make test` runs the `sample` too."""
+    assert set(sample) <= set(names)
+    return [pytest.param(n, marks=pytest.mark.sample) if n in sample else n for n in names]
+
+
 @pytest.mark.parametrize(
     ("family", "base", "options"),
     [
@@ -52,7 +58,7 @@ pytestmark = pytest.mark.peers
             "gpt_neox",
             {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"},
         ),
-        ("gpt2", "gpt2", {}),
+        pytest.param("gpt2", "gpt2", {}, marks=pytest.mark.sample),
         ("gpt2", "gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}),
     ],
 )
@@ -95,7 +101,7 @@ def saved_relative(name, folder):
     return theirs, tokens.numpy(), expected
 
 
-@pytest.mark.parametrize("name", RELATIVES)
+@pytest.mark.parametrize("name", sampled(RELATIVES, "llama3", "gemma3", "phi3, longrope"))
 def test_logits_match_beyond_the_window_for(name, tmp_path, record_property):
     """With the config that transformers writes, and with a terse one in the Hub's older keys."""
     _, tokens, expected = saved_relative(name, tmp_path)
@@ -197,7 +203,7 @@ def test_logits_match_with_these_keys_and_an_original_context_at_the_top(name, c
     assert_both_read_the_same_model(tmp_path, length=8, attn_implementation="eager")
 
 
-@pytest.mark.parametrize("family", TIED_NAMES)
+@pytest.mark.parametrize("family", sampled(TIED_NAMES, "gpt_neox"))
 def test_logits_match_where_a_tied_table_is_stored_as_the_head(family, tmp_path):
     write_head_alone(tmp_path, family)
     assert_both_read_the_same_model(tmp_path)
@@ -246,7 +252,7 @@ def test_the_float32_loss_matches_on(name):
     assert results["arms"]["fp32"]["loss"] == pytest.approx(float(expected), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", [*RELATIVES, *CONFIGS])
+@pytest.mark.parametrize("name", sampled([*RELATIVES, *CONFIGS], "phi3"))
 def test_an_exported_folder_gives_evals_loss_in_transformers(name, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM
