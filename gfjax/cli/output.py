@@ -36,11 +36,12 @@ def print_table(
 def stdout_for_results(*, until_exit: bool) -> Iterator[None]:
     """What native libraries print, as SciPy's solver and Gloo do, goes to standard error."""
     given = sys.stdout
+    encoding, errors = given.encoding, given.errors
     given.flush()
     ours = os.dup(1)
     os.dup2(2, 1)
     if given is sys.__stdout__:
-        sys.stdout = os.fdopen(ours, "w", 1, given.encoding, given.errors, closefd=False)
+        sys.stdout = os.fdopen(ours, "w", 1, encoding, errors, closefd=False)
     try:
         yield
     finally:

@@ -53,7 +53,7 @@ class Environment(BaseModel):
     device: dict[str, str]
 
 
-def environment() -> dict[str, dict[str, str]]:
+def environment() -> dict[str, Any]:
     packages = ("gfjax", "jax", "jaxlib", "flax", "optax", "numpy")
     device = jax.local_devices()[0]
     versions = {name: importlib.metadata.version(name) for name in packages}

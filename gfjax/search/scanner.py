@@ -120,6 +120,7 @@ class Scanner(NamedTuple):
             )
 
         checked = {attempt.schedule: verified(attempt) for attempt in search.attempts}
+        frontier = [{"bits": bits, measure: value} for bits, value in search.frontier()]
         return SearchResults(
             **dict(self._scan_results(space, {space.role: search.scan.results()})),
             **verified(winner).model_dump(exclude_unset=True),
@@ -134,6 +135,6 @@ class Scanner(NamedTuple):
                 name: SearchedArm(**point(each, search.trial(each)), verified=checked.get(each))
                 for name, each in marks.items()
             },
-            frontier=[CostPoint(bits=bits, **{measure: x}) for bits, x in search.frontier()],
+            frontier=[CostPoint.model_validate(each) for each in frontier],
             warnings=plan.warnings(),
         )

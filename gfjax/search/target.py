@@ -83,7 +83,8 @@ class SearchTarget(abc.ABC):
 
     def share_program(self, policies: Sequence[Policy]) -> None:
         """From now on, one program serves every mixture of these."""
-        self.among = [self.resolve(policy) for policy in (Policy(), *policies)]
+        with_tables = any(policy.about(["embeddings"]).rules for policy in policies)
+        self.among = [self.resolve(policy) for policy in (_float32(with_tables), *policies)]
 
     @property
     def pass_work(self) -> int:
@@ -107,7 +108,8 @@ class SearchTarget(abc.ABC):
                     raise GfjaxError("a delayed scale needs a history; use scale: tensor")
                 if any(scale.is_learned for scale in scales_of(candidate)):
                     raise GfjaxError("a search chooses among fixed formats; `gfjax run` learns one")
-        plan, workload = self.resolve(Policy()).plan, self.workload
+        with_tables = "embeddings" in roles_in(role)
+        plan, workload = self.resolve(_float32(with_tables)).plan, self.workload
         if roles_in(role) <= set(STORED):
             plan, workload = self._stored()
         blocks = dict(zip(plan.layers, plan.blocks, strict=True))
@@ -123,7 +125,7 @@ class SearchTarget(abc.ABC):
         roles, tied = {}, {}
         if plan.evidence and roles_in(role) <= {*CACHED, "residual"}:
             layers = [layer for layer in layers if roles_in(role) & plan.evidence.roles[layer]]
-        if plan.evidence and "embeddings" in roles_in(role):
+        if plan.evidence and with_tables:
             roles, tied = _own_roles(plan.evidence, role), _tied(plan.evidence, role)
             layers = [layer for layer in depths if layer in roles and layer not in tied]
         if plan.evidence and role == "embeddings":
@@ -179,6 +181,11 @@ class SearchTarget(abc.ABC):
         return storage.plan, workload
 
 
+def _float32(with_tables: bool) -> Policy:
+    """A traced model's tables are layers only under a policy that sets `embeddings`."""
+    return Policy(Precision(embeddings=FLOAT32)) if with_tables else Policy()
+
+
 def _tables(evidence: Evidence) -> Workload:
     """Each layer's tables, counted as if they were work."""
     workload: dict[str, list[Work]] = {}
@@ -196,7 +203,7 @@ def _own_roles(evidence: Evidence, role: str) -> dict[str, frozenset[str]]:
 
 def _tied(evidence: Evidence, role: str) -> dict[str, str]:
     """For each layer that looks up another layer's weight, that layer."""
-    tied = {}
+    tied: dict[str, str] = {}
     for path, lookup in evidence.lookups.items():
         if role == SIZED and (use := evidence.uses.get(path)):
             tied |= {layer: use.layers[0] for layer in lookup.layers if layer not in use.layers}

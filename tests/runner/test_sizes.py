@@ -22,7 +22,7 @@ from tests.checkpoints import (
     with_post_processor,
     write_checkpoint,
 )
-from tests.support import FIXED_TEXT, normal
+from tests.support import FIXED_TEXT, ROOT, normal
 
 QUIET = {"context": 16, "progress": False}
 SMALLEST = {"cost": "weight-bytes", "formats": ["e2m1", "e4m3", "fp32"], "tokens": 64, **QUIET}
@@ -132,6 +132,20 @@ def test_a_functions_table_is_searched_by_the_role_embeddings(tmp_path):
     options = {"formats": "e2m1,e5m10", "role": "embeddings", "progress": False}
     found = gf.runner.search(model, tmp_path, args=(params, np.arange(9)), max_kl=1e-4, **options)
     assert (found["schedule"], found["bits"]) == ({"embed": "e5m10"}, 16)
+
+
+@unpolished
+@pytest.mark.slow
+def test_a_factorys_table_is_searched_by_size(tmp_path):
+    config = {
+        "data": {"path": FIXED_TEXT, "eval_tokens": 100},
+        "model": {"factory": f"{ROOT}/tests/promises/schema-1/nets.py:make", "context": 4},
+        "train": {"steps": 2, "batch": 2, "telemetry_every": 0},
+        "seeds": 1,
+    }
+    options = {"formats": "e4m3,fp32", "cost": "weight-bytes", "progress": False}
+    found = gf.runner.search(config, tmp_path, max_loss=1, **options)
+    assert found["schedule"] == {"embed": "e4m3", "head": "e4m3"}
 
 
 def test_intervals_stay_where_their_figures_can_lie(folder):
