@@ -17,6 +17,7 @@ from safetensors import numpy as safetensors
 import gfjax as gf
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.store.corrections import corrections_by_arm
+from gfjax.runner.store.runs import schedule_of
 from tests.checkpoints import write_checkpoint
 from tests.support import FIXED_TEXT, ROOT, compilations, steps_taken
 
@@ -245,6 +246,17 @@ def test_a_product_that_now_runs_otherwise_is_a_correction_of_every_arm(product,
     experiment = load_config({"model": {"factory": Net}, "arms": {"a": "fp32", "b": "mxfp8"}})
     for names in corrections_by_arm(experiment).values():
         assert [correction in name for name in names] == ([True] if correction else [])
+
+
+def test_ids_know_attention_under_simulate_by_its_numbers():
+    def factory(vocab, rngs):
+        embed = nnx.Embed(vocab, vocab, rngs=rngs)
+        return nnx.Sequential(embed, gf.nn.Attention(vocab, 2, rngs=rngs))
+
+    arm = load_config({"model": {"factory": factory}, "arms": {"a": "gf16"}}).arms["a"]
+    assert {"layers.1.scores", "layers.1.mix"} < arm.plan.layers.keys()
+    hashed = {name.removeprefix("layers.1.") for name in schedule_of(arm)["compute"]["layers"]}
+    assert hashed == {"qkv", "matmul1", "matmul2", "out"}
 
 
 def test_a_copy_of_a_checkpoint_keeps_its_weights_when_the_first_is_overwritten(tmp_path):

@@ -99,6 +99,9 @@ class Architecture(abc.ABC):
     @abc.abstractmethod
     def _model_hash(self, batch: int) -> str: ...
 
+    def name_in_ids(self, layer: str) -> str:
+        return layer
+
     def _abstract_model(self) -> Any:
         return nnx.eval_shape(lambda: self.source.build(self.example, 0))
 
@@ -333,6 +336,11 @@ class FactoryArchitecture(Architecture):
     def workload(self, batch: int) -> Workload:
         return self._program(batch).evidence.workload
 
+    def name_in_ids(self, layer: str) -> str:
+        """Under `simulate`, stored ids know `attn.scores` by its number, as `attn.matmul1`."""
+        program = self._program(2)
+        return program.layout.numbered.get(layer, layer) if isinstance(program, Program) else layer
+
     def _forward(self, weights: Weights, inputs: jax.Array, training: bool) -> tuple[Any, Params]:
         model = self.model(weights, training=training)
         return call(model, inputs), self.weights_of(model).rest
@@ -369,7 +377,8 @@ class FactoryArchitecture(Architecture):
 
         with self._importing():
             jaxpr = jax.make_jaxpr(passes)(self.shapes, batched(self.example.inputs, batch))
-        names = [sorted(self.shapes.params), sorted(self.shapes.rest), *self.plan(Policy()).layers]
+        layers = map(self.name_in_ids, self.plan(Policy()).layers)
+        names = [sorted(self.shapes.params), sorted(self.shapes.rest), *layers]
         return fingerprint([self._hash(jaxpr), names])
 
     def _hash(self, jaxpr: ClosedJaxpr) -> object:

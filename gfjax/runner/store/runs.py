@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from gfjax.runner.store.corrections import arm_corrections, experiment_correctio
 from gfjax.runner.store.folder import NUMERICS_VERSION, Folder, read_remade, write_json
 from gfjax.runner.store.provenance import Traced
 
+T = TypeVar("T")
 OUTSIDE_IDS = ("log_every", "checkpoint_every", "telemetry_every")  # of the training settings
 _HASHED_FACTS = (
     *("sha256", "train_tokens", "eval_tokens", "bos"),
@@ -116,9 +117,16 @@ def _canonical(precision: Precision) -> dict[str, object]:
     return roles_as_data(Precision(**precision.changes), named=False)
 
 
-def _schedule(plan: Plan) -> dict[str, object]:
+def _named(resolved: Resolved, layers: Mapping[str, T]) -> dict[str, T]:
+    """By the names that ids have for them."""
+    if not isinstance(resolved, Arm):
+        return dict(layers)
+    return {resolved.architecture.name_in_ids(layer): x for layer, x in layers.items()}
+
+
+def _schedule(resolved: Resolved, plan: Plan) -> dict[str, object]:
     layers = {path: list(map(_canonical, row)) for path, row in plan.layers.items()}
-    return {"starts": plan.starts, "layers": layers}
+    return {"starts": plan.starts, "layers": _named(resolved, layers)}
 
 
 def _if_any(key: str, corrections: Sequence[str]) -> dict[str, object]:
@@ -140,7 +148,8 @@ def setting_of(experiment: Experiment, data: Facts, batch: int) -> dict[str, obj
 
 
 def schedule_of(resolved: Resolved) -> dict[str, object]:
-    return {"compute": _schedule(resolved.plan), "storage": _schedule(resolved.storage.plan)}
+    plans = {"compute": resolved.plan, "storage": resolved.storage.plan}
+    return {name: _schedule(resolved, plan) for name, plan in plans.items()}
 
 
 def training_of(arm: Arm) -> dict[str, object]:
@@ -149,7 +158,7 @@ def training_of(arm: Arm) -> dict[str, object]:
     facts |= _if_any("corrected", arm_corrections(arm))
     carriers = [
         {path: sorted((sorted(pair), name) for pair, name in own.tables[0]) for path, own in found}
-        for found in (arm.carriers(start).items() for start in arm.plan.starts)
+        for found in (_named(arm, arm.carriers(start)).items() for start in arm.plan.starts)
     ]
     return facts | ({"tensor_cores": carriers} if any(carriers) else {})
 
@@ -163,7 +172,7 @@ def run_ids(experiment: Experiment, data: Facts, arm: Arm) -> list[str]:
 def probe_id(arm: Arm, numerics: int, corrections: Sequence[str]) -> str:
     """Names a probe of some weights under the arm's last precision."""
     last = [
-        {path: _canonical(row[-1]) for path, row in plan.layers.items()}
+        {path: _canonical(row[-1]) for path, row in _named(arm, plan.layers).items()}
         for plan in (arm.plan, arm.storage.plan)
     ]
     facts = {"numerics": numerics, "layers": last, "scale": arm.train.loss_scale}
