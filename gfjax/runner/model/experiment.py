@@ -148,8 +148,21 @@ def load_config(
         for arm in arms.values():
             _check_mesh(mesh, arm.train)
         return Experiment(
-            *(name, source, task, data, arrays, example, model, origin),
-            *(mesh, syntax, seeds, train, arms, sweeps, margin),
+            name=name,
+            source=source,
+            task=task,
+            data=data,
+            arrays=arrays,
+            example=example,
+            model=model,
+            origin=origin,
+            mesh=mesh,
+            syntax=syntax,
+            seeds=seeds,
+            train=train,
+            arms=arms,
+            sweeps=sweeps,
+            margin=margin,
         )
 
 
