@@ -69,7 +69,8 @@ class Integer(NumberFormat):
         return [self.width], changed(vars(self), point=0, full_range=False)
 
     def _view(self) -> View:
-        lowest = self.span[0] if self.span else -self.largest - self.full_range * self.smallest
+        lowest = -self.largest - self.smallest if self.full_range else -self.largest
+        lowest = self.span[0] if self.span else lowest
         facts = {"format": self.name, "bits": self.bits, "step": self.smallest}
         return [properties(facts | {"lowest": lowest, "largest": self.largest})]
 

@@ -47,7 +47,8 @@ def dot(lhs: Array, rhs: Array, rounders: DotRounders, spec: Dot) -> Array:
         result = watch(result, own.cotangent if own else None, axes, cotangent=True)
     if all(rounders.grads):
         return result
-    return watch(result, rounders.cotangent, backward[bool(rounders.lhs_grad)], cotangent=True)
+    axes = backward[1] if rounders.lhs_grad else backward[0]
+    return watch(result, rounders.cotangent, axes, cotangent=True)
 
 
 def _prepared(x: Array, side: int, rounders: DotRounders, spec: Dot) -> tuple[Array, DotRounders]:

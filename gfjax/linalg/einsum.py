@@ -55,14 +55,14 @@ def matmul(
     """
     if np.ndim(x) == 0 or np.ndim(w) == 0:
         raise GfjaxError("matmul needs operands with at least one axis; use * for a scalar")
-    rows, columns = "i" * (np.ndim(x) > 1), "k" * (np.ndim(w) > 1)
+    rows = "i" if np.ndim(x) > 1 else ""
+    columns = "k" if np.ndim(w) > 1 else ""
     if np.shape(x)[-1] != np.shape(w)[-1 - len(columns)]:
         raise GfjaxError(
             f"cannot multiply shapes {np.shape(x)} and {np.shape(w)}: the summed axes differ"
         )
-    return einsum(
-        f"...{rows}j,...j{columns}->...{rows}{columns}", x, w, precision, key, initial=initial
-    )
+    subscripts = f"...{rows}j,...j{columns}->...{rows}{columns}"
+    return einsum(subscripts, x, w, precision, key, initial=initial)
 
 
 def einsum(

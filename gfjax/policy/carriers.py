@@ -17,8 +17,8 @@ CARRIERS = {"cuda": ("bf16", "fp16", "tf32"), "rocm": ("bf16", "fp16", "tf32"), 
 _SIGNIFICAND_BITS = {"bf16": 8, "fp16": 11, "tf32": 11}
 _FP16_LARGEST, _FP16_LOWEST_STEP = 65504, -24
 
-Pair = frozenset[str]  # the roles of a matmul's operands
-Table = frozenset[tuple[Pair, str]]  # the pairs that have a carrier, each with it
+RolePair = frozenset[str]  # the roles of a matmul's operands
+ByRoles = frozenset[tuple[RolePair, str]]  # the pairs that have a carrier, each with it
 
 
 def device_carriers() -> tuple[str, ...]:
@@ -56,7 +56,7 @@ class Carriers:
     """
 
     choice: Ints
-    tables: tuple[Table, ...] = dataclasses.field(metadata={"static": True})
+    tables: tuple[ByRoles, ...] = dataclasses.field(metadata={"static": True})
     roles: tuple[str, str] = dataclasses.field(
         default=("activations", "weights"), metadata={"static": True}
     )
@@ -76,7 +76,7 @@ class Carriers:
         tables, choice = choose_among([(each.tables, each.choice) for each in options], index)
         return Carriers(choice, tables)
 
-    def only(self, pairs: Collection[Pair], carriers: Collection[str]) -> "Carriers":
+    def only(self, pairs: Collection[RolePair], carriers: Collection[str]) -> "Carriers":
         """For a layer that multiplies only these pairs, on a device with only these carriers."""
         tables = tuple(
             frozenset((pair, each) for pair, each in table if pair in pairs and each in carriers)

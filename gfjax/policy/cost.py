@@ -91,5 +91,5 @@ def stored_bytes(size: int, across: int, along: int, quantizer: Quantizer | None
         each = math.ceil(across / height) * math.ceil(along / length)
         count = math.ceil(size * each / (across * along)) if block else 1
         each_scale = (scale.format.bits if scale.format else 8) + quantizer.zero_point_bits
-        bits += count * each_scale + 32 * scale.two_level
+        bits += count * each_scale + (32 if scale.two_level else 0)
     return math.ceil(bits / 8)

@@ -14,14 +14,15 @@ def dotted(keys: Sequence[object]) -> str:
 
 def key_names(keys: Sequence[object]) -> list[str]:
     """A key path as strings, without the `value` that a Flax variable adds at the end."""
-    boxed = bool(keys) and keys[-1] == jax.tree_util.GetAttrKey("value")
-    return [jax.tree_util.keystr((key,), simple=True) for key in keys[: len(keys) - boxed]]
+    if keys and keys[-1] == jax.tree_util.GetAttrKey("value"):
+        keys = keys[:-1]
+    return [jax.tree_util.keystr((key,), simple=True) for key in keys]
 
 
 def leaf_paths(tree: object, is_leaf: Callable[[object], bool] | None = None) -> list[str]:
     """Each leaf's dotted path, without a leading `params`."""
     names = (key_names(keys) for keys, _ in jax.tree.leaves_with_path(tree, is_leaf))
-    return [dotted(parts[parts[:1] == ["params"] and len(parts) > 1 :]) for parts in names]
+    return [dotted(p[1:] if len(p) > 1 and p[0] == "params" else p) for p in names]
 
 
 def parent(path: str) -> str:

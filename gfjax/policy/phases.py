@@ -12,9 +12,7 @@ import jax.numpy as jnp
 
 from gfjax.errors import GfjaxError
 from gfjax.policy.policy import Policy
-from gfjax.policy.precision import (
-    Precision,
-)
+from gfjax.policy.precision import Precision
 from gfjax.policy.rounders import Rounders
 from gfjax.rounding.bits import Int32
 

@@ -151,9 +151,8 @@ class Plan(Phases, Displayed):
         groups: dict[tuple[str, str], list[str]] = {}
         for path in filter(self._works, self.layers):
             for start, end, precision in self._stretches(path):
-                groups.setdefault(
-                    (span_text(start, end), self._matmul(path, precision)), []
-                ).append(path)
+                key = span_text(start, end), self._matmul(path, precision)
+                groups.setdefault(key, []).append(path)
         return [(name_group(paths, list(self.layers)), *key) for key, paths in groups.items()]
 
     def reach(self) -> float:
@@ -267,13 +266,14 @@ class Plan(Phases, Displayed):
     def warnings(self) -> list[str]:
         """Where the policy will not do what it seems to say, and then the `caveats`."""
         named = (q for rule in self.policy.rules for q in rule.precision.roles.values())
-        misnamed = [SIGNED_E8M0] * any(str(q).partition("/")[0] == "e8m0" for q in named)
+        misnamed = [SIGNED_E8M0] if any(str(q).partition("/")[0] == "e8m0" for q in named) else []
         return misnamed + self.shortfalls() + self.caveats()
 
     def shortfalls(self) -> list[str]:
         """Each of these is a `PolicyWarning` once the plan is used."""
-        found = [f"the policy does not reach {', '.join(self.unreached)}: that runs unrounded"]
-        found *= bool(self.unreached)
+        found = []
+        if unreached := ", ".join(self.unreached):
+            found.append(f"the policy does not reach {unreached}: that runs unrounded")
         if (evidence := self.evidence) is None:
             return found
         if any(requests(rule.precision) for rule in self.policy.rules):

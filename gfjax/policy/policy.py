@@ -121,10 +121,10 @@ class Rule(Setting):
 
 
 def _rules_table(rules: Iterable[Rule]) -> Rows:
-    rows = [
-        (r.layers, span_text(*r.depth), span_text(*r.time), str(r.precision), "yes" * r.optional)
-        for r in rules
-    ]
+    rows = []
+    for rule in rules:
+        spans = span_text(*rule.depth), span_text(*rule.time)
+        rows.append((rule.layers, *spans, str(rule.precision), "yes" if rule.optional else ""))
     return Rows(("layers", "depth", "time", "precision", "optional"), rows, range(5))
 
 

@@ -164,11 +164,10 @@ class Precision(Setting):
 
     def operands(self, reusing: "Precision | None" = None) -> dict[str, Quantizer]:
         """Each operand's format. A backward matmul may be `reusing` a forward one's operands."""
-        rounded = (
-            {"weights": reusing.weights, "activations": reusing.activations} if reusing else {}
-        )
-        found = {role: self.changes.get(role) or rounded.get(role) for role in OPERANDS}
-        return {role: quantizer or FLOAT32 for role, quantizer in found.items()}
+        found = self.changes
+        if reusing:
+            found = {"weights": reusing.weights, "activations": reusing.activations} | found
+        return {role: found.get(role) or FLOAT32 for role in OPERANDS}
 
     def keeping_scales_apart(self) -> "Precision":
         """The same precision, in a form that gives such adders elements and scales apart.
@@ -226,13 +225,8 @@ class Precision(Setting):
                 names = {shorthand: names[roles[0]]} | {
                     role: name for role, name in names.items() if role not in roles
                 }
-        if (
-            len(names) == 1
-            and self.weights
-            and self.gradients
-            and as_precision(self.weights) == self
-        ):
-            return next(iter(names.values()))
+        if bare := bare_format(self):
+            return str(bare)
         ordered = sorted(names, key=lambda name: ROLES.index(SHORTHANDS.get(name, (name,))[0]))
         return ", ".join(f"{name}={names[name]}" for name in ordered) or "fp32"
 

@@ -45,8 +45,11 @@ class Blocks:
         split: list[int] = []
         within = []
         for i, length in enumerate(self._merged):
-            split += [-(-length // sizes[i]), sizes[i]] if i in sizes else [length]
-            within += [len(split) - 1] * (i in sizes)
+            if i in sizes:
+                split += [-(-length // sizes[i]), sizes[i]]
+                within.append(len(split) - 1)
+            else:
+                split.append(length)
         self.shape = tuple(split)
         named = {"tensor": tuple(self._order), "channel": axes.along}
         # The axes of `split`'s result over which a scale is shared.
@@ -89,7 +92,7 @@ def rotate(x: jax.Array, size: int, axis: int, *, back: bool = False) -> jax.Arr
 
 
 def pad_to_multiple(x: jax.Array, size: int, axis: int) -> jax.Array:
-    return jnp.pad(x, [(0, -n % size * (i == axis)) for i, n in enumerate(x.shape)])
+    return jnp.pad(x, [(0, -n % size if i == axis else 0) for i, n in enumerate(x.shape)])
 
 
 def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:

@@ -116,6 +116,7 @@ def _grid_of(quantizer: Quantizer) -> Grid:
     kept_bits = 24 if fmt.table else 8 + floats.man_bits
     own_subnormals = _has_own_subnormals(floats)
     underflow_limit, overflow_limit = (0, 0) if fmt.table else _limits(floats, mode)
+    leading_one = IMPLICIT if floats.man_bits else 0
     overflow_result = INF if fmt.inf_code is not None else NAN
     if quantizer.overflow == "saturate":
         overflow_limit, overflow_result = largest << 32, largest
@@ -123,7 +124,7 @@ def _grid_of(quantizer: Quantizer) -> Grid:
         kept_bits=kept_bits,
         subnormal_offset=kept_bits - floats.min_exponent - 127 if own_subnormals else NO_SUBNORMALS,
         bias_parity=0 if floats.man_bits else (floats.bias + 1) % 2 << 23,
-        forced_odd=-1 if mode == "nearest_away" else IMPLICIT * (floats.man_bits > 0),
+        forced_odd=-1 if mode == "nearest_away" else leading_one,
         lower_clamp=0 if mode == "stochastic" and not own_subnormals else smallest,
         smallest=smallest,
         smallest_normal=position(Fraction(fmt.subnormal_limit)) >> 32,

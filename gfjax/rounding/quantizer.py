@@ -191,12 +191,9 @@ class Quantizer(Setting):
         """Whether its scale takes the elements' own amax to the largest value, up to rounding."""
         scale = self.scale
         is_lopsided = self.format.span and not self.format.has_zero_point
-        return bool(
-            scale
-            and scale.format
-            and self._scales_by_amax
-            and not (scale.is_searched or is_lopsided)
-        )
+        if not (scale and scale.format and self._scales_by_amax):
+            return False
+        return not (scale.is_searched or is_lopsided)
 
     @property
     def zero_point_bits(self) -> int:

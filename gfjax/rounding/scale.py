@@ -247,9 +247,8 @@ class GivenScale(Scale):
         own = "scale=by expert" if self.by_expert else "scale=given"
         if self.is_constant and not self.by_expert:
             own = f"scale={self.value:g}" + ("" if self.zero is None else f"/zero={self.zero:g}")
-        return (
-            f"{own}/{'right' if self.right else 'cotangent'} {self.second}" if self.second else own
-        )
+        side = "right" if self.right else "cotangent"
+        return f"{own}/{side} {self.second}" if self.second else own
 
     def _arguments(self) -> Arguments:
         given = vars(self) | {"learned": self.is_learned or None}

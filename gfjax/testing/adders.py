@@ -14,7 +14,7 @@ from gfjax.formats import get_format
 from gfjax.testing.data import random_on_grid
 from gfjax.testing.reference import differ, dot_exact
 
-Matmul = Callable[[np.ndarray, np.ndarray, str], ArrayLike]  # of x, w and their format
+Multiply = Callable[[np.ndarray, np.ndarray, str], ArrayLike]  # of x, w and their format
 _DTYPES = {
     "fp16": "float16",
     "bf16": "bfloat16",
@@ -58,7 +58,7 @@ def _diagonal(fmt: str, chip: str, taken_as: str) -> np.ndarray:
     return np.array([dot_exact(a, b, chip, formats=taken_as) for a, b in pairs], np.float32)
 
 
-def matching_adders(fmt: str, multiply: Matmul = on_device) -> list[str]:
+def matching_adders(fmt: str, multiply: Multiply = on_device) -> list[str]:
     """The chips whose results for these operands are all the device's, bit for bit.
 
     A compiler may widen FP8 operands to 16 bits, and the name then says so.

@@ -11,7 +11,7 @@ from gfjax.policy import Accumulator
 from gfjax.testing.data import random_on_grid
 from gfjax.testing.reference import has_code, round_exact
 
-Pair = tuple[float, float]
+Factors = tuple[float, float]
 Case = tuple[list[float], list[float], float]  # a, b and c
 
 
@@ -25,12 +25,12 @@ def aligned_cases(
     def operand(x: float) -> float:
         return round_exact(x, fmt, overflow="saturate")
 
-    def case(pairs: Iterable[Pair], c: float = 0.0) -> Case:
+    def case(pairs: Iterable[Factors], c: float = 0.0) -> Case:
         filled = itertools.islice(itertools.chain(pairs, itertools.repeat((0.0, 0.0))), terms)
         a, b = zip(*filled, strict=True)
         return list(a), list(b), round_exact(c, total, overflow="saturate")
 
-    def making(exponent: int, significand: float = 1.0) -> Pair:
+    def making(exponent: int, significand: float = 1.0) -> Factors:
         half = exponent // 2
         return operand(significand * 2.0**half), operand(2.0 ** (exponent - half))
 

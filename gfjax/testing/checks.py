@@ -115,8 +115,8 @@ def stochastic(formats: Sequence[Format] = FORMATS) -> Iterator[Case]:
             either = np.where(reference.differ(actual, outer), inner, outer)
             yield Case(f"{q}, {way}", {"x": x}, actual, np.where(inside, drawn, either))
         # A quarter of a step above 1, and above zero where the format has subnormal numbers.
-        quarters = np.array([1 + fmt.eps / 4, fmt.smallest / 4], np.float32)
-        for value in quarters[: 1 + (fmt.subnormals == "gradual" and quarters[1] > 0)]:
+        quarters = [1 + fmt.eps / 4, fmt.smallest / 4 if fmt.subnormals == "gradual" else 0]
+        for value in filter(None, np.array(quarters, np.float32)):
             rounded = np.asarray(quantize(np.full(draws, value), q, key=key))
             rate, sigma = np.mean(rounded > value, dtype=np.float32), (3 / 16 / draws) ** 0.5
             yield Case(f"{q}, share that goes up", {"x": value}, rate, np.array(0.25), 5 * sigma)

@@ -284,7 +284,7 @@ def scaled_exact(blocks: np.ndarray, quantizer: Quantizer) -> np.ndarray:
         exact = each_exact(blocks / powers, element) * powers  # float64 holds these exactly
         return np.where(exact < _FLOAT32.min, -fmt.largest * powers, exact).astype(np.float32)
     stored = scale.format.as_float
-    most = _factor_within(_FLOAT32.max, fmt.largest + fmt.smallest * fmt.full_range)
+    most = _factor_within(_FLOAT32.max, fmt.largest + (fmt.smallest if fmt.full_range else 0))
     if not scale.two_level:
         factor = each_exact(amax / largest, Quantizer(stored))
         factor = np.minimum(factor, np.float32(round_exact(float(most), stored, rounding="down")))

@@ -119,7 +119,7 @@ def selftest(progress: Callable[[str], None] = lambda name: None) -> dict[str, A
     return report
 
 
-def name_adders(multiply: adders.Matmul = adders.on_device) -> dict[str, dict[str, Any]]:
+def name_adders(multiply: adders.Multiply = adders.on_device) -> dict[str, dict[str, Any]]:
     """For each kind of operand, the chips that add as this device does. None need match."""
     found: dict[str, dict[str, Any]] = {}
     for fmt in adders.FORMATS:

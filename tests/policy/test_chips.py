@@ -83,7 +83,7 @@ def test_a_configs_plan_spells_each_adder_out_and_refuses_before_training(capsys
     status, text = command(capsys, "plan", "quickstart", f"arms={{a: {arm}}}")
     assert status == 0 and "summed in e8m13/toward_zero(chunk=32, align=13)" in text
     assert "weight_grad summed in fp32/toward_zero(chunk=16, align=25)" in text
-    assert "accumulator in blocks.*.attn.{norm,softmax}" in text  # is left in float32
+    assert "accumulator in embed, blocks.*.attn.{norm,softmax}" in text  # is left in float32
     arm = "{matmul: e4m3, gradients: bf16, accumulator: h100}"
     status, text = command(capsys, "plan", "quickstart", f"arms={{a: {arm}}}")
     assert status == 2 and "the input_grad matmul: h100 has no tensor core for bf16 × e4m3" in text
