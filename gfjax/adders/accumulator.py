@@ -161,8 +161,8 @@ def find_adder(name: object) -> str | None:
     return adder_names().get(name.strip().lower()) if isinstance(name, str) else None
 
 
-def _register(fmt: QuantizerLike) -> Quantizer:
-    quantizer = as_quantizer(fmt)
+def _register(format: QuantizerLike) -> Quantizer:
+    quantizer = as_quantizer(format)
     if quantizer.scale or quantizer.hadamard:
         raise GfjaxError(
             f"an adder holds one number at a time, so {quantizer} has no block to scale or turn; "

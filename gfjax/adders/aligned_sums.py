@@ -68,11 +68,11 @@ class Operand(NamedTuple):
                 "is an array or gets a gradient, which is multiplied in before; use one fixed "
                 "number, or scale='channel'"
             )
-        fmt, scale = quantizer.format, kernel_of(quantizer).scale
-        has_subnormals = fmt.subnormal_limit > fmt.smallest
-        floor = math.frexp(fmt.subnormal_limit)[1] - 1 if has_subnormals else NO_FLOOR
-        moderate = fmt.smallest >= 2.0**-45 and fmt.largest <= 2.0**45 and not is_mx(scale)
-        return Operand(floor, fmt.as_float.man_bits + 1, moderate, scale)
+        format, scale = quantizer.format, kernel_of(quantizer).scale
+        has_subnormals = format.subnormal_limit > format.smallest
+        floor = math.frexp(format.subnormal_limit)[1] - 1 if has_subnormals else NO_FLOOR
+        moderate = format.smallest >= 2.0**-45 and format.largest <= 2.0**45 and not is_mx(scale)
+        return Operand(floor, format.as_float.man_bits + 1, moderate, scale)
 
 
 class Alignment(NamedTuple):

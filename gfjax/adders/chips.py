@@ -33,7 +33,7 @@ class ChipRow(NamedTuple):
         return Quantizer(self.total, rounding="toward_zero")
 
     def takes(self, *formats: NumberFormat) -> bool:
-        return all(fmt in map(get_format, self.operands) for fmt in formats)
+        return all(format in map(get_format, self.operands) for format in formats)
 
     def as_python(self) -> str:
         total = f"gf.Quantizer({self.total!r}, rounding='toward_zero')"

@@ -103,10 +103,10 @@ def find_format(name: str) -> NumberFormat | None:
     return next(filter(None, (kind.from_name(name) for kind in KINDS)), None)
 
 
-def name_or_format(fmt: NumberFormat) -> str | NumberFormat:
+def name_or_format(format: NumberFormat) -> str | NumberFormat:
     """Its name, if that gives it back. A user's own name for it may mean anything."""
     with contextlib.suppress(GfjaxError):
-        known = UNSIGNED.get(fmt.name) or find_format(fmt.name)
-        if known == fmt and str(known) == fmt.name:
-            return fmt.name
-    return fmt
+        known = UNSIGNED.get(format.name) or find_format(format.name)
+        if known == format and str(known) == format.name:
+            return format.name
+    return format

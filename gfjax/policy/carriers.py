@@ -29,17 +29,17 @@ def device_carriers() -> tuple[str, ...]:
 
 def holds(carrier: str, quantizer: Quantizer) -> bool:
     """Whether every value that the quantizer gives is one of the carrier's, from 2^-126 up."""
-    fmt, scale = quantizer.format.as_float, quantizer.scale
+    format, scale = quantizer.format.as_float, quantizer.scale
     if scale and scale.two_level:  # its upper level is a float32
         return False
     scale_bits = scale.format.man_bits + 1 if scale and scale.format else 1
-    widest_product = (2 ** (fmt.man_bits + 1) - 1) * (2**scale_bits - 1)
+    widest_product = (2 ** (format.man_bits + 1) - 1) * (2**scale_bits - 1)
     if widest_product.bit_length() > _SIGNIFICAND_BITS[carrier]:
         return False
     if carrier != "fp16":  # the others have float32's range
         return True
-    lowest_step = fmt.min_exponent - fmt.man_bits
-    return not scale and fmt.largest <= _FP16_LARGEST and lowest_step >= _FP16_LOWEST_STEP
+    lowest_step = format.min_exponent - format.man_bits
+    return not scale and format.largest <= _FP16_LARGEST and lowest_step >= _FP16_LOWEST_STEP
 
 
 def carrier_of(*operands: Quantizer | None) -> str | None:

@@ -64,10 +64,10 @@ def as_data(value: object, named: bool = True) -> Any:
             return {"learned": value.learnable.bits} | own
         if named and str(value) in catalogue.SCALED and value == Quantizer(str(value)):
             return str(value)
-        fmt, options = as_data(value.format, named), _fields(value.options, named)
+        format, options = as_data(value.format, named), _fields(value.options, named)
         if value.zero is not None and not value.options["scale"].has_parts:
             options["zero"] = value.options["scale"].as_data()["zero"]
-        return {"format": fmt} | options if options else fmt
+        return {"format": format} | options if options else format
     if isinstance(value, Scale) and value.is_calibrated:
         return "calibrated"
     if isinstance(value, Scale):

@@ -307,9 +307,9 @@ def _by_field(given: Mapping[str, QuantizerLike]) -> ByField:
     if not given:
         raise GfjaxError("name a field of the state, as in {mu: e4m3, nu: bf16}")
     formats: dict[str, Any] = {}
-    for name, fmt in given.items():
+    for name, format in given.items():
         with located(name):
-            formats[str(name)] = _for_role("optimizer", fmt, name)
+            formats[str(name)] = _for_role("optimizer", format, name)
     return ByField(tuple(sorted(formats.items())))
 
 

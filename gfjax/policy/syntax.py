@@ -116,16 +116,17 @@ class PrecisionSyntax:
             return Quantizer(self.quantizer(data["format"]), **options)
         if "codebook" not in data and not {"exp_bits", "man_bits"} <= layout.keys():
             raise GfjaxError("a format needs `format: NAME`, or both exp_bits and man_bits")
-        fmt = Codebook(data["codebook"]) if "codebook" in data else Format(**layout)
-        return Quantizer(fmt.named(str(data["name"])) if "name" in data else fmt, **options)
+        format = Codebook(data["codebook"]) if "codebook" in data else Format(**layout)
+        return Quantizer(format.named(str(data["name"])) if "name" in data else format, **options)
 
     def scale(self, data: Mapping[str, Any]) -> Scale:
         if pick(data, GIVEN_KEYS):
             return GivenScale.from_data(data)
         check_keys(data, ("block", "format", "rule", "history"))
         given = dict(data)
-        if isinstance(fmt := given.get("format"), Mapping) or str(fmt).lower() in self.formats:
-            given["format"] = self.quantizer(fmt)
+        format = given.get("format")
+        if isinstance(format, Mapping) or str(format).lower() in self.formats:
+            given["format"] = self.quantizer(format)
         return Scale(**given)
 
     def accumulator(self, data: Any) -> Accumulator:
@@ -202,5 +203,5 @@ class PrecisionSyntax:
         if role in BACKWARD_MATMULS and (names_no_format or isinstance(data, Precision)):
             return self.precision(data)
         if role == "optimizer" and names_no_format:
-            return {field: self.quantizer(fmt) for field, fmt in data.items()}
+            return {field: self.quantizer(format) for field, format in data.items()}
         return self.quantizer(data)

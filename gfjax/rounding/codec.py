@@ -94,8 +94,8 @@ def _decode(bits: ArrayLike, layout: NumberFormat) -> jax.Array:
     return jnp.where((codes >= 0) & (codes.astype(jnp.float32) < count), values, jnp.nan)
 
 
-def _code_type(fmt: NumberFormat) -> np.dtype:
-    return np.min_scalar_type(2**fmt.bits - 1)
+def _code_type(format: NumberFormat) -> np.dtype:
+    return np.min_scalar_type(2**format.bits - 1)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -111,8 +111,8 @@ def _listed_values(codes: jax.Array, table: Table) -> jax.Array:
     return jnp.asarray(by_code)[codes.astype(jnp.int32)]
 
 
-def _unscaled(fmt: QuantizerLike) -> NumberFormat:
-    quantizer = as_quantizer(fmt)
+def _unscaled(format: QuantizerLike) -> NumberFormat:
+    quantizer = as_quantizer(format)
     if quantizer.scale or quantizer.hadamard:
         raise GfjaxError(
             f"codes alone do not give the values of {quantizer}; "
@@ -141,22 +141,22 @@ class _Fields:
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(fmt: NumberFormat) -> "_Fields":
-        floats = fmt.as_float
+    def of(format: NumberFormat) -> "_Fields":
+        floats = format.as_float
         return _Fields(
             bits=np.int32(floats.bits),
-            last_code=np.uint32(2**fmt.bits - 1),
+            last_code=np.uint32(2**format.bits - 1),
             man_bits=np.int32(floats.man_bits),
             bias=np.int32(floats.bias),
             min_exponent=np.int32(floats.min_exponent),
             smallest=np.int32(floats.smallest_code),
             largest=np.int32(floats.largest_code),
-            inf=np.int32(-1 if fmt.inf_code is None else fmt.inf_code),
-            nan=np.uint32(fmt.nan_code or 0),
+            inf=np.int32(-1 if format.inf_code is None else format.inf_code),
+            nan=np.uint32(format.nan_code or 0),
             gradual=np.bool_(floats.subnormals == "gradual"),
             fnuz=np.bool_(floats.specials == "fnuz"),
-            twos_complement=fmt.twos_complement,
-            dtype=_code_type(fmt),
+            twos_complement=format.twos_complement,
+            dtype=_code_type(format),
         )
 
     @property
@@ -169,40 +169,40 @@ class _Fields:
 
 
 @jax.jit
-def _pack(x: jax.Array, fmt: _Fields) -> jax.Array:
+def _pack(x: jax.Array, format: _Fields) -> jax.Array:
     bits = f32.split_float64(x)[0] if x.dtype == jnp.float64 else f32.to_bits(x)
     size = bits & f32.MAGNITUDE
     normal = f32.normalise(size)
     exponent = (normal >> 23) - 127
-    below = jnp.maximum(fmt.min_exponent - exponent, 0)
+    below = jnp.maximum(format.min_exponent - exponent, 0)
     # A normal value's leading one lands in the exponent field and adds 1 to it.
-    significand = ((normal & f32.MANTISSA) | f32.IMPLICIT) >> (23 - fmt.man_bits + below)
-    code = ((exponent + below + fmt.bias - 1) << fmt.man_bits) + significand
-    code = jnp.where(size == 0, 0, jnp.where(size == f32.INF, jnp.maximum(fmt.inf, 0), code))
-    signed = f32.unsigned(code) | (f32.unsigned(bits) >> 31 << fmt.sign_place)
-    if fmt.twos_complement:
-        signed = f32.unsigned(jnp.where(bits < 0, -code, code)) & fmt.all_ones
-    return jnp.where(size > f32.INF, fmt.nan, signed).astype(fmt.dtype)
+    significand = ((normal & f32.MANTISSA) | f32.IMPLICIT) >> (23 - format.man_bits + below)
+    code = ((exponent + below + format.bias - 1) << format.man_bits) + significand
+    code = jnp.where(size == 0, 0, jnp.where(size == f32.INF, jnp.maximum(format.inf, 0), code))
+    signed = f32.unsigned(code) | (f32.unsigned(bits) >> 31 << format.sign_place)
+    if format.twos_complement:
+        signed = f32.unsigned(jnp.where(bits < 0, -code, code)) & format.all_ones
+    return jnp.where(size > f32.INF, format.nan, signed).astype(format.dtype)
 
 
 @jax.jit
-def _unpack(codes: jax.Array, fmt: _Fields) -> jax.Array:
+def _unpack(codes: jax.Array, format: _Fields) -> jax.Array:
     whole = codes.astype(jnp.uint32)
-    code = f32.to_bits(whole & (fmt.all_ones >> 1))
-    normal = (code << (23 - fmt.man_bits)) + ((127 - fmt.bias) << 23)
-    unit = (fmt.min_exponent - fmt.man_bits) << 23  # a subnormal step's exponent
+    code = f32.to_bits(whole & (format.all_ones >> 1))
+    normal = (code << (23 - format.man_bits)) + ((127 - format.bias) << 23)
+    unit = (format.min_exponent - format.man_bits) << 23  # a subnormal step's exponent
     scaled = f32.to_bits(code.astype(jnp.float32)) + unit
-    normal = jnp.where(fmt.gradual & (code >> fmt.man_bits == 0), scaled, normal)
-    size = jnp.where(code < fmt.smallest, 0, f32.denormalise(normal))
-    size = jnp.where(code == fmt.inf, f32.INF, jnp.where(code > fmt.largest, f32.NAN, size))
-    invalid = (whole > fmt.last_code) | (codes < 0) | (fmt.fnuz & (whole == fmt.nan))
+    normal = jnp.where(format.gradual & (code >> format.man_bits == 0), scaled, normal)
+    size = jnp.where(code < format.smallest, 0, f32.denormalise(normal))
+    size = jnp.where(code == format.inf, f32.INF, jnp.where(code > format.largest, f32.NAN, size))
+    invalid = (whole > format.last_code) | (codes < 0) | (format.fnuz & (whole == format.nan))
     if codes.dtype.itemsize > 4:
         invalid |= codes >> 32 != 0
-    if fmt.twos_complement:
-        steps = f32.to_bits(whole << (31 - fmt.sign_place)) >> (32 - fmt.bits)
+    if format.twos_complement:
+        steps = f32.to_bits(whole << (31 - format.sign_place)) >> (32 - format.bits)
         step = f32.to_float(unit + (127 << 23))
         return jnp.where(invalid, jnp.nan, steps.astype(jnp.float32) * step)
-    sign = f32.to_bits(whole >> fmt.sign_place << 31)
+    sign = f32.to_bits(whole >> format.sign_place << 31)
     return f32.to_float(jnp.where(invalid, f32.NAN, size | sign))
 
 
@@ -251,26 +251,28 @@ def encode_scaled(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _encode(x: jax.Array, rounder: Rounder, fmt: NumberFormat, axis: int) -> tuple[jax.Array, Any]:
+def _encode(
+    x: jax.Array, rounder: Rounder, format: NumberFormat, axis: int
+) -> tuple[jax.Array, Any]:
     scale = rounder.kernel.scale
     assert scale is not None
     if x.dtype == jnp.float64:
         x = rounder.narrow(*split_float64(x))
     blocks, _, scales = rounder.find_scales(to_bits(x), Axes.of(x.ndim, axis))
     elements = to_float(rounder.scaled_elements(to_bits(x), spread(scales, blocks)))
-    return encode_elements(elements, scales, blocks, scale, fmt)
+    return encode_elements(elements, scales, blocks, scale, format)
 
 
 def encode_elements(
-    elements: jax.Array, scales: Scales, blocks: Blocks, scale: Scale, fmt: NumberFormat
+    elements: jax.Array, scales: Scales, blocks: Blocks, scale: Scale, format: NumberFormat
 ) -> tuple[jax.Array, Any]:
     """As `encode_scaled`, for elements that are divided by their scales and rounded already."""
     shape = _scales_shape(blocks, scale)
     if isinstance(scales, Shifted):
-        zero = scales.zero.reshape(shape).astype(_code_type(fmt))
+        zero = scales.zero.reshape(shape).astype(_code_type(format))
         stored = ZeroPointScales(_stored(scales.scales, scale, shape), zero)
-        return encode(elements + blocks.spread(scales.zero), fmt), stored
-    return encode(elements, fmt), _stored(scales, scale, shape)
+        return encode(elements + blocks.spread(scales.zero), format), stored
+    return encode(elements, format), _stored(scales, scale, shape)
 
 
 def _stored(scales: Scales, scale: Scale, shape: tuple[int, ...]) -> Any:

@@ -51,15 +51,15 @@ class Grid(NamedTuple):
     clip_limit: Int32  # the clipped estimator gives zero beyond this
 
 
-def _has_own_subnormals(fmt: Format) -> bool:
+def _has_own_subnormals(format: Format) -> bool:
     """Whether values keep fewer bits below some exponent. Float32's subnormals do so already."""
-    return fmt.subnormals == "gradual" and fmt.min_exponent != -126
+    return format.subnormals == "gradual" and format.min_exponent != -126
 
 
 def suits_magic(quantizer: Quantizer) -> bool:
-    fmt, signed_zero = quantizer.format.as_float, quantizer.format.signed_zero
-    ordinary = fmt.subnormals == "gradual" and signed_zero and fmt.smallest < 2.0**64
-    return ordinary and quantizer.rounding == "nearest_even" and 1 <= fmt.man_bits <= 21
+    format, signed_zero = quantizer.format.as_float, quantizer.format.signed_zero
+    ordinary = format.subnormals == "gradual" and signed_zero and format.smallest < 2.0**64
+    return ordinary and quantizer.rounding == "nearest_even" and 1 <= format.man_bits <= 21
 
 
 def _gradient(quantizer: Quantizer) -> str | Slope:
@@ -73,31 +73,32 @@ def _estimator(quantizer: Quantizer) -> Estimator | None:
     return ESTIMATORS[gradient] if isinstance(gradient, str) else Own(gradient)
 
 
-def _needs_subnormal_path(fmt: Format, mode: str) -> bool:
-    gradual = fmt.subnormals == "gradual"
+def _needs_subnormal_path(format: Format, mode: str) -> bool:
+    gradual = format.subnormals == "gradual"
     # Without the subnormal path, the kernel takes the format's step to be constant among float32's
     # subnormal numbers, and with no mantissa it takes a code's parity from float32's exponent.
-    even_steps = fmt.smallest >= 2.0**-126 or (gradual and fmt.min_exponent == -126)
-    subnormal_path = not even_steps or (fmt.man_bits == 0 and fmt.bias % 2 == 0)
+    even_steps = format.smallest >= 2.0**-126 or (gradual and format.min_exponent == -126)
+    subnormal_path = not even_steps or (format.man_bits == 0 and format.bias % 2 == 0)
     if mode == "stochastic":  # a subnormal float32 may have a chance of rounding up
-        subnormal_path |= fmt.smallest < 2.0**-95 and (_has_own_subnormals(fmt) or not gradual)
+        is_tiny = format.smallest < 2.0**-95
+        subnormal_path |= is_tiny and (_has_own_subnormals(format) or not gradual)
     return subnormal_path
 
 
 def kernel_of(quantizer: Quantizer) -> Kernel:
-    fmt, mode = quantizer.format, quantizer.rounding
+    format, mode = quantizer.format, quantizer.rounding
     powers_of_two = quantizer.scale is not None and quantizer.scale.format is None
     return Kernel(
         mode="nearest" if mode.startswith("nearest") else mode,
-        needs_subnormal_path=_needs_subnormal_path(fmt.as_float, mode),
+        needs_subnormal_path=_needs_subnormal_path(format.as_float, mode),
         estimator=_estimator(quantizer),
-        full_range=fmt.full_range,
+        full_range=format.full_range,
         random_bits=quantizer.random_bits,
         scale=scale.kind if isinstance(scale := quantizer.scale, GivenScale) else scale,
         hadamard=quantizer.hadamard,
         magic=powers_of_two and quantizer.overflow == "saturate" and suits_magic(quantizer),
-        table=fmt.table and (fmt.table, mode),
-        span=fmt.span,
+        table=format.table and (format.table, mode),
+        span=format.span,
         zero_point=quantizer.zero_point_bits > 0,
     )
 
@@ -110,14 +111,14 @@ def grid_of(quantizer: Quantizer) -> Grid:
 
 @functools.lru_cache(maxsize=4096)
 def _grid_of(quantizer: Quantizer) -> Grid:
-    fmt, floats, mode = quantizer.format, quantizer.format.as_float, quantizer.rounding
-    smallest, largest = (position(Fraction(v)) >> 32 for v in (fmt.smallest, fmt.largest))
+    format, floats, mode = quantizer.format, quantizer.format.as_float, quantizer.rounding
+    smallest, largest = (position(Fraction(v)) >> 32 for v in (format.smallest, format.largest))
     # A table's kernel reads none of this. Scales and telemetry need its range, with some slack.
-    kept_bits = 24 if fmt.table else 8 + floats.man_bits
+    kept_bits = 24 if format.table else 8 + floats.man_bits
     own_subnormals = _has_own_subnormals(floats)
-    underflow_limit, overflow_limit = (0, 0) if fmt.table else _limits(floats, mode)
+    underflow_limit, overflow_limit = (0, 0) if format.table else _limits(floats, mode)
     leading_one = IMPLICIT if floats.man_bits else 0
-    overflow_result = INF if fmt.inf_code is not None else NAN
+    overflow_result = INF if format.inf_code is not None else NAN
     if quantizer.overflow == "saturate":
         overflow_limit, overflow_result = largest << 32, largest
     return Grid(
@@ -127,40 +128,40 @@ def _grid_of(quantizer: Quantizer) -> Grid:
         forced_odd=-1 if mode == "nearest_away" else leading_one,
         lower_clamp=0 if mode == "stochastic" and not own_subnormals else smallest,
         smallest=smallest,
-        smallest_normal=position(Fraction(fmt.subnormal_limit)) >> 32,
+        smallest_normal=position(Fraction(format.subnormal_limit)) >> 32,
         largest=largest,
         underflow_limit=underflow_limit >> 32,
         underflow_tail=_as_int32(underflow_limit),
         overflow_limit=overflow_limit >> 32,
         overflow_tail=_as_int32(overflow_limit),
         overflow_result=overflow_result,
-        zero_sign=SIGN if fmt.signed_zero else 0,
+        zero_sign=SIGN if format.signed_zero else 0,
         noise_scale=((floats.min_exponent - floats.man_bits - 31) << 23) - 1,
         clip_limit=largest if _gradient(quantizer) == "clipped" else INF,
     )
 
 
-def _limits(fmt: Format, rounding: str) -> tuple[int, int]:
+def _limits(format: Format, rounding: str) -> tuple[int, int]:
     """The positions of the last magnitude that gives zero and the last that stays finite.
 
     For `up` and `down` they are those of the sign that is rounded away from zero.
     """
-    smallest, largest = Fraction(fmt.smallest), Fraction(fmt.largest)
+    smallest, largest = Fraction(format.smallest), Fraction(format.largest)
     # The neighbours that the two would have if the exponent were unbounded.
-    lowest_step = Fraction(2) ** (fmt.min_exponent - fmt.man_bits)
-    below = smallest - (lowest_step / 2 if fmt.subnormals == "flush" else lowest_step)
-    above = largest + Fraction(2) ** (fmt.max_exponent - fmt.man_bits)
+    lowest_step = Fraction(2) ** (format.min_exponent - format.man_bits)
+    below = smallest - (lowest_step / 2 if format.subnormals == "flush" else lowest_step)
+    above = largest + Fraction(2) ** (format.max_exponent - format.man_bits)
     never = (INF << 32) - 1
     if rounding in ("up", "down"):
         return position(below), position(largest)
-    if rounding == "odd" and fmt.smallest_code % 2:
+    if rounding == "odd" and format.smallest_code % 2:
         return position(below), never
     if rounding in ("odd", "toward_zero"):
         return position(smallest) - 1, never
     away = rounding == "nearest_away"
     return (
-        position((below + smallest) / 2) - (away or fmt.smallest_code % 2 == 0),
-        position((largest + above) / 2) - (away or fmt.largest_code % 2 == 1),
+        position((below + smallest) / 2) - (away or format.smallest_code % 2 == 0),
+        position((largest + above) / 2) - (away or format.largest_code % 2 == 1),
     )
 
 

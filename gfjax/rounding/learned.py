@@ -129,13 +129,13 @@ def _formats() -> list[list[Format]]:
 
 @functools.cache
 def _largest_values() -> np.ndarray:
-    return np.array([[fmt.largest for fmt in row] for row in _formats()], np.float32)
+    return np.array([[format.largest for format in row] for row in _formats()], np.float32)
 
 
 @functools.cache
 def _grids(rounding: str) -> np.ndarray:
     options: dict[str, Any] = {"rounding": rounding, "gradient": "clipped", "scale": GivenScale()}
-    rows = [[grid_of(Quantizer(fmt, **options)) for fmt in row] for row in _formats()]
+    rows = [[grid_of(Quantizer(format, **options)) for format in row] for row in _formats()]
     return np.array(rows, np.int32)
 
 

@@ -30,13 +30,13 @@ CHOICES = {
 }
 
 
-def _can_overflow(fmt: NumberFormat) -> bool:
-    return not fmt.table and (fmt.inf_code is not None or fmt.nan_code is not None)
+def _can_overflow(format: NumberFormat) -> bool:
+    return not format.table and (format.inf_code is not None or format.nan_code is not None)
 
 
-def _defaults(fmt: NumberFormat, scale: Scale | None) -> dict[str, object]:
-    overflow = "nonfinite" if _can_overflow(fmt) and scale is None else "saturate"
-    modes = {"rounding": f"nearest_{fmt.ties}", "overflow": overflow}
+def _defaults(format: NumberFormat, scale: Scale | None) -> dict[str, object]:
+    overflow = "nonfinite" if _can_overflow(format) and scale is None else "saturate"
+    modes = {"rounding": f"nearest_{format.ties}", "overflow": overflow}
     extras = {"scale": scale, "random_bits": None, "hadamard": None, "kahan": False}
     return {**modes, "gradient": "straight_through", **extras}
 
@@ -117,35 +117,35 @@ class Quantizer(Setting):
         self._check()
 
     def _check(self) -> None:
-        fmt = self.format
-        if not fmt.signed:
+        format = self.format
+        if not format.signed:
             raise GfjaxError(
-                f"{fmt} has no sign, so it can only store scales, as in "
-                f"gf.Scale(block=16, format='{fmt}')"
+                f"{format} has no sign, so it can only store scales, as in "
+                f"gf.Scale(block=16, format='{format}')"
             )
         for name, choices in CHOICES.items():
             if not (name == "gradient" and callable(self.gradient)):
                 check_choice(f"{name} mode", getattr(self, name), choices)
-        if self.overflow == "nonfinite" and not _can_overflow(fmt):
-            why = "never overflows" if fmt.table else "has no code for Inf or NaN"
+        if self.overflow == "nonfinite" and not _can_overflow(format):
+            why = "never overflows" if format.table else "has no code for Inf or NaN"
             raise GfjaxError(
-                f"{fmt.name} {why}, so overflow='nonfinite' has no meaning; use overflow='saturate'"
+                f"{format} {why}, so overflow='nonfinite' has no meaning; use overflow='saturate'"
             )
         if self.random_bits is not None:
             vars(self)["random_bits"] = check_count("random_bits", self.random_bits, most=24)
             if self.rounding != "stochastic":
                 raise GfjaxError("random_bits has no meaning unless rounding is 'stochastic'")
-            if fmt.table:
-                raise GfjaxError(f"{fmt} discards no fraction of bits; leave `random_bits` out")
+            if format.table:
+                raise GfjaxError(f"{format} discards no fraction of bits; leave `random_bits` out")
         if self.scale and self.scale.is_searched and self.rounding == "stochastic":
             raise GfjaxError(
                 "a searched scale would suit the noise of stochastic rounding, and so bias it; "
                 "leave out rule='mse', or round to nearest"
             )
-        if fmt.has_zero_point and self.scale and self.scale.history:
-            raise GfjaxError(f"a history of amax gives {fmt} no zero point; use scale='tensor'")
+        if format.has_zero_point and self.scale and self.scale.history:
+            raise GfjaxError(f"a history of amax gives {format} no zero point; use scale='tensor'")
         if isinstance(self.scale, GivenScale):
-            _check_zero(fmt, self.scale)
+            _check_zero(format, self.scale)
         if self.hadamard is not None:
             size = vars(self)["hadamard"] = check_count("hadamard", self.hadamard, most=4096)
             if size < 2 or size & (size - 1):
@@ -159,9 +159,9 @@ class Quantizer(Setting):
                 raise GfjaxError("GPTQ does not round rotated weights; leave `hadamard` out")
         if not isinstance(self.kahan, bool):
             raise GfjaxError(f"kahan must be true or false; got {self.kahan!r}")
-        if self.scale and self.scale.format is None and not 2.0**-95 <= fmt.smallest <= 2.0**95:
+        if self.scale and self.scale.format is None and not 2.0**-95 <= format.smallest <= 2.0**95:
             raise GfjaxError(
-                f"an e8m0 scale would take {fmt.name} beyond float32's range; "
+                f"an e8m0 scale would take {format.name} beyond float32's range; "
                 "use elements with at most 7 exponent bits"
             )
 
@@ -253,8 +253,8 @@ class Quantizer(Setting):
         return [known or name_or_format(self.format)], options
 
     def _shorthand(self) -> object:
-        (fmt,), options = self._arguments()
-        return self if options else fmt
+        (format,), options = self._arguments()
+        return self if options else format
 
     def _view(self) -> View:
         facts = {name: getattr(self, name) or None for name in ("format", *OPTIONS)}
@@ -274,24 +274,24 @@ def _with_zero(scale: Scale | None, zero: ArrayLike) -> GivenScale:
     return scale.replace(zero=zero)
 
 
-def _check_zero(fmt: NumberFormat, scale: GivenScale) -> None:
+def _check_zero(format: NumberFormat, scale: GivenScale) -> None:
     if scale.right:
-        _check_zero(fmt, scale.right)
+        _check_zero(format, scale.right)
     if scale.zero is None:
         return
-    if not fmt.has_zero_point:
-        raise GfjaxError(f"{fmt} has no zero point; use an unsigned format, such as uint8")
-    if not is_traced(scale.zero) and scale.zero.max() > fmt.largest:
+    if not format.has_zero_point:
+        raise GfjaxError(f"{format} has no zero point; use an unsigned format, such as uint8")
+    if not is_traced(scale.zero) and scale.zero.max() > format.largest:
         raise GfjaxError(
-            f"a zero point of {fmt} is a code from 0 to {fmt.largest:.0f}; "
+            f"a zero point of {format} is a code from 0 to {format.largest:.0f}; "
             f"got {scale.zero.max():.0f}"
         )
 
 
-def _own_options(fmt: QuantizerLike) -> dict[str, Any]:
-    if hasattr(fmt, "options"):  # a `Quantizer` or a `LearnedFormat`
-        return dict(fmt.options)
-    row = SCALED.get(fmt.strip().lower()) if isinstance(fmt, str) else None
+def _own_options(format: QuantizerLike) -> dict[str, Any]:
+    if hasattr(format, "options"):  # a `Quantizer` or a `LearnedFormat`
+        return dict(format.options)
+    row = SCALED.get(format.strip().lower()) if isinstance(format, str) else None
     return {"scale": Scale(*row[1:])} if row else {}
 
 
@@ -300,8 +300,8 @@ def _scaled_names() -> dict[tuple[NumberFormat, Scale | None], str]:
     return {(get_format(name), Quantizer(name).scale): name for name in SCALED}
 
 
-def as_quantizer(fmt: QuantizerLike) -> Quantizer:
-    return fmt if isinstance(fmt, Quantizer) else Quantizer(fmt)
+def as_quantizer(format: QuantizerLike) -> Quantizer:
+    return format if isinstance(format, Quantizer) else Quantizer(format)
 
 
 FLOAT32 = Quantizer("fp32")

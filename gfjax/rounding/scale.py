@@ -315,11 +315,11 @@ def _scale_format(given: FormatLike | None) -> Format | None:
     if isinstance(given, str) and (unsigned := UNSIGNED.get(given.strip().lower())):
         return unsigned
     with located("the scale's format"):
-        fmt = get_format(given)
-        if not isinstance(fmt, Format):
-            kind = "a table of values" if fmt.table else "an integer format"
-            raise GfjaxError(f"{fmt} is {kind}; use a float, such as e4m3 or e8m0")
-    return fmt
+        format = get_format(given)
+        if not isinstance(format, Format):
+            kind = "a table of values" if format.table else "an integer format"
+            raise GfjaxError(f"{format} is {kind}; use a float, such as e4m3 or e8m0")
+    return format
 
 
 def _block(given: str | int | Sequence[int]) -> str | tuple[int, ...]:

@@ -188,8 +188,8 @@ def find_scales(
     """
     if scale.is_given:
         return Factors(to_float(amax))
-    fmt = scale.format
-    if fmt is None:
+    format = scale.format
+    if format is None:
         return PowersOfTwo(_exponent_codes(amax, scale.rule, grid))
     largest = to_float(jnp.asarray(grid.largest))
     if full_range:
@@ -198,18 +198,18 @@ def find_scales(
     reach = (grid.largest | MANTISSA) + 1 if full_range else grid.largest
     most = _largest_factor(to_float(jnp.asarray(reach)), _MOST)
     if not scale.two_level:
-        most = computed_once(_store(jnp.minimum(most, fmt.largest), fmt, "toward_zero"))
-        factor = _store(_clamp(ratio, max(fmt.smallest, _LEAST), most), fmt)
+        most = computed_once(_store(jnp.minimum(most, format.largest), format, "toward_zero"))
+        factor = _store(_clamp(ratio, max(format.smallest, _LEAST), most), format)
         return Factors(
             to_float(jnp.where(amax < INF, jnp.where(amax == 0, ONE, to_bits(factor)), amax))
         )
     top = largest_magnitude(amax if top is None else top)
-    whole = divide(to_float(top), fmt.largest * largest)
-    most = _largest_factor(fmt.largest, jnp.minimum(most, _INVERTIBLE))
-    whole = jnp.where(top < INF, jnp.clip(whole, _LEAST / min(fmt.smallest, 1), most), whole)
+    whole = divide(to_float(top), format.largest * largest)
+    most = _largest_factor(format.largest, jnp.minimum(most, _INVERTIBLE))
+    whole = jnp.where(top < INF, jnp.clip(whole, _LEAST / min(format.smallest, 1), most), whole)
     whole = jnp.where(top == 0, 1, whole)
-    block = jnp.clip(divide(ratio, whole), fmt.smallest, fmt.largest)
-    return TwoLevels(_store(block, fmt), whole)
+    block = jnp.clip(divide(ratio, whole), format.smallest, format.largest)
+    return TwoLevels(_store(block, format), whole)
 
 
 def below_centre(grid: Grid) -> jax.Array:
@@ -249,17 +249,17 @@ def _exponent_codes(amax: jax.Array, rule: str | None, grid: Grid) -> jax.Array:
     return jnp.where(amax >= INF, 255, jnp.where(amax == 0, 0, jnp.clip(code, 0, 254)))
 
 
-def _store(factor: jax.Array, fmt: Format, rounding: str | None = None) -> jax.Array:
+def _store(factor: jax.Array, format: Format, rounding: str | None = None) -> jax.Array:
     """Rounds a factor that is within the format's range, by default to nearest."""
-    if fmt.bits == 32:
+    if format.bits == 32:
         return factor
-    grid, kernel = _compiled(fmt, rounding)
+    grid, kernel = _compiled(format, rounding)
     return to_float(round_bits(to_bits(factor), grid, kernel))
 
 
 @functools.cache
-def _compiled(fmt: Format, rounding: str | None) -> tuple[Grid, Kernel]:
-    quantizer = Quantizer(fmt.as_float, rounding=rounding)
+def _compiled(format: Format, rounding: str | None) -> tuple[Grid, Kernel]:
+    quantizer = Quantizer(format.as_float, rounding=rounding)
     return jax.tree.map(np.int32, grid_of(quantizer)), kernel_of(quantizer)
 
 

@@ -16,14 +16,14 @@ Case = tuple[list[float], list[float], float]  # a, b and c
 
 
 def aligned_cases(
-    fmt: NumberFormat, unit: Accumulator, count: int, seed: int
+    format: NumberFormat, unit: Accumulator, count: int, seed: int
 ) -> dict[str, list[Case]]:
     """By group. Each case has one promotion's terms, or else one chunk's."""
     assert unit.align is not None
     terms, total, align = unit.promote or unit.chunk, unit.format.format, unit.align
 
     def operand(x: float) -> float:
-        return round_exact(x, fmt, overflow="saturate")
+        return round_exact(x, format, overflow="saturate")
 
     def case(pairs: Iterable[Factors], c: float = 0.0) -> Case:
         filled = itertools.islice(itertools.chain(pairs, itertools.repeat((0.0, 0.0))), terms)
@@ -35,11 +35,13 @@ def aligned_cases(
         return operand(significand * 2.0**half), operand(2.0 ** (exponent - half))
 
     # The leading term lies high enough for products to reach the far end of its window.
-    lowest = 2 * (math.frexp(fmt.smallest)[1] - 1)
+    lowest = 2 * (math.frexp(format.smallest)[1] - 1)
     top = min(
-        max(0, lowest + align + 4), 2 * fmt.as_float.max_exponent, total.as_float.max_exponent - 1
+        max(0, lowest + align + 4),
+        2 * format.as_float.max_exponent,
+        total.as_float.max_exponent - 1,
     )
-    lead, ones = making(top), 2 - fmt.eps
+    lead, ones = making(top), 2 - format.eps
     opposite = (-lead[0], lead[1])
     edge = [
         making(top - align + step, sign * significand)
@@ -48,17 +50,18 @@ def aligned_cases(
         for sign in (1, -1)
     ]
     shape = (count + 16, terms)
-    near = (random_on_grid(shape, fmt, scale=4, seed=seed + i).tolist() for i in (0, 1))
-    anywhere = (random_on_grid(shape, fmt, scale=None, seed=seed + i).tolist() for i in (2, 3))
+    near = (random_on_grid(shape, format, scale=4, seed=seed + i).tolist() for i in (0, 1))
+    anywhere = (random_on_grid(shape, format, scale=None, seed=seed + i).tolist() for i in (2, 3))
     both = zip(zip(*near, strict=True), zip(*anywhere, strict=True), strict=True)
     rows = [list(zip(a, b, strict=True)) for a, b in itertools.chain.from_iterable(both)]
     halves = [row[: max(terms // 2, 1)] for row in rows[:8]]
     factors = random_on_grid(count, "fp32", seed=seed + 4) * 2.0 ** (np.arange(count) % 13 - 4)
     small = [
-        operand(x) for x in (fmt.smallest, -3 * fmt.smallest, fmt.smallest_normal - fmt.smallest)
+        operand(x)
+        for x in (format.smallest, -3 * format.smallest, format.smallest_normal - format.smallest)
     ]
-    specials = [0.0, operand(-0.0), operand(1), fmt.largest, -fmt.largest]
-    specials += [x for x in (math.inf, -math.inf, math.nan) if has_code(x, fmt)]
+    specials = [0.0, operand(-0.0), operand(1), format.largest, -format.largest]
+    specials += [x for x in (math.inf, -math.inf, math.nan) if has_code(x, format)]
     addends = [x for x in (0.0, -0.0, total.largest, -math.inf) if has_code(x, total)]
     special_cases = [case([(a, b)]) for a, b in itertools.product(specials, repeat=2)]
     return {
@@ -77,8 +80,8 @@ def aligned_cases(
         "subnormals": [
             case([(x, big), *[making(exponent - step, ones)] * terms], c)
             for x in small
-            for big in (operand(1), fmt.largest)
-            for exponent in [math.frexp(fmt.smallest_normal * big)[1] - 1 - align]
+            for big in (operand(1), format.largest)
+            for exponent in [math.frexp(format.smallest_normal * big)[1] - 1 - align]
             for step in (-1, 0, 1, 2)
             for c in (0.0, total.smallest)
         ],
@@ -90,8 +93,8 @@ def aligned_cases(
         ],
         "specials": [
             *((a, b, round_exact(c, total)) for a, b, _ in special_cases for c in addends),
-            *(case([(x, x), (round_exact(-x, fmt), x)]) for x in specials),
-            *(case([(sign * fmt.largest, fmt.largest)] * terms) for sign in (1, -1)),
+            *(case([(x, x), (round_exact(-x, format), x)]) for x in specials),
+            *(case([(sign * format.largest, format.largest)] * terms) for sign in (1, -1)),
         ],
         "random": [
             case(row, row[0][0] * row[0][1] * factor)

@@ -58,12 +58,12 @@ class Case(NamedTuple):
     tolerance: float = 0.0  # only a rate has one
 
 
-def hard_inputs(fmt: NumberFormat) -> np.ndarray:
+def hard_inputs(format: NumberFormat) -> np.ndarray:
     """Ties, both ends of the range and the specials, each with its neighbours; then any bits."""
-    groups = rounding_cases(fmt, 0, seed=0)
+    groups = rounding_cases(format, 0, seed=0)
     x = np.array([x for cases in groups.values() for (x,) in cases], np.float32)
     rng = np.random.default_rng(0)
-    sizes = 2.0 ** rng.uniform(np.log2(fmt.smallest) - 2, np.log2(fmt.largest), 400)
+    sizes = 2.0 ** rng.uniform(np.log2(format.smallest) - 2, np.log2(format.largest), 400)
     anything = rng.integers(0, 2**32, _COUNT, np.uint32)
     anything[:2] = 0x7F800001, 0x7FFFFFFF  # the NaNs that a careless carry turns into numbers
     spread = (sizes * rng.choice([-1, 1], len(sizes))).astype(np.float32)
@@ -83,10 +83,10 @@ def _both_ways(
 
 
 def rounding(formats: Sequence[Format] = FORMATS, modes: Sequence[str] = MODES) -> Iterator[Case]:
-    arrays = [hard_inputs(fmt) for fmt in formats]
+    arrays = [hard_inputs(format) for format in formats]
     options = [(mode, None) for mode in modes] + [(modes[0], "saturate")]
     for mode, overflow in options:
-        quantizers = [Quantizer(fmt, rounding=mode, overflow=overflow) for fmt in formats]
+        quantizers = [Quantizer(format, rounding=mode, overflow=overflow) for format in formats]
         for q, x, ways in zip(quantizers, arrays, _both_ways(quantizers, arrays), strict=True):
             expected = reference.each_exact(x, q)
             for way, actual in ways.items():
@@ -104,19 +104,19 @@ def narrow_inputs() -> Iterator[Case]:
 def stochastic(formats: Sequence[Format] = FORMATS) -> Iterator[Case]:
     key, draws = jax.random.key(0), 2**16
     seed = np.asarray(jax.random.bits(key, (2,), jnp.uint32))
-    quantizers = [Quantizer(fmt, rounding="stochastic") for fmt in formats]
-    arrays = [hard_inputs(fmt) for fmt in formats]
+    quantizers = [Quantizer(format, rounding="stochastic") for format in formats]
+    arrays = [hard_inputs(format) for format in formats]
     for q, x, ways in zip(quantizers, arrays, _both_ways(quantizers, arrays, key), strict=True):
-        fmt = q.format.as_float
-        inner, outer = reference.neighbours(x, fmt)
-        inside = (np.abs(x) >= fmt.smallest) & (np.abs(x) <= fmt.largest)
-        drawn = reference.stochastic_exact(np.where(inside, x, np.float32(1)), fmt, seed)
+        format = q.format.as_float
+        inner, outer = reference.neighbours(x, format)
+        inside = (np.abs(x) >= format.smallest) & (np.abs(x) <= format.largest)
+        drawn = reference.stochastic_exact(np.where(inside, x, np.float32(1)), format, seed)
         for way, actual in ways.items():
             either = np.where(reference.differ(actual, outer), inner, outer)
             yield Case(f"{q}, {way}", {"x": x}, actual, np.where(inside, drawn, either))
         # A quarter of a step above 1, and above zero where the format has subnormal numbers.
-        quarters = [1 + fmt.eps / 4, fmt.smallest / 4 if fmt.subnormals == "gradual" else 0]
-        for value in filter(None, np.array(quarters, np.float32)):
+        subnormal = format.smallest / 4 if format.subnormals == "gradual" else 0
+        for value in filter(None, np.array([1 + format.eps / 4, subnormal], np.float32)):
             rounded = np.asarray(quantize(np.full(draws, value), q, key=key))
             rate, sigma = np.mean(rounded > value, dtype=np.float32), (3 / 16 / draws) ** 0.5
             yield Case(f"{q}, share that goes up", {"x": value}, rate, np.array(0.25), 5 * sigma)
@@ -148,7 +148,7 @@ def _blocks(length: int, lowest: int, highest: int) -> np.ndarray:
 
 
 def scaling(formats: Sequence[QuantizerLike]) -> Iterator[Case]:
-    quantizers, arrays = [as_quantizer(fmt) for fmt in formats], []
+    quantizers, arrays = [as_quantizer(format) for format in formats], []
     for q in quantizers:
         assert q.scale is not None
         length = 32 if isinstance(q.scale.block, str) else q.scale.block[0]
@@ -226,9 +226,9 @@ def aligned_sums() -> Iterator[Case]:
         ("bf16", Accumulator("a100", promote=16)),
         ("fp32", Accumulator("gf16", chunk=4, align=12)),
     )
-    for fmt, accumulator in pairs:
+    for format, accumulator in pairs:
         for kind, pair in operands(12, 23, 10).items():
-            x, w = (reference.each_exact(each, Quantizer(fmt)) for each in pair)
-            actual = matmul(x, w, Precision(matmul=fmt, accumulator=accumulator))
-            expected = reference.matmul_exact(x, w, accumulator, fmt)
+            x, w = (reference.each_exact(each, Quantizer(format)) for each in pair)
+            actual = matmul(x, w, Precision(matmul=format, accumulator=accumulator))
+            expected = reference.matmul_exact(x, w, accumulator, format)
             yield Case(f"{accumulator}, {kind} operands", _terms(x, w), actual, expected)

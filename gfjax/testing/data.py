@@ -84,11 +84,11 @@ def exact_norm_data(channels: int, length: int, fmt: QuantizerLike, *, seed: int
     return NormData(*(each.astype(np.float32) for each in (x, *statistics)))
 
 
-def _exponents(fmt: Format, below: int, above: int) -> tuple[int, int]:
+def _exponents(format: Format, below: int, above: int) -> tuple[int, int]:
     """The range of e for which 2^(2e - below) to 2^(2e + above) are normal or on the grid."""
-    finest = fmt.smallest if fmt.subnormals == "gradual" else 2 * fmt.smallest_normal
+    finest = format.smallest if format.subnormals == "gradual" else 2 * format.smallest_normal
     lowest = math.ceil((math.log2(max(finest, 2.0**-126)) + below) / 2)
-    return lowest, (fmt.max_exponent - above) // 2
+    return lowest, (format.max_exponent - above) // 2
 
 
 def sparse_gradients(shape: Shape, *, density: float = 0.25, seed: int = 0) -> np.ndarray:

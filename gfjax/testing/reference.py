@@ -117,7 +117,7 @@ def round_exact(
     return -float(size) if negative else float(size)
 
 
-def _round_unbounded(x: float | Fraction, fmt: Format, mode: str) -> float:
+def _round_unbounded(x: float | Fraction, format: Format, mode: str) -> float:
     """Rounds |x| as if the exponent had no top, and no bottom but for subnormals."""
     if x == 0:
         return 0.0
@@ -128,11 +128,11 @@ def _round_unbounded(x: float | Fraction, fmt: Format, mode: str) -> float:
 
     exponent = top.bit_length() - bottom.bit_length()
     exponent -= operator.lt(*in_units_of(exponent))
-    if fmt.subnormals == "gradual":
-        exponent = max(exponent, 1 - fmt.bias)
-    size, step = in_units_of(exponent - fmt.man_bits)
+    if format.subnormals == "gradual":
+        exponent = max(exponent, 1 - format.bias)
+    size, step = in_units_of(exponent - format.man_bits)
     steps, rest = divmod(size, step)
-    lower_is_odd = ((exponent + fmt.bias - 1) * 2**fmt.man_bits + steps) % 2 == 1
+    lower_is_odd = ((exponent + format.bias - 1) * 2**format.man_bits + steps) % 2 == 1
     go_up = {
         "nearest_even": 2 * rest > step or (2 * rest == step and lower_is_odd),
         "nearest_away": 2 * rest >= step,
@@ -140,19 +140,19 @@ def _round_unbounded(x: float | Fraction, fmt: Format, mode: str) -> float:
         "outward": rest > 0,
         "odd": rest > 0 and not lower_is_odd,
     }[mode]
-    return math.ldexp(steps + go_up, min(exponent, _BEYOND_ANY_FORMAT) - fmt.man_bits)
+    return math.ldexp(steps + go_up, min(exponent, _BEYOND_ANY_FORMAT) - format.man_bits)
 
 
-def multiply_add_exact(a: float, b: float, c: float, fmt: QuantizerLike) -> float:
+def multiply_add_exact(a: float, b: float, c: float, format: QuantizerLike) -> float:
     """a · b + c with one rounding."""
     if not all(map(math.isfinite, (a, b, c))):
         finite = math.isfinite(a) and math.isfinite(b)
-        return round_exact(c if finite else a * b + c, fmt)
+        return round_exact(c if finite else a * b + c, format)
     if total := Fraction(a) * Fraction(b) + Fraction(c):
-        return round_exact(total, fmt)
+        return round_exact(total, format)
     negative = [math.copysign(1, a) != math.copysign(1, b), math.copysign(1, c) < 0]
-    downward = as_quantizer(fmt).rounding == "down"
-    return round_exact(-0.0 if (any if downward else all)(negative) else 0.0, fmt)
+    downward = as_quantizer(format).rounding == "down"
+    return round_exact(-0.0 if (any if downward else all)(negative) else 0.0, format)
 
 
 def dot_exact(
@@ -229,9 +229,9 @@ def _aligned_chunk(
     if special := [a * b for a, _, b, _ in terms if not (math.isfinite(a) and math.isfinite(b))]:
         return sum(special)
 
-    def exponent(value: float, fmt: NumberFormat) -> int:
-        has_subnormals = fmt.as_float.subnormals == "gradual" and fmt.as_float.man_bits > 0
-        counts_as = max(abs(value), fmt.subnormal_limit if has_subnormals else 0)
+    def exponent(value: float, format: NumberFormat) -> int:
+        has_subnormals = format.as_float.subnormals == "gradual" and format.as_float.man_bits > 0
+        counts_as = max(abs(value), format.subnormal_limit if has_subnormals else 0)
         return math.frexp(counts_as)[1] - 1
 
     exponents = [exponent(a, of_a) + exponent(b, of_b) for a, of_a, b, of_b in terms if a and b]
@@ -242,21 +242,21 @@ def _aligned_chunk(
     return total if abs(total) < 2**128 else math.inf if total > 0 else -math.inf
 
 
-def has_code(x: float, fmt: NumberFormat) -> bool:
+def has_code(x: float, format: NumberFormat) -> bool:
     """For a value that the format holds, or Inf or NaN."""
     if math.isfinite(x):
         return True
-    return (fmt.nan_code if math.isnan(x) else fmt.inf_code) is not None
+    return (format.nan_code if math.isnan(x) else format.inf_code) is not None
 
 
-def product_exact(a: float, b: float, fmt: Quantizer) -> float:
+def product_exact(a: float, b: float, format: Quantizer) -> float:
     ordinary = a and b and math.isfinite(a) and math.isfinite(b)
-    return round_exact(Fraction(a) * Fraction(b) if ordinary else a * b, fmt)
+    return round_exact(Fraction(a) * Fraction(b) if ordinary else a * b, format)
 
 
-def _sum_exact(terms: list[tuple[float, float]], fmt: Quantizer, total: float = 0.0) -> float:
+def _sum_exact(terms: list[tuple[float, float]], format: Quantizer, total: float = 0.0) -> float:
     for a, b in terms:
-        total = multiply_add_exact(a, b, total, fmt)
+        total = multiply_add_exact(a, b, total, format)
     return total
 
 
@@ -274,17 +274,18 @@ def differ(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 def scaled_exact(blocks: np.ndarray, quantizer: Quantizer) -> np.ndarray:
     """Float32 rows that are one block each. Only e8m0 scales take zero or non-finite blocks."""
-    scale, fmt = quantizer.scale, quantizer.format
+    scale, format = quantizer.scale, quantizer.format
     assert scale is not None
-    element, largest = Quantizer(fmt, overflow="saturate"), np.float32(fmt.top)
+    element, largest = Quantizer(format, overflow="saturate"), np.float32(format.top)
     amax = np.abs(blocks).max(None if scale.block == "tensor" else 1, keepdims=True)
     if scale.format is None:
         tops = amax.ravel().tolist()
-        powers = np.array([[_power_of_two(top, fmt.as_float, scale.rule)] for top in tops])
+        powers = np.array([[_power_of_two(top, format.as_float, scale.rule)] for top in tops])
         exact = each_exact(blocks / powers, element) * powers  # float64 holds these exactly
-        return np.where(exact < _FLOAT32.min, -fmt.largest * powers, exact).astype(np.float32)
+        return np.where(exact < _FLOAT32.min, -format.largest * powers, exact).astype(np.float32)
     stored = scale.format.as_float
-    most = _factor_within(_FLOAT32.max, fmt.largest + (fmt.smallest if fmt.full_range else 0))
+    reach = format.largest + format.smallest if format.full_range else format.largest
+    most = _factor_within(_FLOAT32.max, reach)
     if not scale.two_level:
         factor = each_exact(amax / largest, Quantizer(stored))
         factor = np.minimum(factor, np.float32(round_exact(float(most), stored, rounding="down")))
@@ -305,37 +306,37 @@ def _factor_within(limit: np.float32, value: float) -> np.float32:
     return factor
 
 
-def _power_of_two(amax: float, fmt: Format, rule: str | None) -> float:
+def _power_of_two(amax: float, format: Format, rule: str | None) -> float:
     if not math.isfinite(amax):
         return math.nan
-    top = 2.0**fmt.max_exponent
+    top = 2.0**format.max_exponent
     rules: dict[str | None, Callable[[float], bool]] = {
         "floor": lambda size: size < 2 * top,
         "ceil": lambda size: size <= top,
-        "even": lambda size: size < (2 - fmt.eps / 2) * top,
-        "rceil": lambda size: size <= fmt.largest,
+        "even": lambda size: size < (2 - format.eps / 2) * top,
+        "rceil": lambda size: size <= format.largest,
     }
-    last = min(127 - fmt.max_exponent, 127)  # so that the largest element stays a float32
+    last = min(127 - format.max_exponent, 127)  # so that the largest element stays a float32
     return next((2.0**e for e in range(-127, last) if rules[rule](amax / 2.0**e)), 2.0**last)
 
 
-def neighbours(x: np.ndarray, fmt: NumberFormat) -> tuple[np.ndarray, np.ndarray]:
+def neighbours(x: np.ndarray, format: NumberFormat) -> tuple[np.ndarray, np.ndarray]:
     """What stochastic rounding may give: the value toward zero, and the one away from it."""
     down, up, nearest = (
-        each_exact(x, Quantizer(fmt, rounding=mode)) for mode in ("down", "up", "nearest_even")
+        each_exact(x, Quantizer(format, rounding=mode)) for mode in ("down", "up", "nearest_even")
     )
-    beyond = np.abs(x) > fmt.largest
+    beyond = np.abs(x) > format.largest
     inner, outer = np.where(np.signbit(x), [up, down], [down, up])
     return np.where(beyond, nearest, inner), np.where(beyond, nearest, outer)
 
 
-def stochastic_exact(x: np.ndarray, fmt: NumberFormat, seed: np.ndarray) -> np.ndarray:
+def stochastic_exact(x: np.ndarray, format: NumberFormat, seed: np.ndarray) -> np.ndarray:
     """A vector within the format's range, rounded with the noise of two uint32 seed words."""
     word = np.arange(len(x), dtype=np.uint32)[::-1] ^ seed[0]
     word = (word ^ (word >> 16)) * np.uint32(0x7FEB352D) + seed[1]
     word = (word ^ (word >> 15)) * np.uint32(0x846CA68B)
     draw = ((word >> 1) | 1) / 2**31
-    inner, outer = neighbours(x, fmt)
+    inner, outer = neighbours(x, format)
     cut, step = (np.abs(each.astype(np.float64) - inner) for each in (x, outer))
     return np.where(cut >= (1 - draw) * step, outer, inner)
 

@@ -10,12 +10,12 @@ from gfjax.errors import GfjaxError
 from gfjax.formats import NumberFormat
 
 
-def decode_listed(code: int, fmt: NumberFormat) -> float:
-    layout: dict[str, Any] = fmt.layout
+def decode_listed(code: int, format: NumberFormat) -> float:
+    layout: dict[str, Any] = format.layout
     if "posit" in layout:
-        return _posit(code, fmt.bits)
+        return _posit(code, format.bits)
     if "codebook" not in layout:
-        raise GfjaxError(f"there is no exact reference for {fmt}")
+        raise GfjaxError(f"there is no exact reference for {format}")
     return layout["codebook"][code] if code < len(layout["codebook"]) else math.nan
 
 
@@ -32,13 +32,13 @@ def _posit(code: int, width: int) -> float:
 
 
 @functools.lru_cache(maxsize=16)
-def _in_order(fmt: NumberFormat) -> list[tuple[float, int]]:
-    pairs = ((decode_listed(code, fmt), code) for code in range(2**fmt.bits))
+def _in_order(format: NumberFormat) -> list[tuple[float, int]]:
+    pairs = ((decode_listed(code, format), code) for code in range(2**format.bits))
     return sorted(pair for pair in pairs if not math.isnan(pair[0]))
 
 
-def round_listed(x: float | Fraction, fmt: NumberFormat, mode: str) -> float:
-    pairs, is_posit = _in_order(fmt), "posit" in fmt.layout
+def round_listed(x: float | Fraction, format: NumberFormat, mode: str) -> float:
+    pairs, is_posit = _in_order(format), "posit" in format.layout
     if is_posit and abs(x) == math.inf:
         return math.nan
     index = bisect.bisect_left(pairs, x, key=lambda pair: pair[0])
@@ -52,7 +52,7 @@ def round_listed(x: float | Fraction, fmt: NumberFormat, mode: str) -> float:
     if is_posit and 0 in (low, high):
         return outward
     boundary = (
-        _posit(2 * code + 1, fmt.bits + 1) if is_posit else (Fraction(low) + Fraction(high)) / 2
+        _posit(2 * code + 1, format.bits + 1) if is_posit else (Fraction(low) + Fraction(high)) / 2
     )
     if x != boundary:
         return low if x < boundary else high

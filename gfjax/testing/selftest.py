@@ -122,11 +122,11 @@ def selftest(progress: Callable[[str], None] = lambda name: None) -> dict[str, A
 def name_adders(multiply: adders.Multiply = adders.on_device) -> dict[str, dict[str, Any]]:
     """For each kind of operand, the chips that add as this device does. None need match."""
     found: dict[str, dict[str, Any]] = {}
-    for fmt in adders.FORMATS:
+    for format in adders.FORMATS:
         try:
-            found[fmt] = {"matches": adders.matching_adders(fmt, multiply), "error": None}
+            found[format] = {"matches": adders.matching_adders(format, multiply), "error": None}
         except (RuntimeError, TypeError, ValueError) as refusal:
-            found[fmt] = {"matches": [], "error": first_line(refusal)}
+            found[format] = {"matches": [], "error": first_line(refusal)}
     return found
 
 

@@ -42,29 +42,30 @@ def write_vectors(
     if op == "mac" and accumulator and accumulator.takes_elements:
         op = "dot"  # one step of such an adder takes a whole chunk
     _check_quantizers(quantizer, accumulator, op)
-    fmt = quantizer.format
+    format = quantizer.format
     facts: dict[str, Any] = {}
     result = accumulator.format if accumulator else quantizer
     if op == "round":
-        ports = {"input": FLOAT32.format, "expected": fmt}
-        groups = _answered(rounding_cases(fmt, count, seed), lambda x: round_exact(x, result), fmt)
+        ports = {"input": FLOAT32.format, "expected": format}
+        cases = rounding_cases(format, count, seed)
+        groups = _answered(cases, lambda x: round_exact(x, result), format)
     else:
         adder = accumulator or Accumulator(quantizer)
         total = adder.format.format
-        ports = {"a": fmt, "b": fmt, "c": total}
+        ports = {"a": format, "b": format, "c": total}
         ports["expected"] = FLOAT32.format if adder.promote else total
 
         def answer(a: Any, b: Any, c: float) -> float:
-            return dot_exact(np.ravel(a), np.ravel(b), adder, formats=fmt, initial=c)
+            return dot_exact(np.ravel(a), np.ravel(b), adder, formats=format, initial=c)
 
         if op == "dot":
             unit = adder.spelled_out(quantizer, quantizer)
             terms, result = unit.promote or unit.chunk, unit.format
             facts = {"terms": terms, "chunk": unit.chunk, "align": unit.align, "total": str(result)}
-            groups = _answered(aligned_cases(fmt, unit, count, seed), answer, ports["expected"])
+            groups = _answered(aligned_cases(format, unit, count, seed), answer, ports["expected"])
         else:
-            groups = _answered(_mac_cases(fmt, total, count, seed), answer, total)
-    rows = [row for cases in groups.values() for row in cases]
+            groups = _answered(_mac_cases(format, total, count, seed), answer, total)
+    rows = [row for group in groups.values() for row in group]
     ends = list(itertools.accumulate(map(len, groups.values())))
     manifest = {
         "schema": SCHEMA,
@@ -93,13 +94,16 @@ def write_vectors(
 
 
 def _answered(
-    groups: Mapping[str, Sequence[tuple[Any, ...]]], answer: Callable[..., float], fmt: NumberFormat
+    groups: Mapping[str, Sequence[tuple[Any, ...]]],
+    answer: Callable[..., float],
+    format: NumberFormat,
 ) -> Groups:
     """Each case with its answer, unless that is a NaN for which the format has no code."""
     found: Groups = {}
+    holds_nan = format.nan_code is not None
     for name, cases in groups.items():
         rows = [(*case, answer(*case)) for case in cases]
-        found[name] = [row for row in rows if fmt.nan_code is not None or not math.isnan(row[-1])]
+        found[name] = [row for row in rows if holds_nan or not math.isnan(row[-1])]
     return found
 
 
@@ -137,22 +141,22 @@ def _check_folder(folder: Path, manifest: dict[str, Any]) -> None:
             )
 
 
-def _landmarks(fmt: Format) -> list[tuple[float, float]]:
+def _landmarks(format: Format) -> list[tuple[float, float]]:
     """Pairs of neighbours at both ends of the range and of some binades, odd and even."""
-    binade = 2**fmt.man_bits
-    starts = (0, binade, 2 * binade, fmt.bias * binade, fmt.largest_code - 1)
+    binade = 2**format.man_bits
+    starts = (0, binade, 2 * binade, format.bias * binade, format.largest_code - 1)
     codes = {start + offset for start in starts for offset in (-2, -1, 0, 1, 2)}
-    inside = sorted(code for code in codes if fmt.smallest_code <= code < fmt.largest_code)
-    return [(decode_exact(code, fmt), decode_exact(code + 1, fmt)) for code in inside]
+    inside = sorted(code for code in codes if format.smallest_code <= code < format.largest_code)
+    return [(decode_exact(code, format), decode_exact(code + 1, format)) for code in inside]
 
 
-def _specials(fmt: NumberFormat) -> list[float]:
-    sizes = [0.0, fmt.smallest, fmt.largest, math.inf]
-    negatives = [-x for x in sizes if x or fmt.signed_zero]
-    return [x for x in (*sizes, *negatives, math.nan) if has_code(x, fmt)]
+def _specials(format: NumberFormat) -> list[float]:
+    sizes = [0.0, format.smallest, format.largest, math.inf]
+    negatives = [-x for x in sizes if x or format.signed_zero]
+    return [x for x in (*sizes, *negatives, math.nan) if has_code(x, format)]
 
 
-def rounding_cases(fmt: NumberFormat, count: int, seed: int) -> Groups:
+def rounding_cases(format: NumberFormat, count: int, seed: int) -> Groups:
     def around(values: Iterable[float]) -> list[tuple[float, ...]]:
         with np.errstate(over="ignore", under="ignore"):
             x = np.array(list(values)).astype(np.float32)
@@ -160,28 +164,28 @@ def rounding_cases(fmt: NumberFormat, count: int, seed: int) -> Groups:
             x = np.stack([below, x, above], 1)
         return [(sign * float(each),) for each in x.ravel() for sign in (1, -1)]
 
-    values = _landmarks(fmt.as_float)
-    step = fmt.eps * 2.0**fmt.as_float.max_exponent
+    values = _landmarks(format.as_float)
+    step = format.eps * 2.0**format.as_float.max_exponent
     fractions = random_on_grid(count, "fp32", seed=seed + 1).astype(np.float64)
-    near = random_on_grid(count, fmt, scale=None, seed=seed).astype(np.float64)
+    near = random_on_grid(count, format, scale=None, seed=seed).astype(np.float64)
     with np.errstate(over="ignore", under="ignore"):
-        spacing = np.maximum(np.abs(near) * fmt.eps, fmt.smallest)
+        spacing = np.maximum(np.abs(near) * format.eps, format.smallest)
         random = (near + fractions * spacing).astype(np.float32)
     return {
         "ties": around((low + high) / 2 for low, high in values),
         "exact": around(low for low, _ in values),
         "underflow": around(
-            [2.0**-149, fmt.smallest_normal, *(fmt.smallest * k / 4 for k in range(1, 7))]
+            [2.0**-149, format.smallest_normal, *(format.smallest * k / 4 for k in range(1, 7))]
         ),
-        "overflow": around([*(fmt.largest + step * k / 2 for k in range(3)), 2.0**127]),
+        "overflow": around([*(format.largest + step * k / 2 for k in range(3)), 2.0**127]),
         "specials": [(x,) for x in (0.0, -0.0, math.inf, -math.inf, math.nan)],
         "random": [(float(x),) for x in random],
     }
 
 
-def _mac_cases(fmt: NumberFormat, total: NumberFormat, count: int, seed: int) -> Groups:
+def _mac_cases(format: NumberFormat, total: NumberFormat, count: int, seed: int) -> Groups:
     def operand(x: float) -> float:
-        return round_exact(x, fmt, overflow="saturate")
+        return round_exact(x, format, overflow="saturate")
 
     def addend(x: float) -> float:
         return round_exact(x, total, overflow="saturate")
@@ -192,14 +196,14 @@ def _mac_cases(fmt: NumberFormat, total: NumberFormat, count: int, seed: int) ->
         b = product / a if a else 0.0
         return [
             (sign * a + 0.0, operand(b * nudge), addend(side * c))
-            for nudge in (1, 1 + fmt.eps, 1 - fmt.eps / 2)
+            for nudge in (1, 1 + format.eps, 1 - format.eps / 2)
             for sign in (1, -1)
             for side in (1, -1)
         ]
 
     marks = _landmarks(total.as_float)
-    a, b = (random_on_grid(count + 24, fmt, scale=None, seed=seed + i).tolist() for i in (0, 1))
-    small = (random_on_grid(count + 24, fmt, scale=4, seed=seed + i).tolist() for i in (2, 3))
+    a, b = (random_on_grid(count + 24, format, scale=None, seed=seed + i).tolist() for i in (0, 1))
+    small = (random_on_grid(count + 24, format, scale=4, seed=seed + i).tolist() for i in (2, 3))
     small_and_any = zip(zip(*small, strict=True), zip(a, b, strict=True), strict=True)
     pairs = list(itertools.chain.from_iterable(small_and_any))
     sizes = 2.0 ** (np.arange(count) % 13 - 4)
@@ -220,8 +224,8 @@ def _mac_cases(fmt: NumberFormat, total: NumberFormat, count: int, seed: int) ->
             for case in making(product, c)
         ],
         "overflow": [case for k in (0.25, 0.5, 1) for case in making(step * k, total.largest)]
-        + [(fmt.largest, operand(2), addend(c)) for c in (0.0, -total.largest, total.largest)],
-        "specials": list(itertools.product(_specials(fmt), _specials(fmt), _specials(total))),
+        + [(format.largest, operand(2), addend(c)) for c in (0.0, -total.largest, total.largest)],
+        "specials": list(itertools.product(_specials(format), _specials(format), _specials(total))),
         "random": [
             (x, y, addend(x * y * k)) for (x, y), k in zip(pairs[24:], factors, strict=False)
         ],
