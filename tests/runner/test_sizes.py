@@ -129,9 +129,9 @@ def test_a_functions_table_is_searched_by_the_role_embeddings(tmp_path):
         return params["embed"]["table"][tokens] @ params["head"]["kernel"]
 
     params = {"embed": {"table": normal(0, 9, 8)}, "head": {"kernel": normal(1, 8, 5)}}
-    options = {"formats": "e2m1,e5m10", "role": "embeddings", "progress": False}
+    options = {"formats": "e2m1,fp16", "role": "embeddings", "progress": False}
     found = gf.runner.search(model, tmp_path, args=(params, np.arange(9)), max_kl=1e-4, **options)
-    assert (found["schedule"], found["bits"]) == ({"embed": "e5m10"}, 16)
+    assert (found["schedule"], found["bits"]) == ({"embed": "fp16"}, 16)
 
 
 @unpolished
