@@ -16,6 +16,7 @@ arms:
   gf16-arithmetic: {compute: gf16, arithmetic: gf16}
   gf16-accumulator: {compute: gf16, accumulator: gf16}
   w4a16: w4a16
+  w4a16-sym: w4a16-sym
   w8a8: w8a8
   kv8: kv8
   int4-cache: {cache: int4}

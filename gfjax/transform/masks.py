@@ -34,7 +34,7 @@ def with_mask_marked(value: Value) -> Value:
 
 def sparing(masked: jax.Array, x: jax.Array, rounded: jax.Array) -> jax.Array:
     """The rounded x, but for masked entries that the format cannot hold."""
-    is_held = jnp.abs(rounded - x) <= jnp.abs(x) / 2
+    is_held = jnp.isfinite(x) & (jnp.abs(rounded - x) <= jnp.abs(x) / 2)
     return jnp.where(masked & ~is_held, x, rounded)
 
 

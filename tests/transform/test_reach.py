@@ -121,6 +121,11 @@ def test_a_float_mask_is_the_same_as_an_argument_and_as_a_constant(low):
     assert not constant[mask < 0].any()
 
 
+def test_a_mask_of_minus_infinity_stays_so_in_a_format_that_saturates():
+    mask = np.float32(np.where(np.tri(4, 8), 0, -np.inf))
+    assert not gf.simulate(attend, gf.Precision(arithmetic="e2m1"))(X, mask)[mask < 0].any()
+
+
 def test_a_mask_may_hold_a_bias():
     mask = np.float32(np.where(np.tri(4, 8), X, -1e9))
     np.testing.assert_allclose(
