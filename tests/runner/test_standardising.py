@@ -133,12 +133,37 @@ def test_a_row_number_beside_the_features_costs_no_accuracy_with_heads_of_odd_wi
     assert [labels[i] for i in np.argmax(logits, 1)] == ["down", "up"]
 
 
+def test_a_tables_defaults_follow_its_rows_and_give_way_to_the_config(tmp_path):
+    pd.DataFrame({"a": X[:, 0], "b": U[:, 0]}).to_csv(tmp_path / "t.csv", index=False)
+
+    def settings(**changes):
+        config = {"task": "regress", "data": {"path": tmp_path / "t.csv", "target": "b"}}
+        found = load_config(config | {"arms": {"a": "fp32"}} | changes).as_data()
+        train = found["arms"]["a"]["train"]
+        return found["model"]["layers"], train["steps"], train["batch"], train["min_lr"]
+
+    assert settings() == (2, 144, 64, 0)
+    given = {"steps": 200, "batch": 12, "min_lr": 1e-4}
+    assert settings(model={"layers": 5}, train=given) == (5, 200, 12, 1e-4)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["diabetes", "wine", "breast_cancer", "iris"])
-def test_with_default_settings_a_public_table_is_learned_as_well_as_by_scikit_learn(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "task", "target"),
+    [
+        pytest.param("diabetes", "regress", "target", marks=pytest.mark.sample),
+        ("wine", "regress", "alcohol"),
+        ("iris", "regress", "petal width (cm)"),
+        *((name, "classify", "target") for name in ("wine", "breast_cancer", "iris", "digits")),
+    ],
+)
+def test_with_default_settings_a_public_table_is_learned_as_well_as_by_scikit_learn(
+    tmp_path, name, task, target
+):
     table = getattr(datasets, f"load_{name}")(as_frame=True).frame
+    if target != "target":
+        table = table.drop(columns="target").rename(columns={target: "target"})
     table.to_csv(tmp_path / "table.csv", index=False)
-    task = "regress" if name == "diabetes" else "classify"
     config = {"task": task, "data": {"path": tmp_path / "table.csv", "target": "target"}}
     arm = run(config | {"arms": {"fp32": "fp32"}}, tmp_path / "out")["arms"]["fp32"]
     x, y, held = (

@@ -12,6 +12,7 @@ from gfjax.errors import GfjaxError, check_choice
 from gfjax.sections import Count, Section
 
 MAX_LAYERS, MAX_STEPS = 1024, 10**8
+TABLE_LAYERS = 2  # the built-in model's default for a table
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -118,6 +119,14 @@ class Train(Section):
             if getattr(self, key) is not None:
                 raise GfjaxError(f"{key} has no meaning for {self.optimizer}; leave it out")
         return self
+
+    def for_table(self, rows: int) -> "Train":
+        """With a table's defaults. About 50 passes learn it, and more would learn it by heart."""
+        steps = min(max(round(0.8 * rows), 100), 2000)
+        suited = {"steps": steps, "batch": 64, "min_lr": 0.0}
+        return self.model_copy(
+            update={k: v for k, v in suited.items() if k not in self.model_fields_set}
+        )
 
     def resolved(self) -> "Train":
         """With the defaults that depend on other settings filled in."""

@@ -23,6 +23,7 @@ from gfjax.results.runs import MARGIN, Sweeps
 from gfjax.runner.config.overrides import apply_override
 from gfjax.runner.config.schema import (
     ARRAY_KEYS,
+    TABLE_LAYERS,
     TEXT_KEYS,
     Mesh,
     Model,
@@ -118,6 +119,8 @@ def load_config(
             whole = (folder / as_path(data.path)).absolute()
             data = data.model_copy(update={"path": str(whole)})
         model = anchored(read_section(Model, raw.get("model"), "model"), folder)
+        if data.target and not model.factory and not (raw.get("model") or {}).get("layers"):
+            model = model.model_copy(update={"layers": TABLE_LAYERS})
         task_name = _task_name(raw.get("task") or LANGUAGE.name, folder)
         _check_kind(task_name, data=data, model=model)
         train = read_section(Train, raw.get("train"), "train")
@@ -143,7 +146,9 @@ def load_config(
             vocab = origin.checkpoint.decoder_config.vocab if origin.checkpoint else 64
             example = Example.of_text(model.context, vocab)
         else:
-            example = Example.of_arrays(arrays.facts if arrays else cast(ArrayFacts, facts))
+            known = arrays.facts if arrays else cast(ArrayFacts, facts)
+            example = Example.of_arrays(known)
+            train = train.for_table(known["train_examples"]) if data.target else train
         arms = _arms(given, syntax, Architecture.of(origin, task, example), train)
         for arm in arms.values():
             _check_mesh(mesh, arm.train)
