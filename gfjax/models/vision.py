@@ -18,7 +18,7 @@ from gfjax.nn import Linear
 _MOST_PATCHES = 64  # by default
 _CHANNELS = 4  # an axis that is no longer is taken for one of channels
 # The inputs' means and standard deviations: one of each, or one for each feature of a row.
-Moments = tuple[tuple[float, ...], tuple[float, ...]]
+MeansAndStds = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,13 +27,13 @@ class VisionConfig(DecoderConfig):
 
     shape: Annotated[tuple[int, ...], "shape"]  # of one example
     patch: Annotated[int, "patch"]
-    moments: Annotated[Moments, "moments"]
+    moments: Annotated[MeansAndStds, "moments"]
 
     @staticmethod
     def of(
         shape: tuple[int, ...],
         outputs: int,
-        moments: Moments,
+        moments: MeansAndStds,
         *,
         layers: int,
         width: int,

@@ -34,6 +34,7 @@ from gfjax.runner.model.stacking import Stacking
 from gfjax.runner.model.task import LANGUAGE, Task
 from gfjax.transform.hashing import calls_python, is_key, program_hash
 from gfjax.transform.jaxprs import equations, widen
+from gfjax.transform.model import Model
 from gfjax.transform.simulation import Program
 
 T = TypeVar("T")
@@ -317,7 +318,7 @@ class FactoryArchitecture(Architecture):
             ) from error
         return found[0]
 
-    def _trace(self, batch: int) -> LayerProgram | Program:
+    def _trace(self, batch: int) -> Model:
         return self._abstractly(lambda *args: program_of(call, args, {}), batch)
 
     def outputs(self, batch: int) -> Any:

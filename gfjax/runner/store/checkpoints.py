@@ -24,7 +24,7 @@ from gfjax.runner.model.calling import ARGUMENTS
 from gfjax.runner.store.folder import Damaged
 
 T = TypeVar("T")
-Arrays = dict[str, np.ndarray]
+NamedArrays = dict[str, np.ndarray]
 _CHECKSUM = "gfjax sha256"  # beside the arrays, since Orbax does not notice every changed byte
 
 
@@ -39,7 +39,7 @@ class Checkpoints:
     def save(self, step: int, tree: object) -> None:
         on_first(self._save_step, step, _numbered(tree))
 
-    def _save_step(self, step: int, arrays: Arrays) -> None:
+    def _save_step(self, step: int, arrays: NamedArrays) -> None:
         _save(self._steps / str(step), arrays)
         for old in [saved for saved in self._saved_steps() if saved < step][:-1]:
             shutil.rmtree(self._steps / str(old))
@@ -53,7 +53,7 @@ class Checkpoints:
         leaves = [arrays[key] for key in _numbered(like)] if step else []
         return step, jax.tree.unflatten(jax.tree.structure(like), leaves) if step else None
 
-    def _latest(self, like: Arrays) -> tuple[int, Arrays]:
+    def _latest(self, like: NamedArrays) -> tuple[int, NamedArrays]:
         for step in reversed(self._saved_steps()):
             path = self._steps / str(step)
             if (arrays := _load(path, like)) is not None:
@@ -87,7 +87,7 @@ class Checkpoints:
         return found and {path: np.zeros(x.shape, x.dtype) for path, x in like.rest.items()} | found
 
 
-def _numbered(tree: object) -> Arrays:
+def _numbered(tree: object) -> NamedArrays:
     return {str(number): leaf for number, leaf in enumerate(jax.tree.leaves(tree))}
 
 
@@ -121,19 +121,19 @@ def _plainly_named(path: Path) -> Iterator[Path]:
         yield link / path.name
 
 
-def _nonempty(arrays: Arrays) -> Arrays:
+def _nonempty(arrays: NamedArrays) -> NamedArrays:
     """Orbax refuses an array of size zero, whose shape is all there is to it."""
     return {key: x for key, x in arrays.items() if np.size(x)}
 
 
-def _checksum(arrays: Arrays) -> np.ndarray:
+def _checksum(arrays: NamedArrays) -> np.ndarray:
     digest = hashlib.sha256()
     for key in sorted(arrays):
         digest.update(np.asarray(arrays[key]).tobytes())
     return np.frombuffer(digest.digest(), np.uint8)
 
 
-def _save(path: Path, arrays: Arrays) -> None:
+def _save(path: Path, arrays: NamedArrays) -> None:
     """NumPy arrays carry no device with them, so the checkpoint opens anywhere."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
