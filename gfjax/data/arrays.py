@@ -88,7 +88,7 @@ class Arrays:
         if self._table and self._table.has_words.any():  # one-hot features stay 0 and 1
             mean, variance = self._table.by_feature(mean, 0), self._table.by_feature(variance, 1)
             shape, sha256 = mean.shape, self._table.with_encoding(sha256)
-        fields = [("x", x.dtype, shape), ("y", y.dtype, y.shape)]
+        fields: list[tuple] = [("x", x.dtype, shape), ("y", y.dtype, y.shape)]
         fitting = max(_SCORED_BYTES // np.dtype(fields).itemsize, 1)
         count = min(data.eval_examples or min(_SCORED, fitting), len(held))
         overall_mean, overall_std = pooled(mean, variance)
@@ -115,7 +115,7 @@ class Arrays:
             self._ys = [_Column(key, values, np.float64) for key, values in targets.items()]
             self.facts["target_moments"] = stored(*column_moments(self._ys[0].blocks(), left_out))
             self.facts["target_sha256"] = _hash(self._ys)
-            fields.append((STANDARD_Y, np.dtype(np.float32), y.shape))
+            fields.append((STANDARD_Y, np.float32, y.shape))
         self._record = np.dtype(fields)
         scored = held[_one_of_each_stretch(len(held), count)]
         # Shuffled, since a probe reads only the first few, and the file may be sorted by class.

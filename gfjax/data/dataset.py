@@ -95,12 +95,12 @@ class Example(NamedTuple):
 
     @staticmethod
     def of_arrays(facts: ArrayFacts) -> "Example":
-        moments = facts.get("feature_moments", {"mean": [facts["mean"]], "std": [facts["std"]]})
+        overall = StoredMoments(mean=[facts["mean"]], std=[facts["std"]])
         return Example(
             jax.ShapeDtypeStruct(facts["shape"], facts["dtype"]),
             jax.ShapeDtypeStruct(facts["target_shape"], facts["target_dtype"]),
             facts["outputs"],
-            Moments.of(moments),
+            Moments.of(facts.get("feature_moments", overall)),
             Moments.of(facts["target_moments"]) if "target_moments" in facts else None,
         )
 

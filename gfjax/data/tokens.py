@@ -122,10 +122,8 @@ def _write(
 
 def _write_characters(texts: Iterable[str], file: BinaryIO) -> tuple[str, str]:
     """No character has an index until all are known. A copy spares unpacking and parsing twice."""
-    is_seen = np.zeros(sys.maxunicode + 1, bool)
-    with SpooledTemporaryFile(
-        4 * LONG, "w+", encoding="utf-8", newline="", dir=cache_folder()
-    ) as copy:
+    is_seen, folder = np.zeros(sys.maxunicode + 1, bool), str(cache_folder())
+    with SpooledTemporaryFile(4 * LONG, "w+", encoding="utf-8", newline="", dir=folder) as copy:
         for text in texts:
             copy.write(text)
             is_seen[_code_points(text)] = True
