@@ -26,7 +26,6 @@ from gfjax.formats.catalogue import NAMES
 from gfjax.formats.integer import Integer, UnsignedInteger
 from gfjax.formats.tables import Posit
 from gfjax.formats.unsigned import Unsigned
-from gfjax.nn.program import program_of
 from gfjax.policy import Plan
 from gfjax.reports.display import shown
 from gfjax.reports.training import results_table
@@ -34,7 +33,7 @@ from gfjax.results.runs import RunResults
 from gfjax.results.scores import EvalResults, ScanResults, SearchResults, as_dict
 from gfjax.runner.config.schema import Model
 from gfjax.runner.model.sources import source_of
-from gfjax.search.function import _code
+from gfjax.search.function import Function
 from tests.support import ROOT
 
 Q = gf.Quantizer
@@ -223,8 +222,8 @@ def test_ids_tell_apart_values_whose_reprs_are_cut_alike(tmp_path):
 
     def ids(book):
         model = Model(factory=f"{tmp_path}/net.py:make", options={"book": book})
-        program = program_of(lambda w: gf.quantize(w, book) @ w, (np.ones(2, np.float32),), {})
-        return source_of(model).identity, _code(program)
+        target = Function(lambda w: gf.quantize(w, book) @ w, (np.ones(2, np.float32),), (), None)
+        return source_of(model).identity, target.identity
 
     one, other = (ids(gf.Codebook([*range(50), x, *range(51, 100)])) for x in (50, 50.5))
     assert one[0] != other[0] and one[1] != other[1]

@@ -127,7 +127,7 @@ def compare(
     (0.2, (2,), (4.0, 5.0), 1.0)
     """
     if not threshold >= 0:
-        raise GfjaxError(f"threshold is a relative error, 0 or more; got {threshold}")
+        raise GfjaxError(f"`threshold=` is a relative error, 0 or more; got {threshold}")
     grid = None if format is None else get_format(format)
     left, right = _leaves(reference), _leaves(actual)
     _check_alike(left, right)

@@ -2,7 +2,6 @@
 
 from gfjax.analysis.statistics import INCONCLUSIVE
 from gfjax.display import counted
-from gfjax.evaluation.policies import BASELINE
 from gfjax.reports.tables import (
     ReportTable,
     cell,
@@ -20,12 +19,12 @@ def eval_finding(results: EvalResults) -> str:
     for name, arm in arms.items():
         if arm.status != "ok":
             sentences.append(f"{name} gives Inf or NaN{where(arm.first_nonfinite)}.")
-        elif name != BASELINE and arms[BASELINE].status == "ok":
+        elif name != results.baseline and arms[results.baseline].status == "ok":
             moved = f"{name} moves the loss by {arm.delta.mean:+.2g} (KL {cell(arm.kl, '.2g')})"
             sentences.append(f"{moved}{_cause(arm.kl_by_kind)}.")
     if unclear := [name for name, arm in arms.items() if shown_verdict(arm) == INCONCLUSIVE]:
-        sentences.append(inconclusive(unclear, BASELINE, results.margin, "tokens"))
-    return " ".join(sentences) or f"In float32 the loss is {arms[BASELINE].loss:.4f}."
+        sentences.append(inconclusive(unclear, results.baseline, results.margin, "tokens"))
+    return " ".join(sentences) or f"In float32 the loss is {arms[results.baseline].loss:.4f}."
 
 
 def _cause(by_kind: dict[str, float | None] | None) -> str:
@@ -50,7 +49,7 @@ def basis_lines(results: EvalResults) -> list[str]:
     lines = [f"The text gave {results.tokens:,} tokens, in {windows}; {bos}."]
     if seen := results.calibration:
         lines.append(f"The calibration took {seen.tokens:,} tokens of {seen.text}.")
-    size, wide = results.source_bytes, results.arms[BASELINE].weight_bytes
+    size, wide = results.source_bytes, results.arms[results.baseline].weight_bytes
     if size and wide:
         lines.append(
             f"The checkpoint stores its weights in {size / 1e6:.4g} MB, {32 * size / wide:.3g} "
@@ -58,8 +57,8 @@ def basis_lines(results: EvalResults) -> list[str]:
         )
     if results.exported:
         lines.append(
-            f"It is an export, so {BASELINE} has its rounded weights too. To see what their "
-            "rounding cost, score its source."
+            f"It is an export, so {results.baseline} has its rounded weights too. To see what "
+            "their rounding cost, score its source."
         )
     return lines
 
@@ -89,7 +88,7 @@ def eval_table(results: EvalResults) -> ReportTable:
             "KL interval": span(arm.intervals["kl"].low, arm.intervals["kl"].high, ".1e"),
             "top-1": cell(arm.top1, ".1%"),
         }
-        if name == BASELINE:
+        if name == results.baseline:
             row |= dict.fromkeys(("Δ loss", "95% interval", "KL interval", "top-1"), "–")
             row |= {"verdict": "baseline", "KL": "0"}
         rows.append(row)
@@ -99,7 +98,7 @@ def eval_table(results: EvalResults) -> ReportTable:
             | {"delta": arm.delta.mean, "low": arm.delta.low, "high": arm.delta.high}
             | {
                 "verdict": row["verdict"],
-                "equivalent": None if name == BASELINE else arm.equivalent,
+                "equivalent": None if name == results.baseline else arm.equivalent,
                 "weight_bytes": arm.weight_bytes,
                 "bits_per_parameter": arm.bits_per_parameter,
             }

@@ -134,6 +134,3 @@ def inconclusive(names: list[str], baseline: str, margin: float, samples: str) -
 
 def where(first: Location | None) -> str:
     return f", beginning in the {first['role']} of {first['layer']}" if first else ""
-
-
-Table = ReportTable
