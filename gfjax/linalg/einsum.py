@@ -1,7 +1,6 @@
 """`matmul` and `einsum`: subscripts and broadcasting, turned into the matmul primitive."""
 
 import re
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -96,10 +95,9 @@ def contract(
     x: ArrayLike,
     w: ArrayLike,
     rounders: Rounders,
-    observer: Callable[..., None] | None = None,
     initial: ArrayLike | None = None,
 ) -> jax.Array:
-    """The product with rounded operands. Its result is not rounded. An observer gets its sizes."""
+    """The product with rounded operands. Its result is not rounded."""
     lhs, rhs = as_floats(x, rounders.activations), as_floats(w, rounders.weights)
     dtype = np.promote_types(lhs.dtype, rhs.dtype)
     left, right, out = _parse(subscripts, lhs.ndim, rhs.ndim)
@@ -116,8 +114,6 @@ def contract(
     lhs, left = _fit(lhs.astype(dtype), left, sizes, summed)
     rhs, right = _fit(rhs.astype(dtype), right, sizes, summed)
     spec = Dot(left, right, out)
-    if observer is not None:
-        observer(*spec.sizes(lhs.shape, rhs.shape))
     if initial is not None:
         start = jnp.asarray(initial, dtype) if isinstance(initial, int | float) else initial
         return dot_from(as_floats(start), lhs, rhs, DotRounders.of(rounders), spec)

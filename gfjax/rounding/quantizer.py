@@ -172,13 +172,13 @@ class Quantizer(Setting):
 
     def refuse_without_data(self) -> None:
         """For whatever would round with it as it is."""
-        needs = "use `gfjax eval` or `gfjax export` with `calibration=`"
+        needs = "use gf.quantize_model first, or `gfjax eval` or `export` with `calibration=`"
         if self.rounding == "gptq":
             raise GfjaxError(f"GPTQ needs a layer's inputs, and here there are none; {needs}")
         if self.scale and self.scale.is_calibrated:
             raise GfjaxError(
                 f"a calibrated scale needs data, and here there is none; {needs}, or pass the "
-                "policy through gf.calibrate first"
+                "policy through gf.calibrate"
             )
 
     @property

@@ -53,6 +53,7 @@ def test_codes_come_in_the_smallest_unsigned_type():
 @pytest.mark.parametrize(
     ("name", "code"), [("e2m1", 0), ("e5m0", 0), ("e4m3", 0x7F), ("float8_e4m3fnuz", 0x80)]
 )
+@pytest.mark.filterwarnings("ignore:.* has no code for NaN")
 def test_nan_has_one_code_or_zero(name, code):
     assert gf.encode([math.nan, -math.nan], name).tolist() == [code, code]
 

@@ -84,7 +84,7 @@ def test_the_shortcut_for_float_scales_changes_no_bit_in_any_format():
     """A column of 1,024 is too small for the shortcut. Its largest value makes the scale 1."""
     formats = [*FORMATS, *map(gf.get_format, ("int2", "int4", "int8", "int23", "int25"))]
     for fmt, rounding in itertools.product(formats, ("nearest_even", "nearest_away")):
-        x = hard_inputs(fmt)
+        x = hard_inputs(fmt.as_float)
         inside = np.where(abs(x) <= fmt.largest, x, f32(fmt.largest))
         finite = np.where(np.isfinite(x), x, 0)
         columns = np.stack([inside, inside * f32(0.3), finite, np.where(np.isnan(x), 0, x), x], 1)

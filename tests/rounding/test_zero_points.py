@@ -41,6 +41,7 @@ def test_extreme_blocks():
     assert np.isfinite(q[0]).all() and np.isnan(q[1:4]).all() and q[4].tolist() == [1, 3]
 
 
+@pytest.mark.filterwarnings("ignore:uint4 has no code for NaN")
 def test_with_no_scale_or_a_given_one_the_zero_point_is_0():
     x = np.float32([-3, 0.4, 2.5, 99, np.nan])
     assert_same_bits(gf.quantize(x, "uint4"), np.float32([0, 0, 2, 15, np.nan]))
