@@ -191,6 +191,7 @@ def test_each_matmul_takes_the_adder_of_its_own_operands():
 
 
 @pytest.mark.slow
+@pytest.mark.sample
 def test_reused_operands_keep_their_formats():
     """They are small enough to be subnormal, which only their format can tell."""
     x, w = X / 64, W / 64

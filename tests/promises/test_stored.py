@@ -115,6 +115,7 @@ def test_an_old_folder_is_refused_once_its_factory_has_changed():
 
 
 @pytest.mark.slow
+@pytest.mark.sample
 def test_a_repeated_evaluation_gives_the_stored_figures():
     stored, policies = results_in("eval"), ["gf16", "{matmul: mxfp8}"]
     results = gf.runner.evaluate(

@@ -97,6 +97,7 @@ def test_the_command_prints_each_policy_as_it_was_typed(hot, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.sample
 def test_named_arms_score_windows_that_start_with_bos_and_continue_a_prompt(tmp_path, capsys):
     folder = write_checkpoint(tmp_path, "gpt2", bos_token_id=39)
     given = "--tokens", "32", "--context", "16", "--bos", "--sample", "w3 w4"

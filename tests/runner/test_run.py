@@ -194,6 +194,7 @@ def test_the_page_is_self_contained_opens_with_the_finding_and_keeps_names_as_te
 
 
 @pytest.mark.slow
+@pytest.mark.sample
 def test_adding_an_arm_changes_no_bit_of_the_others(results, tmp_path):
     fewer = run(tmp_path, {"fp32": "fp32", "switch": ARMS["switch"]})
     assert fewer["arms"] == {name: results["arms"][name] for name in ("fp32", "switch")}

@@ -150,6 +150,7 @@ def test_an_nnx_modules_state_moves_as_it_would_without_a_policy(call):
 
 
 @pytest.mark.slow
+@pytest.mark.sample
 def test_on_our_transformer_it_agrees_with_set_policy():
     def build():
         return gf.models.Transformer(
