@@ -283,7 +283,7 @@ def test_the_commands_are_understood_and_the_quick_ones_run(page):
         elif name == "run":
             run_command("plan", options["config"], *(options["overrides"] or ()))
         elif name == "eval":
-            files = (p.rpartition("=")[2] for p in options["policy"] if p.endswith(".yaml"))
+            files = (p.rpartition("=")[2] for p in options["policies"] if p.endswith(".yaml"))
             assert all(Path(file).exists() for file in files)
 
 
