@@ -26,20 +26,17 @@ def apply_override(config: dict[str, Any], override: str) -> None:
         if not equals or not text.strip() or "" in key.split("."):
             raise GfjaxError("expected key=value, as in train.steps=100")
         value = text if key in _TEXT_KEYS and text != "null" else parse_yaml(text)
-        if key in ("data.path", "data.url") and isinstance(config.get("data"), dict):
-            _replace_source(config["data"], value)
+        data = config.get("data")
+        has_corpus = isinstance(data, dict) and (data.get("path") or data.get("url"))
+        if key in ("data.path", "data.url") and value is not None and has_corpus:
+            # Another corpus takes the place of the config's own, and of its checksum.
+            for name in ("path", "url", "sha256"):
+                config["data"].pop(name, None)
         if key == "model.pretrained" and isinstance(config.get("model"), dict):
             config["model"] = {
                 k: v for k, v in config["model"].items() if k in ("context", "pretrained")
             }
         _assign(config, key.split("."), _from_working_folder(key, value), ())
-
-
-def _replace_source(data: dict[str, object], value: object) -> None:
-    """Another corpus takes the place of the config's own, and of its checksum."""
-    if value is not None and (data.get("path") or data.get("url")):
-        for name in ("path", "url", "sha256"):
-            data.pop(name, None)
 
 
 def _from_working_folder(key: str, value: object) -> object:

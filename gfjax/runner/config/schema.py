@@ -50,12 +50,8 @@ class Model(Section):
         elif self.factory is not None:
             if not is_function(self.factory):
                 raise GfjaxError(f"a factory is written module:function; got {self.factory!r}")
-        elif self.width and self.layers and self.layers > MAX_LAYERS:
-            count = 12 * self.layers * self.width**2
-            raise GfjaxError(
-                f"{self.layers:,} layers are beyond the limit of {MAX_LAYERS:,}; their "
-                f"parameters alone would take about {4 * count / 1e9:,.1f} GB of memory"
-            )
+        elif self.layers and self.layers > MAX_LAYERS:
+            raise GfjaxError(f"{self.layers:,} layers are beyond the limit of {MAX_LAYERS:,}")
         return self
 
 
@@ -108,13 +104,9 @@ class Train(Section):
     tensor_cores: Annotated[bool, Field(exclude_if=bool)] = True  # stored only where it is off
 
     @model_validator(mode="after")
-    def _floor_is_below(self) -> Self:
+    def _settings_agree(self) -> Self:
         if self.min_lr is not None and self.min_lr > self.lr:
             raise GfjaxError(f"min_lr, {self.min_lr:g}, is above lr, {self.lr:g}; lower it")
-        return self
-
-    @model_validator(mode="after")
-    def _options_fit_the_optimizer(self) -> Self:
         for key in foreign_options(self.optimizer):
             if getattr(self, key) is not None:
                 raise GfjaxError(f"{key} has no meaning for {self.optimizer}; leave it out")

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping
 
 from gfjax.errors import GfjaxError, located, unknown
 from gfjax.policy.export import as_data
@@ -14,8 +13,13 @@ MAX_ARMS = 10_000
 _EXAMPLE = "as in for: {e: [4, 5], m: [3, 9]} or for: [{e: 4, m: 3}, {e: 5, m: 9}]"
 
 
-def expand(arms: Mapping[str, object]) -> tuple[dict[str, object], Sweeps]:
+def expand(arms: object) -> tuple[dict[str, object], Sweeps]:
     """The arms with no `for` left in them, and where each new one lies in its sweep."""
+    if not isinstance(arms, dict) or not arms:
+        raise GfjaxError(
+            "arms: give each arm a name and a policy, as in arms: {fp32: fp32, gf16: gf16}; "
+            "the first is the baseline"
+        )
     expanded: dict[str, object] = {}
     sweeps: Sweeps = {}
     for name, arm in arms.items():

@@ -28,10 +28,9 @@ from gfjax.policy.cost import Workload
 from gfjax.policy.evidence import TRAINING, Evidence
 from gfjax.policy.paths import dotted
 from gfjax.runner.model.calling import call, refuse_linen_mode, remove_arguments
-from gfjax.runner.model.regression import predict_in_own_units, weighted_by_variance
 from gfjax.runner.model.sources import Source
 from gfjax.runner.model.stacking import Stacking
-from gfjax.runner.model.task import LANGUAGE, Task
+from gfjax.runner.model.task import LANGUAGE, Task, predict_in_own_units, weighted_by_variance
 from gfjax.transform.hashing import calls_python, is_key, program_hash
 from gfjax.transform.jaxprs import equations, widen
 from gfjax.transform.model import Model
@@ -68,7 +67,8 @@ class Architecture(abc.ABC):
     ) -> None:
         self.source, self.task, self.example, self.batches = source, task, example, batches
         self._abstract = self._abstract_model()
-        self._split = self._compiled_split = graph, state = nnx.split(self._abstract)
+        graph, state = nnx.split(self._abstract)
+        self._split = self._compiled_split = graph, state
         self.shapes = jax.eval_shape(lambda state: self.weights_of(nnx.merge(graph, state)), state)
         self.computation = functools.cache(self._computation)
 
@@ -79,10 +79,6 @@ class Architecture(abc.ABC):
     ) -> "Architecture":
         kind = FactoryArchitecture if source.is_factory else DecoderArchitecture
         return kind(source, task, example, batches)
-
-    @abc.abstractmethod
-    def identity(self, batch: int) -> str:
-        """For a run's id."""
 
     @abc.abstractmethod
     def outputs(self, batch: int) -> Any:
@@ -99,6 +95,10 @@ class Architecture(abc.ABC):
 
     @abc.abstractmethod
     def _model_hash(self, batch: int) -> str: ...
+
+    def identity(self, batch: int) -> str:
+        """For a run's id."""
+        return self.computation(batch)
 
     def name_in_ids(self, layer: str) -> str:
         return layer
@@ -235,9 +235,6 @@ class DecoderArchitecture(Architecture):
         checkpoint = self.source.checkpoint
         return checkpoint.abstract if checkpoint else super()._abstract_model()
 
-    def identity(self, batch: int) -> str:
-        return self.computation(batch)
-
     def _model_hash(self, batch: int) -> str:
         return self.source.identity
 
@@ -283,7 +280,14 @@ class FactoryArchitecture(Architecture):
 
     def _abstract_model(self) -> Any:
         model = super()._abstract_model()
-        _refuse_bare_arrays(model)
+        # While a model is traced, NNX takes a bare JAX array for part of its structure.
+        for path, module in nnx.iter_modules(model):
+            for name, value in vars(module).items():
+                if isinstance(value, jax.core.Tracer):
+                    raise GfjaxError(
+                        f"model.factory: the attribute {dotted((*path, name))} is a bare JAX "
+                        "array; wrap it in nnx.Variable, or in nnx.Param to train it"
+                    )
         install(layers_of(model), None, {})  # only the arms say how it computes
         return model
 
@@ -410,17 +414,6 @@ class FactoryArchitecture(Architecture):
         leaves = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, jax.random.key(seed))
         # Copies, since a training step consumes its state.
         return self.stacked(jax.tree.unflatten(structure, map(jnp.array, leaves)))
-
-
-def _refuse_bare_arrays(abstract: nnx.Module) -> None:
-    """While a model is traced, NNX takes a bare JAX array for part of its structure."""
-    for path, module in nnx.iter_modules(abstract):
-        for name, value in vars(module).items():
-            if isinstance(value, jax.core.Tracer):
-                raise GfjaxError(
-                    f"model.factory: the attribute {dotted((*path, name))} is a bare JAX array; "
-                    "wrap it in nnx.Variable, or in nnx.Param to train it"
-                )
 
 
 def _value(leaf: object) -> Any:

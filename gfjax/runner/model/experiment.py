@@ -130,7 +130,7 @@ def load_config(
         syntax = Syntax(folder=folder).with_formats(raw.get("formats"))
         if not needs_arms:
             raw.setdefault("arms", {"fp32": "fp32"})
-        given, sweeps = expand(_checked_arms(raw.get("arms")))
+        given, sweeps = expand(raw.get("arms"))
         if len(given) * len(seeds) > MAX_RUNS:
             raise GfjaxError(
                 f"{len(given):,} arms with {len(seeds):,} seeds are more than the limit of "
@@ -282,15 +282,6 @@ def _seeds(given: object) -> tuple[int, ...]:
     return tuple(seeds)
 
 
-def _checked_arms(given: object) -> dict[str, object]:
-    if not isinstance(given, dict) or not given:
-        raise GfjaxError(
-            "arms: give each arm a name and a policy, as in arms: {fp32: fp32, gf16: gf16}; "
-            "the first is the baseline"
-        )
-    return given
-
-
 def _arms(
     given: dict[str, object], syntax: Syntax, architecture: Architecture, train: Train
 ) -> dict[str, Arm]:
@@ -307,16 +298,12 @@ def _arms(
                     raise GfjaxError("with `train`, write {policy: gf16, train: {lr: 5e-4}}")
                 arm, changes = arm["policy"], arm.get("train") or {}
             policy = dataclasses.replace(syntax, train=from_files).policy(arm)
-        own = read_section(Train, _merged(train, from_files, changes), f"arms.{name}.train")
+        if isinstance(changes, dict):
+            # An arm's own settings beat its policy files', which beat the config's.
+            changes = from_files | changes
+            foreign = foreign_options(changes.get("optimizer", train.optimizer))
+            changes = train.model_dump(exclude=set(foreign)) | changes
+        own = read_section(Train, changes, f"arms.{name}.train")
         with located(f"arms.{name}"):
             arms[name] = Arm.of(policy, architecture, own)
     return arms
-
-
-def _merged(train: Train, from_files: dict[str, object], changes: object) -> object:
-    """An arm's own settings beat its policy files', which beat the config's."""
-    if not isinstance(changes, dict):
-        return changes
-    changes = from_files | changes
-    foreign = foreign_options(changes.get("optimizer", train.optimizer))
-    return train.model_dump(exclude=set(foreign)) | changes

@@ -47,39 +47,28 @@ def source_of(model: Model, *, on_text: bool = True) -> Source:
     if model.factory is not None:
         with located("model.factory"):
             return _factory(model, load_function(model.factory), on_text)
-    assert model.width and model.heads  # our own models have defaults
     with located("model"):
-        check_heads(model.width, model.heads, rope=on_text)
-    return _transformer(model) if on_text else _vision_transformer(model)
+        return _built_in(model, on_text)
 
 
 @functools.cache
-def _transformer(model: Model) -> Source:
-    sizes = model.model_dump(exclude_none=True)
-    return Source(
-        repr(sizes),
-        lambda example, seed: Transformer(vocab=example.outputs, **sizes, rngs=nnx.Rngs(seed)),
-        f"a transformer of {_shape(model)}",
-    )
-
-
-@functools.cache
-def _vision_transformer(model: Model) -> Source:
-    sizes = model.model_dump(exclude_none=True, exclude={"context", "outputs"})
+def _built_in(model: Model, on_text: bool) -> Source:
+    assert model.layers and model.width and model.heads  # our own models have defaults
+    check_heads(model.width, model.heads, rope=on_text)
+    sizes = model.model_dump(exclude_none=True, exclude=None if on_text else {"context", "outputs"})
 
     def build(example: Example, seed: int | jax.Array) -> nnx.Module:
+        if on_text:
+            return Transformer(vocab=example.outputs, **sizes, rngs=nnx.Rngs(seed))
         with located("model"):
             config = VisionConfig.of(
                 example.inputs.shape, example.outputs, example.moments, **sizes
             )
         return VisionTransformer(config, nnx.Rngs(seed))
 
-    return Source(f"vision {sizes!r}", build, f"a vision transformer of {_shape(model)}")
-
-
-def _shape(model: Model) -> str:
-    assert model.layers and model.heads  # our own models have defaults
-    return f"{counted(model.layers, 'block')}, width {model.width}, {counted(model.heads, 'head')}"
+    kind = "" if on_text else "vision "
+    shape = f"{counted(model.layers, 'block')}, width {model.width}, {counted(model.heads, 'head')}"
+    return Source(f"{kind}{sizes!r}", build, f"a {kind}transformer of {shape}")
 
 
 def anchored(model: Model, folder: Path) -> Model:

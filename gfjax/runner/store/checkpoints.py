@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from gfjax.runner.devices import on_first
+from gfjax.runner.devices import is_first, on_first
 from gfjax.runner.model.architecture import Weights
 from gfjax.runner.model.calling import ARGUMENTS
 from gfjax.runner.store.folder import Damaged
@@ -46,21 +46,16 @@ class Checkpoints:
 
     def latest(self, snapshot: Callable[[], T]) -> tuple[int, T | None]:
         """The last step that is saved and whole, and its tree, like `snapshot()`; or (0, None)."""
-        if not on_first(self._saved_steps):
-            return 0, None
-        like = snapshot()
-        step, arrays = on_first(self._latest, _numbered(like))
-        leaves = [arrays[key] for key in _numbered(like)] if step else []
-        return step, jax.tree.unflatten(jax.tree.structure(like), leaves) if step else None
-
-    def _latest(self, like: NamedArrays) -> tuple[int, NamedArrays]:
-        for step in reversed(self._saved_steps()):
-            path = self._steps / str(step)
-            if (arrays := _load(path, like)) is not None:
-                return step, arrays
-            # It stays until the run gets there again, in case only the reading failed.
-            warnings.warn(f"{path} is damaged, so the run goes on from before it", stacklevel=1)
-        return 0, {}
+        for step in reversed(on_first(self._saved_steps)):
+            path, like = self._steps / str(step), snapshot()
+            if (arrays := on_first(_load, path, _numbered(like))) is not None:
+                leaves = [arrays[key] for key in _numbered(like)]
+                return step, jax.tree.unflatten(jax.tree.structure(like), leaves)
+            if (
+                is_first()
+            ):  # it stays until the run gets there again, in case only the reading failed
+                warnings.warn(f"{path} is damaged, so the run goes on from before it", stacklevel=1)
+        return 0, None
 
     def discard(self) -> None:
         """Removes what only an unfinished run needs."""

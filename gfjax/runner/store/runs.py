@@ -12,7 +12,7 @@ from gfjax.data.dataset import Facts, outputs_of
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, fingerprint, read_array, replacing
 from gfjax.optim.resolved import Resolved
-from gfjax.policy import Plan, Precision
+from gfjax.policy import Precision
 from gfjax.policy.export import roles_as_data
 from gfjax.results.runs import RunRecord, Sweeps
 from gfjax.runner.model.arm import Arm
@@ -21,7 +21,6 @@ from gfjax.runner.model.task import LANGUAGE
 from gfjax.runner.store.checkpoints import Checkpoints
 from gfjax.runner.store.corrections import arm_corrections, experiment_corrections
 from gfjax.runner.store.folder import NUMERICS_VERSION, Folder, read_remade, write_json
-from gfjax.runner.store.provenance import Traced
 
 T = TypeVar("T")
 OUTSIDE_IDS = ("log_every", "checkpoint_every", "telemetry_every")  # of the training settings
@@ -29,6 +28,15 @@ _HASHED_FACTS = (
     *("sha256", "train_tokens", "eval_tokens", "bos"),
     *("train_examples", "eval_examples", "outputs", "target_sha256"),
 )
+
+
+class Traced(TypedDict):
+    """Hashes. Those of two traces can be compared only if their `tracer` is the same."""
+
+    model: str  # with its initialisation
+    computation: str
+    tracer: str
+    modules: dict[str, str]  # the source of each that the factory imported, by name
 
 
 class Manifest(TypedDict):
@@ -124,11 +132,6 @@ def _named(resolved: Resolved, layers: Mapping[str, T]) -> dict[str, T]:
     return {resolved.architecture.name_in_ids(layer): x for layer, x in layers.items()}
 
 
-def _schedule(resolved: Resolved, plan: Plan) -> dict[str, object]:
-    layers = {path: list(map(_canonical, row)) for path, row in plan.layers.items()}
-    return {"starts": plan.starts, "layers": _named(resolved, layers)}
-
-
 def _if_any(key: str, corrections: Sequence[str]) -> dict[str, object]:
     return {key: sorted(corrections)} if corrections else {}
 
@@ -148,8 +151,11 @@ def setting_of(experiment: Experiment, data: Facts, batch: int) -> dict[str, obj
 
 
 def schedule_of(resolved: Resolved) -> dict[str, object]:
-    plans = {"compute": resolved.plan, "storage": resolved.storage.plan}
-    return {name: _schedule(resolved, plan) for name, plan in plans.items()}
+    schedule: dict[str, object] = {}
+    for name, plan in ("compute", resolved.plan), ("storage", resolved.storage.plan):
+        layers = {path: list(map(_canonical, row)) for path, row in plan.layers.items()}
+        schedule[name] = {"starts": plan.starts, "layers": _named(resolved, layers)}
+    return schedule
 
 
 def training_of(arm: Arm) -> dict[str, object]:

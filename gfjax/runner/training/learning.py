@@ -1,6 +1,5 @@
 """A run's learned formats between its steps: their start, their curves and the last choice."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -89,13 +88,10 @@ def formats_from(architecture: Architecture, arm: Arm, numbers: dict[Place, Numb
     return architecture.stacked(vectors)
 
 
-@dataclasses.dataclass
 class Learning:
-    architecture: Architecture
-    arm: Arm
-
-    def __post_init__(self) -> None:
-        steps = self.arm.train.steps
+    def __init__(self, architecture: Architecture, arm: Arm) -> None:
+        self.architecture, self.arm = architecture, arm
+        steps = arm.train.steps
         self.places, self.period = places(self.arm.plan), math.ceil(steps / _POINTS)
         self._steps = [*range(0, steps, self.period), steps]
 

@@ -15,29 +15,24 @@ import numpy as np
 from gfjax.analysis.instrumentation import first_nonfinite
 from gfjax.compiler import LOOP_COMPILER
 from gfjax.data.dataset import Dataset, as_arrays
+from gfjax.optim import LossScaleState, StoredState
 from gfjax.optim.resolved import Precisions
+from gfjax.policy.paths import parent
 from gfjax.results.runs import Location, Outcome
 from gfjax.results.telemetry import Sample
 from gfjax.runner.devices import Placement, Steps, on_host
 from gfjax.runner.model.architecture import Architecture, Params, Weights
 from gfjax.runner.model.arm import Arm, OptimizerSpec
 from gfjax.runner.store.checkpoints import Checkpoints
-from gfjax.runner.store.metrics import measured, validation_columns
+from gfjax.runner.store.metrics import Curves, measured, validation_columns
 from gfjax.runner.training.learning import Learning, formats_from
-from gfjax.runner.training.probes import (
-    Evaluator,
-    NextStep,
-    first_nonfinite_in,
-    nonfinite_weight,
-    sample_step,
-)
+from gfjax.runner.training.probes import Evaluator, NextStep, first_nonfinite_in, sample_step
 from gfjax.runner.training.step import (
     TrainState,
     initial_state,
     step_arguments,
     steps_a_call,
     train_step,
-    with_optimizer_facts,
 )
 
 T = TypeVar("T")
@@ -50,7 +45,6 @@ class Request(NamedTuple):
     arguments: tuple[Any, ...]  # from `step_arguments`
 
 
-Curves = dict[str, np.ndarray]
 Answer = tuple[TrainState, jax.Array]
 Training = Generator[Request, Answer, Outcome]
 
@@ -137,11 +131,13 @@ class TrainingRun:
         """The layer and role that first went non-finite, if a rounding or a stored weight did."""
         if self.on_sample is None:
             return None
-        stored = nonfinite_weight(self._unstacked(state.weights))
-        if self.arm.train.telemetry_every:
-            watched = first_nonfinite(self._sample(state, step))
-            return stored or watched
-        return stored or first_nonfinite_in(self.architecture, self.arm, self._next(state, step))
+        sample = self._sample(state, step) if self.arm.train.telemetry_every else None
+        for path, x in self._unstacked(state.weights.params).items():
+            if not np.isfinite(x).all():
+                return {"layer": parent(path) or path, "role": "params"}
+        if sample is not None:
+            return first_nonfinite(sample)
+        return first_nonfinite_in(self.architecture, self.arm, self._next(state, step))
 
     def _batch(self, step: int) -> np.ndarray:
         return self.dataset.batch(self.seed, step, self.arm.train.batch)
@@ -215,7 +211,6 @@ class TrainingRun:
         state = initial_state(
             self.arm.method, initial, self.arm.precisions(0.0).stores, train, self.seed
         )
-        # Entry i of each curve belongs to step i + 1. NaN stands for "not measured".
         curves = {
             key: np.full(steps, np.nan)
             for key in ("train_loss", *validation_columns(self.architecture.task))
@@ -272,7 +267,15 @@ class TrainingRun:
             val_accuracies=measured(curves["val_accuracy"]) if "val_accuracy" in curves else None,
             learned=self._learning.outcome(curves),
         )
-        return with_optimizer_facts(outcome, state.optimizer)
+        optimizer = state.optimizer
+        if isinstance(optimizer, LossScaleState):
+            outcome.skipped_steps = int(optimizer.skipped)
+            outcome.loss_scale = float(optimizer.scale)
+            optimizer = optimizer.inner
+        if isinstance(optimizer, StoredState):
+            outcome.underflow = {field: float(x) for field, x in optimizer.underflow.items()}
+            outcome.stalled = float(optimizer.stalled)
+        return outcome
 
 
 @jax.jit

@@ -10,19 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gfjax.analysis.instrumentation import (
-    Tallies,
-    first_nonfinite,
-    in_use,
-    measure,
-)
+from gfjax.analysis.instrumentation import Tallies, first_nonfinite, in_use, measure
 from gfjax.analysis.probes import sqnr_db
 from gfjax.compiler import RUNS_ONCE
 from gfjax.data.dataset import as_arrays
 from gfjax.nn.base import saved_for_backward
 from gfjax.optim.resolved import Precisions
 from gfjax.policy import Rounders
-from gfjax.policy.paths import parent
 from gfjax.results.runs import Location, Probe
 from gfjax.results.telemetry import Sample, as_sample
 from gfjax.rounding.blocks import Axes
@@ -188,11 +182,4 @@ def first_nonfinite_in(architecture: Architecture, arm: Arm, given: NextStep) ->
         layers = {k: {role: {"nonfinite": x} for role, x in v.items()} for k, v in flags.items()}
         if found := first_nonfinite(layers):
             return found
-    return None
-
-
-def nonfinite_weight(weights: Weights) -> Location | None:
-    for path, x in weights.params.items():
-        if not np.isfinite(x).all():
-            return {"layer": parent(path) or path, "role": "params"}
     return None

@@ -77,9 +77,8 @@ class Trained(SearchTarget):
         arm = Arm.of(policy, self._architecture, self._experiment.train)
         return dataclasses.replace(arm, among=self.among)
 
-    def _loss(self, arm: Arm, *, keep: bool = False) -> float:
+    def _loss(self, arm: Arm, folder: Path) -> float:
         """Inf if it diverges. Its checkpoints let it resume."""
-        folder = self._trial_folder(arm) if not keep else self._baseline_folder
         outcome = read_measured(folder / "outcome.json")
         if outcome is None:
             arm = dataclasses.replace(arm, train=arm.train.model_copy(update={"vmap_seeds": None}))
@@ -92,8 +91,6 @@ class Trained(SearchTarget):
             complete([drive(self._architecture, arm, runs, ended.__setitem__)])
             outcome = {"val_loss": ended[self._seed].val_loss}
             write_measured(folder / "outcome.json", outcome)
-        if not keep:
-            shutil.rmtree(folder)
         return math.inf if outcome["val_loss"] is None else outcome["val_loss"]
 
     def _trial_folder(self, arm: Arm, *more: str) -> Path:
@@ -101,30 +98,25 @@ class Trained(SearchTarget):
         name = fingerprint([self.identity, training_of(arm), program, more])
         return self._folder / "trials" / name
 
-    @property
-    def _baseline(self) -> Arm:
-        return dataclasses.replace(self._experiment.arms[self._first], among=self.among)
-
-    @property
-    def _baseline_folder(self) -> Path:
-        return self._trial_folder(self._baseline, "baseline")
-
-    def _baseline_loss(self) -> float:
-        loss = self._loss(self._baseline, keep=True)
+    def _baseline(self) -> tuple[float, Path]:
+        """Its loss, and the folder that keeps its weights."""
+        arm = dataclasses.replace(self._experiment.arms[self._first], among=self.among)
+        folder = self._trial_folder(arm, "baseline")
+        loss = self._loss(arm, folder)
         if loss == math.inf:
             raise GfjaxError(
                 f"the baseline, {self._first}, diverged, so there is nothing to compare with; "
                 "lower train.lr, or put another arm first"
             )
-        return loss
+        return loss, folder
 
     @functools.cached_property
     def _probing(self) -> tuple[Evaluator, Weights, Probed]:
-        self._baseline_loss()
+        _, folder = self._baseline()
         batch = self._experiment.train.batch
         examples = self._dataset.held_out[: _PROBED_BATCHES * batch]
         evaluator = Evaluator(self._architecture, examples, batch, self._seed)
-        weights = Checkpoints(self._baseline_folder).weights(self._architecture.shapes)
+        weights = Checkpoints(folder).weights(self._architecture.shapes)
         weights = self._architecture.stacked(weights)
         return evaluator, weights, evaluator.probe(weights, self.resolve(Policy()))
 
@@ -137,7 +129,12 @@ class Trained(SearchTarget):
         return distance + 10 ** min(-sqnr_db / 10, 300)
 
     def trial(self, policy: Policy) -> float:
-        return -self._baseline_loss() + self._loss(self.resolve(policy))
+        baseline, _ = self._baseline()
+        arm = self.resolve(policy)
+        folder = self._trial_folder(arm)
+        loss = self._loss(arm, folder)
+        shutil.rmtree(folder)
+        return loss - baseline
 
     def leave_evidence(self, policy: Policy) -> None:
         self.verify(policy)  # whose runs are stored by now

@@ -20,13 +20,11 @@ from jax.typing import ArrayLike
 from gfjax import nn
 from gfjax.compiler import COMPILER, LOOP_COMPILER
 from gfjax.data.dataset import as_arrays
-from gfjax.optim import LossScaleState, StoredState
 from gfjax.optim.loss_scale import GROWTH_INTERVAL, INITIAL_SCALE, scaled
 from gfjax.optim.resolved import Precisions
 from gfjax.optim.storage import StorageByLeaf
 from gfjax.optim.stored import rounded_params, stored
 from gfjax.policy import Rounders
-from gfjax.results.runs import Outcome
 from gfjax.rounding.rounder import needs_key, with_key
 from gfjax.runner.config.schema import Train
 from gfjax.runner.model.architecture import Architecture, Params, Weights
@@ -71,17 +69,6 @@ def build_optimizer(
     if method.scales_loss:
         tx = scaled(tx, settings["scale"], settings["scale_factor"], GROWTH_INTERVAL)
     return tx
-
-
-def with_optimizer_facts(outcome: Outcome, state: optax.OptState) -> Outcome:
-    """Adds what a run records of its optimizer's last state."""
-    if isinstance(state, LossScaleState):
-        outcome.skipped_steps, outcome.loss_scale = int(state.skipped), float(state.scale)
-        state = state.inner
-    if isinstance(state, StoredState):
-        outcome.underflow = {field: float(share) for field, share in state.underflow.items()}
-        outcome.stalled = float(state.stalled)
-    return outcome
 
 
 class TrainState(NamedTuple):

@@ -1,11 +1,15 @@
 """From an experiment's stored runs to its results: each arm against the baseline, seed by seed."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from gfjax.analysis.statistics import Paired, is_equivalent, paired, seeds_needed
-from gfjax.data.dataset import outputs_of
+from gfjax.data.dataset import as_arrays, outputs_of
 from gfjax.reports.training import finding, mean_of, remarks
 from gfjax.results.runs import (
     MARGIN,
@@ -17,12 +21,12 @@ from gfjax.results.runs import (
     RunResults,
     TrainedArm,
 )
+from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
-from gfjax.runner.model.task import CLASSIFY
-from gfjax.runner.store.metrics import Row, named, rows_after
+from gfjax.runner.model.task import CLASSIFY, LANGUAGE
+from gfjax.runner.store.metrics import metric_rows as metric_rows
 from gfjax.runner.store.runs import Manifest
-from gfjax.runner.training.constant import beats_constant
 
 Runs = list[RunRecord | None]  # by seed; None if not finished
 _RESOLVE = (0.1, 0.01, 0.001)  # as multiples of `Example.loss_unit`
@@ -43,7 +47,10 @@ def summarise(
     loss = statistics.fmean(losses or [0])
     margin = experiment.margin or unit * _relative_margin(loss / unit)
     sizes = [unit * size for size in _RESOLVE] if sizes is None else sizes
-    has_learned = beats_constant(loss, constant) if losses and constant is not None else None
+    has_learned = None
+    if losses and constant is not None:
+        # A model that ignores its inputs may beat the constant by up to 1% by chance.
+        has_learned = loss < constant - MARGIN * abs(constant)
     arms, by_seed = {}, TrainedArm.model_fields.keys() & Outcome.model_fields.keys() - {"status"}
     for name, runs in records.items():
         own = experiment.arms[name]
@@ -110,11 +117,27 @@ def _difference(baseline: Runs, runs: Runs, of: str = "val_loss") -> tuple[Paire
     return paired(*zip(*pairs, strict=True)), [b - a for a, b in pairs]
 
 
-def metric_rows(experiment: Experiment, records: dict[str, Runs]) -> list[Row]:
-    rows, task = [], experiment.task
-    for name, runs in records.items():
-        for seed, run in zip(experiment.seeds, runs, strict=True):
-            if run is not None:
-                own = rows_after(0, run, experiment.arms[name].train, task)
-                rows += named(own, name, seed, task)
-    return rows
+def constant_loss(architecture: Architecture, held_out: np.ndarray) -> float | None:
+    """A constant prediction's. Beside a baseline that is no better, any format looks safe."""
+    if architecture.task is LANGUAGE:
+        return None
+    targets, shape = as_arrays(held_out)[1], architecture.outputs(2).shape[1:]
+    losses_of, means = jax.jit(architecture.losses_of), []
+    for constant in _constants(targets, math.prod(shape)):
+        outputs = np.broadcast_to(
+            constant.astype(np.float32).reshape(shape), (len(targets), *shape)
+        )
+        means.append(np.mean(np.asarray(losses_of(outputs, targets), np.float64)))
+    lowest = min(filter(math.isfinite, means), default=None)
+    return None if lowest is None else float(lowest) * architecture.example.loss_unit
+
+
+def _constants(targets: np.ndarray, outputs: int) -> list[np.ndarray]:
+    """A few to try, among which is the best for `classify` and `regress`."""
+    size = targets[0].size
+    if size == outputs:
+        return [np.zeros(outputs), targets.mean(0, np.float64), np.median(targets, axis=0)]
+    if size == 1 and targets.dtype.kind == "i":
+        shares = np.bincount(targets.ravel(), minlength=outputs) / len(targets)
+        return [np.log(np.maximum(shares, 1e-30))]
+    return [np.zeros(outputs)]

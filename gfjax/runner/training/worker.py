@@ -5,15 +5,15 @@ import dataclasses
 import functools
 import math
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
 from gfjax.data.corpus import load_corpus
 from gfjax.data.dataset import Dataset, outputs_of
-from gfjax.errors import located
+from gfjax.errors import GfjaxError, located
 from gfjax.files import write_file
+from gfjax.models.memory import available
 from gfjax.policy.cost import multiply_adds
 from gfjax.policy.export import policy_as_data, policy_file
 from gfjax.progress import Progress
@@ -21,12 +21,14 @@ from gfjax.results.runs import Outcome, environment, final_numbers
 from gfjax.runner.devices import Placement, Steps, complete, on_first, width_for
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.learned import final_policy
-from gfjax.runner.model.memory import check_memory
-from gfjax.runner.model.task import CLASSIFY, Task
+from gfjax.runner.model.task import CLASSIFY, LANGUAGE, Task
 from gfjax.runner.store.folder import locked
+from gfjax.runner.store.metrics import Curves, Log
 from gfjax.runner.store.runs import RunStore
-from gfjax.runner.training.log import Log
-from gfjax.runner.training.loop import Curves, TrainingRun, drive, lane_of
+from gfjax.runner.training.loop import TrainingRun, drive, lane_of
+
+# Parameters, gradients and moments; and the copy of them that lets a divergence be traced.
+_COPIES = {"adamw": 8, "sgd": 6}
 
 
 def prepare(experiment: Experiment) -> tuple[Dataset, Placement]:
@@ -45,8 +47,32 @@ def prepare(experiment: Experiment) -> tuple[Dataset, Placement]:
         may_classify = outputs > 1 and experiment.model.outputs != 1
         if experiment.arrays and (may_classify or experiment.task is CLASSIFY):
             experiment.arrays.check_labels(outputs)
-        check_memory(experiment, outputs_of(dataset.facts))
+        _check_memory(experiment, outputs_of(dataset.facts))
     return dataset, placement
+
+
+def _check_memory(experiment: Experiment, outputs: int) -> None:
+    """It counts only what is certain, so a model that passes may still run out."""
+    architecture, mesh, limit = experiment.architecture(outputs), experiment.mesh, available()
+    count = sum(math.prod(x.shape) for x in architecture.shapes.params.values())
+    trains = (arm.train for arm in experiment.arms.values())
+    for batch, seeds, optimizer in {(t.batch, t.vmap_seeds or 1, t.optimizer) for t in trains}:
+        state = 4 * _COPIES[optimizer] * count / (mesh.data if mesh.shard_params else 1)
+        # One map of attention. Where that is too much, even tracing the model would not fit.
+        kept = 4 * batch * architecture.sequence_length**2
+        if state + kept / mesh.data < limit:
+            works = [work for row in architecture.workload(batch).values() for work in row]
+            kept = 4 * sum(w.count * w.rows * w.columns for w in works)
+            if experiment.origin.is_factory:  # a stack computes its operands again
+                kept += 4 * sum(w.count * w.rows * w.summed for w in works)
+        if (needed := seeds * (state + kept / mesh.data)) > limit:
+            shorter = "model.context" if experiment.task is LANGUAGE else "the number of patches"
+            raise GfjaxError(
+                f"training needs about {needed / 1e9:,.1f} GB of memory or more: "
+                f"{seeds * state / 1e9:,.1f} GB for {count:,} parameters and their state, and the "
+                f"rest for activations. The device has {limit / 1e9:,.1f} GB. Lower model.width, "
+                f"model.layers, {shorter} or train.batch, or spread the run over a `mesh`"
+            )
 
 
 class Job(NamedTuple):
@@ -67,14 +93,6 @@ def jobs_of(experiment: Experiment, ids: dict[str, list[str]]) -> list[Job]:
                 lane = name, lane_of(arm, seed)
                 jobs.setdefault((name, taken[lane]), Job(name, {})).runs[seed] = run
                 taken[lane] += 1
-    for name, arm in experiment.arms.items():
-        size, lanes = arm.train.vmap_seeds or 1, [taken[key] for key in taken if key[0] == name]
-        if size > 1 and max(lanes, default=0) > math.ceil(sum(lanes) / size):
-            warnings.warn(
-                f"{name}: seeds that are equal modulo {size} cannot share a batch, so "
-                "train.vmap_seeds is partly wasted; use consecutive seeds",
-                stacklevel=1,
-            )
     return list(jobs.values())
 
 
