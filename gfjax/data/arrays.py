@@ -1,25 +1,30 @@
-"""Examples in arrays `x` and `y`: their checks, their split, and the batches that a seed draws."""
+"""Examples in arrays `x` and `y`: their files, their split, and the batches that a seed draws."""
 
-import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+import re
+import tempfile
+import warnings
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from gfjax.data.archives import read_arrays
-from gfjax.data.dataset import STANDARD_Y, ArrayFacts
-from gfjax.data.download import check_sha256, fetch
+from gfjax.data.dataset import STANDARD_Y, ArrayFacts, StoredMoments
+from gfjax.data.download import source_files
 from gfjax.data.kinds import CSV, PARQUET, File
-from gfjax.data.moments import column_moments, pooled, stored
 from gfjax.data.schema import Data
 from gfjax.data.tables import EncodedTable
 from gfjax.data.tokens import release
 from gfjax.errors import GfjaxError, located
+from gfjax.files import cache_folder, read_array, reading
 
 MAX_CLASSES = 2**20
+IN_MEMORY = 2**26  # bytes. A larger array is unpacked to disk, and memory-mapped.
+_SAVE = "save the examples with numpy.savez(path, x=inputs, y=targets)"
 _BLOCK = 2**22  # numbers handled at a time, so that a memory-mapped array stays on disk
 _SCORED, _SCORED_BYTES = 10_000, 2**27  # of the held-out examples, by default
 
@@ -57,6 +62,21 @@ class _Column:
                 self.refuse(lost, first, f", which is no int32; save {self.name} as floats")
             yield first, block
 
+    def moments(self, left_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each column's mean and variance, without the rows in `left_out`, which is sorted."""
+        # Sums are of the differences from one row, so that a constant has a variance of exactly 0.
+        origin, count, total, squares = None, 0, np.zeros(()), np.zeros(())
+        for first, block in self.blocks():
+            start, end = left_out.searchsorted([first, first + len(block)])
+            rows = np.delete(block.reshape(len(block), -1), left_out[start:end] - first, axis=0)
+            if len(rows):
+                origin = rows[0].astype(np.float64) if origin is None else origin
+                differences = rows - origin
+                count, total = count + len(rows), total + differences.sum(0)
+                squares = squares + np.square(differences, out=differences).sum(0)
+        assert origin is not None
+        return origin + total / count, np.maximum(squares / count - np.square(total / count), 0)
+
 
 class Arrays:
     """A `Dataset`. `outputs` is the config's, if it says how many the model has.
@@ -65,25 +85,38 @@ class Arrays:
     """
 
     def __init__(self, data: Data, task: str, outputs: int | None, tokens: bool = False) -> None:
-        file = _file(data)
-        found, self._table = _read(file, data, task)
+        if data.path is None and data.url is None:
+            raise GfjaxError(
+                "this task needs data.path: a table, or a file that numpy.savez wrote with arrays "
+                "`x` and `y`"
+            )
+        (file,) = source_files(data, lambda path: [File(path, data.path)])
+        self._table: EncodedTable | None = None
+        if data.target is not None:
+            self._table = EncodedTable(file, data, task, lambda rows: _split(rows, data))
+        elif file.named_kind in (CSV, PARQUET) and not file.path.is_dir():
+            raise GfjaxError(f"{file.name} is a table; name the column to predict in data.target")
+        found = {"x": self._table.x, "y": self._table.y} if self._table else read_arrays(file)
         self.has_own_split = "y_val" in found
         # The first of each has the training rows, and the last the held-out ones.
         inputs = {key: x[:, None] if x.ndim == 1 else x for key, x in found.items() if "x" in key}
         targets = {key: y for key, y in found.items() if "y" in key}
         self.has_integers = all(x.dtype.kind in "iu" for x in inputs.values())
-        self._xs = [
-            _Column(key, x, np.int32 if tokens else np.float32) for key, x in inputs.items()
-        ]
+        dtype = np.int32 if tokens else np.float32
+        self._xs = [_Column(key, x, dtype) for key, x in inputs.items()]
         with located(file.name):
             self._ys, outputs = _targets(targets, task, outputs)
             sha256 = _hash(itertools.chain(*zip(self._xs, self._ys, strict=True)))
-            held = _held_out(found, data)
+            if not self.has_own_split:
+                held = left_out = _split(len(found["y"]), data)
+            elif data.val_fraction == Data().val_fraction:
+                held, left_out = np.arange(len(found["y_val"])), np.arange(0)
+            else:
+                raise GfjaxError("it has x_val and y_val, so leave data.val_fraction out")
         x, y = self._xs[0], self._ys[0]
-        left_out = held[:0] if self.has_own_split else held
         # Training example i is the row i, plus one for each held-out row that comes before it.
         self._skips = left_out - np.arange(len(left_out))
-        mean, variance = column_moments(x.blocks(), left_out)
+        mean, variance = x.moments(left_out)
         shape = x.shape
         if self._table and self._table.has_words.any():  # one-hot features stay 0 and 1
             mean, variance = self._table.by_feature(mean, 0), self._table.by_feature(variance, 1)
@@ -91,14 +124,15 @@ class Arrays:
         fields: list[tuple] = [("x", x.dtype, shape), ("y", y.dtype, y.shape)]
         fitting = max(_SCORED_BYTES // np.dtype(fields).itemsize, 1)
         count = min(data.eval_examples or min(_SCORED, fitting), len(held))
-        overall_mean, overall_std = pooled(mean, variance)
+        std = math.sqrt(mean.var() + variance.mean()) or 1  # of all columns together
+        places = 3 - math.floor(math.log10(std))  # to a thousandth of that
         self.facts: ArrayFacts = {
             "source": file.name,
             "sha256": sha256,
             "shape": list(shape),
             "dtype": x.dtype.name,
-            "mean": overall_mean,
-            "std": overall_std,
+            "mean": round(float(mean.mean()), places),
+            "std": round(std, places),
             "target_shape": list(y.shape),
             "target_dtype": y.dtype.name,
             "outputs": outputs,
@@ -107,13 +141,13 @@ class Arrays:
             "eval_examples": count,
         }
         if len(shape) == 1:
-            self.facts["feature_moments"] = stored(mean, variance)
+            self.facts["feature_moments"] = _stored(mean, variance)
         if self._table:
             self.facts["table"] = self._table.facts
         if task == "regress":
             # In float64, since float32 would lose what varies in targets that lie far from zero.
             self._ys = [_Column(key, values, np.float64) for key, values in targets.items()]
-            self.facts["target_moments"] = stored(*column_moments(self._ys[0].blocks(), left_out))
+            self.facts["target_moments"] = _stored(*self._ys[0].moments(left_out))
             self.facts["target_sha256"] = _hash(self._ys)
             fields.append((STANDARD_Y, np.float32, y.shape))
         self._record = np.dtype(fields)
@@ -148,26 +182,103 @@ class Arrays:
                     _check_below(y, classes, f"the model gives {classes} outputs")
 
 
-def _file(data: Data) -> File:
-    if data.url is not None and data.sha256 is not None:
-        return File(fetch(data.url, data.sha256), data.url)
-    if data.path is None:
+def read_arrays(file: File) -> dict[str, np.ndarray]:
+    """From an .npz file, or a folder of .npy files. They hold numbers, and their shapes agree."""
+    if file.path.is_dir():
+        with located(file.name):
+            wanted = _names_to_read([each.stem for each in file.path.glob("*.npy")])
+        arrays = {}
+        for key in wanted:
+            File(path := file.path / f"{key}.npy").start()  # which refuses a Git LFS pointer
+            arrays[key] = read_array(path)
+    else:
+        file.start()
+        with reading(file.path), located(file.name):
+            arrays = _unpacked(file.path)
+    with located(file.name):
+        _check_shapes(arrays)
+    return arrays
+
+
+def _unpacked(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            keys = _names_to_read([member.removesuffix(".npy") for member in archive.namelist()])
+            return {key: _member(archive, key) for key in keys}
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError) as error:
         raise GfjaxError(
-            "this task needs data.path: a table, or a file that numpy.savez wrote with arrays "
-            "`x` and `y`"
+            f"this task takes arrays, and this is not a whole .npz file ({error}); {_SAVE}"
+        ) from None
+
+
+def _member(archive: zipfile.ZipFile, key: str) -> np.ndarray:
+    member = archive.getinfo(f"{key}.npy")
+    try:
+        if member.file_size <= IN_MEMORY:
+            with archive.open(member) as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+        with tempfile.TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as scratch:
+            # The map outlives the file's name, and the space is free again when the command ends.
+            return np.lib.format.open_memmap(archive.extract(member, scratch), mode="r")
+    except ValueError as error:
+        raise GfjaxError(
+            f"{key} is not an array of numbers ({error}). gfjax loads no pickle: give all "
+            "examples one shape, and convert with numpy.asarray(..., float)"
+        ) from None
+    except OSError as error:
+        raise GfjaxError(
+            f"cannot unpack {key} into {cache_folder()}: {error.strerror}. Move that with "
+            "$GFJAX_CACHE, or name a folder with x.npy and y.npy, which are read in place"
+        ) from None
+
+
+def _names_to_read(keys: Collection[str]) -> list[str]:
+    has_split = "x_val" in keys or "y_val" in keys
+    wanted = ["x", "y", "x_val", "y_val"] if has_split else ["x", "y"]
+    if missing := [key for key in wanted if key not in keys]:
+        there = ", ".join(sorted(keys)[:12]) or "none"
+        raise GfjaxError(
+            f"it has no array `{missing[0]}` (it has {there}); {_SAVE}, and a split of your own "
+            "as x_val and y_val"
         )
-    if data.sha256 is not None:
-        check_sha256(Path(data.path), data.sha256, data.path)
-    return File(Path(data.path), data.path)
+    others = sorted(key for key in keys if re.match(r"(?i)[xy]_?(val|test|dev)", key))
+    if others and not has_split:
+        unread = (
+            f"gfjax does not read {' or '.join(others)}, and holds out a part of x; to validate "
+            "on your own split, name it x_val and y_val"
+        )
+        if any("test" not in key.lower() for key in others):
+            raise GfjaxError(unread)
+        warnings.warn(unread, stacklevel=1)  # a test set is meant to stay unread
+    return wanted
 
 
-def _read(file: File, data: Data, task: str) -> tuple[dict[str, np.ndarray], EncodedTable | None]:
-    if data.target is not None:
-        table = EncodedTable(file, data, task, functools.partial(_split, data=data))
-        return {"x": table.x, "y": table.y}, table
-    if file.named_kind in (CSV, PARQUET) and not file.path.is_dir():
-        raise GfjaxError(f"{file.name} is a table; name the column to predict in data.target")
-    return read_arrays(file.path, file.name), None
+def _check_shapes(arrays: dict[str, np.ndarray]) -> None:
+    for key, x in arrays.items():
+        if x.dtype.kind not in "biuf":
+            raise GfjaxError(
+                f"{key} holds {x.dtype}; convert it to real numbers, as "
+                f"numpy.unique({key}, return_inverse=True) does for names"
+            )
+        if not x.ndim or not x.size:
+            raise GfjaxError(f"{key} has the shape {x.shape}; it needs a row for each example")
+        if x.shape[1:] != (own := arrays[key[0]].shape[1:]):
+            raise GfjaxError(
+                f"a row of {key} has the shape {x.shape[1:]}, and one of {key[0]} {own}; "
+                "make them the same"
+            )
+        inputs = key.replace("y", "x")
+        if len(x) != (rows := len(arrays[inputs])):
+            raise GfjaxError(
+                f"{inputs} has {rows} rows and {key} has {len(x)}, so row {min(rows, len(x))} has "
+                "no partner; give each example one row in both"
+            )
+
+
+def _stored(mean: np.ndarray, variance: np.ndarray) -> StoredMoments:
+    """A column that is constant in float32 is only shifted."""
+    std = np.sqrt(variance)
+    return {"mean": mean.tolist(), "std": np.where(std < np.finfo("f").tiny, 1, std).tolist()}
 
 
 def _hash(columns: Iterable[_Column]) -> str:
@@ -246,14 +357,6 @@ def _classes(columns: list[_Column], given: int | None) -> int:
 def _check_below(labels: _Column, classes: int, reason: str) -> None:
     fix = f"number the labels from 0 to {classes - 1}, or give the model more outputs"
     labels.refuse((labels.values < 0) | (labels.values >= classes), 0, f", but {reason}; {fix}")
-
-
-def _held_out(found: dict[str, np.ndarray], data: Data) -> np.ndarray:
-    if "y_val" not in found:
-        return _split(len(found["y"]), data)
-    if data.val_fraction != Data().val_fraction:
-        raise GfjaxError("it has x_val and y_val, so leave data.val_fraction out")
-    return np.arange(len(found["y_val"]))
 
 
 def _split(total: int, data: Data) -> np.ndarray:

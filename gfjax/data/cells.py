@@ -9,10 +9,10 @@ from typing import NoReturn
 
 import numpy as np
 
-from gfjax.data.sheets import END
 from gfjax.errors import GfjaxError
 
 MAX_WORDS = 10_000
+END = "\0"  # between a column's cells, which as one string take a tenth of the memory
 POINT, COMMA, DATES, WORDS = "numbers", "numbers with decimal commas", "dates", "words"
 _SPACES = " '\u2019\u00a0\u202f"  # between thousands
 
@@ -43,21 +43,20 @@ class Cells:
     """One column's text. Patterns are tried on its few shapes, such as 11.1, not on every cell."""
 
     def __init__(self, name: str, text: str, rows: Sequence[int]) -> None:
-        self.name, self._text, self._rows = name, text, rows
-        self.has_commas = "," in text
+        self.name, self.text, self.rows = name, text, rows  # the rows' numbers in the file
 
     def refuse(self, index: int, problem: str) -> NoReturn:
-        cell = self._text.split(END)[index]
+        cell = self.text.split(END)[index]
         holds = f"holds {cell!r:.60}" if cell else "has an empty cell"
-        raise GfjaxError(f"row {self._rows[index]} {holds} in the column {self.name!r}{problem}")
+        raise GfjaxError(f"row {self.rows[index]} {holds} in the column {self.name!r}{problem}")
 
     def _first(self, test: Callable[[str], object]) -> int:
-        return next(i for i, cell in enumerate(self._text.split(END)) if test(cell))
+        return next(i for i, cell in enumerate(self.text.split(END)) if test(cell))
 
     @functools.cached_property
     def kinds(self) -> list[str]:
         """Those that fit every cell: two for 12 and for 1.234, and else one."""
-        shapes = Counter(self._text.translate(_TO_SHAPES).split(END))
+        shapes = Counter(self.text.translate(_TO_SHAPES).split(END))
         if "" in shapes:
             fix = "; fill it in, delete the row, or add the column to data.ignore"
             self.refuse(self._first(lambda cell: not cell), fix)
@@ -65,12 +64,12 @@ class Cells:
             kind: sum(shapes[shape] for shape in filter(pattern.fullmatch, shapes))
             for kind, pattern in _PATTERNS.items()
         }
-        if kinds := [kind for kind, count in counts.items() if count == len(self._rows)]:
+        if kinds := [kind for kind, count in counts.items() if count == len(self.rows)]:
             return kinds
         likeliest = max(counts, key=counts.__getitem__)
-        fits, distinct = _PATTERNS[likeliest].fullmatch, set(self._text.split(END))
+        fits, distinct = _PATTERNS[likeliest].fullmatch, set(self.text.split(END))
         share = sum(1 for _ in filter(fits, distinct)) / len(distinct)
-        if max(share, counts[likeliest] / len(self._rows)) >= 0.5:
+        if max(share, counts[likeliest] / len(self.rows)) >= 0.5:
             self.refuse(
                 self._first(lambda cell: not fits(cell)),
                 f", which otherwise holds {likeliest}; correct the cell, or delete the row. If "
@@ -80,7 +79,7 @@ class Cells:
 
     def kind(self, others: Collection[str]) -> str:
         """Where its own cells leave the decimal mark open, that of the `others` holds."""
-        if len(self.kinds) == 1 or not re.search("[.,]", self._text):
+        if len(self.kinds) == 1 or not re.search("[.,]", self.text):
             return self.kinds[0]
         if len(marks := {POINT, COMMA}.intersection(others)) == 1:
             return marks.pop()
@@ -93,25 +92,23 @@ class Cells:
 
     def numbers(self, kind: str) -> np.ndarray:
         """In float64. A date is its days since 1970."""
+        cells = self.text.translate(_TO_PYTHON[kind]).split(END)
         if kind == DATES:
-            return self._days()
-        values = np.array(self._text.translate(_TO_PYTHON[kind]).split(END), np.float64)
+            try:
+                times = np.array(cells, "datetime64[us]")
+            except ValueError as error:
+                raise GfjaxError(
+                    f"the column {self.name!r} holds an impossible date ({error}); correct it"
+                ) from None
+            return (times - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+        values = np.array(cells, np.float64)
         if not (is_finite := np.abs(values) <= np.finfo(np.float32).max).all():
             self.refuse(int(is_finite.argmin()), "; put a finite float32 there, or delete the row")
         return values
 
-    def _days(self) -> np.ndarray:
-        try:
-            times = np.array(self._text.translate(_TO_PYTHON[DATES]).split(END), "datetime64[us]")
-        except ValueError as error:
-            raise GfjaxError(
-                f"the column {self.name!r} holds an impossible date ({error}); correct it"
-            ) from None
-        return (times - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
-
     def words(self) -> tuple[list[str], np.ndarray]:
         """The distinct ones in alphabetical order, and each cell's place among them."""
-        cells = self._text.split(END)
+        cells = self.text.split(END)
         distinct = set(cells)
         if {word.lower() for word in distinct} <= {"true", "false"}:
             cells = [cell.lower() for cell in cells]
@@ -133,7 +130,7 @@ class Cells:
                 self.refuse(cells.index(rare), f", which also holds {usual!r:.60}; {fix}")
 
     def _check_categories(self, words: Collection[str]) -> None:
-        count, rows = len(words), len(self._rows)
+        count, rows = len(words), len(self.rows)
         almost = sum(1 for _ in filter(_ALMOST_NUMBER.fullmatch, words))
         if almost > count / 2 and count > min(_FEW, max(rows / 2, 2)):
             self.refuse(
@@ -146,7 +143,7 @@ class Cells:
 
     def check_count(self, count: int, fix: str) -> None:
         """Of its distinct values, if each is to be a category."""
-        rows = len(self._rows)
+        rows = len(self.rows)
         if count > min(MAX_WORDS, max(_FEW, 0.9 * rows)):
             cause = f"above the limit of {MAX_WORDS:,}" if count > MAX_WORDS else "like an id"
             raise GfjaxError(

@@ -10,15 +10,13 @@ from typing import NotRequired
 import numpy as np
 from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
 
-from gfjax.data.download import check_sha256, fetch
-from gfjax.data.kinds import File
+from gfjax.data.download import source_files
 from gfjax.data.listing import files_at
 from gfjax.data.pretokenized import MAX_VOCAB, stored_tokens
 from gfjax.data.schema import Data
 from gfjax.data.tokens import first_tokens, release, tokens_of_files, tokens_of_passages
 from gfjax.errors import GfjaxError, check_count
 from gfjax.files import PathLike, as_path
-from gfjax.models.memory import available
 from gfjax.models.pretrained import Checkpoint
 
 _BLOCK = 2**22  # tokens handled at a time, so that a memory-mapped corpus stays on disk
@@ -71,8 +69,6 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
     name = data.url or data.path or "the built-in corpus"
     if data.bos and not checkpoint:
         raise GfjaxError("data.bos needs model.pretrained, whose token it adds; leave it out")
-    split: int | None = None
-    alphabet: str | None
     if data.path is None and data.url is None:
         stored_tokens([], data.field, data.dtype, name)  # which refuses both settings
         training, held_out = builtin_text(data.val_fraction)
@@ -80,11 +76,14 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
         # One more, since a token may span the cut.
         split = len(checkpoint.tokenize(training)) + 1 if checkpoint else len(training)
     else:
-        tokens, alphabet = _read(data, name, checkpoint)
+        files = source_files(data, files_at)
+        if (stored := stored_tokens(files, data.field, data.dtype, name)) is None:
+            tokens, alphabet = tokens_of_files(files, data.field, checkpoint)
+        else:
+            tokens, alphabet = stored, None
+        split = int(len(tokens) * (1 - data.val_fraction))
     if not len(tokens):
         raise GfjaxError(f"{name} is empty; give a text file, or leave `data` out for the built-in")
-    if split is None:
-        split = int(len(tokens) * (1 - data.val_fraction))
     _check_length(name, len(tokens), split, context, data.val_fraction)
     sha256, vocab = _scan(tokens, name, checkpoint)
     whole = (len(tokens) - split - 1) // context
@@ -122,52 +121,24 @@ def builtin_text(val_fraction: float) -> tuple[str, str]:
     return "".join(kept[:cut]), "".join(kept[cut:])
 
 
-def _files(data: Data) -> list[File]:
-    if data.url is not None and data.sha256 is not None:
-        return [File(fetch(data.url, data.sha256), data.url)]
-    files = files_at(Path(str(data.path)))
-    if data.sha256 is not None:
-        if len(files) > 1:
-            raise GfjaxError(
-                f"sha256 checks one file, and {data.path} names {len(files)}; leave it out"
-            )
-        check_sha256(files[0].path, data.sha256, files[0].name)
-    return files
-
-
-def _read(data: Data, name: str, checkpoint: Checkpoint | None) -> tuple[np.ndarray, str | None]:
-    files = _files(data)
-    stored = stored_tokens(files, data.field, data.dtype, name)
-    return tokens_of_files(files, data.field, checkpoint) if stored is None else (stored, None)
-
-
 def _scan(tokens: np.ndarray, name: str, checkpoint: Checkpoint | None) -> tuple[str, int]:
     """The hash of the tokens, whatever their dtype, and the size of their vocabulary."""
-    digest, vocab = hashlib.sha256(), 0
+    digest, vocab = hashlib.sha256(), checkpoint.decoder_config.vocab if checkpoint else 0
+    limit = min(vocab or MAX_VOCAB, MAX_VOCAB)
     for start in range(0, len(tokens), _BLOCK):
         block = tokens[start : start + _BLOCK]
-        _check_tokens(block, name)
+        is_wrong = (block < 0) | (block >= limit)
+        if block.dtype.kind == "f":
+            is_wrong |= block != np.rint(block)
+        if is_wrong.any():
+            raise GfjaxError(
+                f"{name} holds {block[is_wrong][0]}, which is no token from 0 to {limit - 1}; give "
+                "the text or this model's tokens, or correct a .bin's `dtype`"
+            )
         digest.update(block.astype("<u4").tobytes())
         vocab = max(vocab, int(block.max()) + 1)
         release(tokens)
-    known = checkpoint.decoder_config.vocab if checkpoint else vocab
-    if vocab > known:
-        raise GfjaxError(
-            f"{name} holds the token {vocab - 1}, and the model has only {known}; give the text, "
-            "or the tokens of this model, with a .bin's own `dtype`"
-        )
-    return digest.hexdigest(), known
-
-
-def _check_tokens(block: np.ndarray, name: str) -> None:
-    is_wrong = (block < 0) | (block >= MAX_VOCAB)
-    if block.dtype.kind == "f":
-        is_wrong |= block != np.rint(block)
-    if is_wrong.any():
-        raise GfjaxError(
-            f"{name} holds {block[is_wrong][0]}, which is no token; give whole numbers from 0 to "
-            f"at most {MAX_VOCAB - 1}, or correct a .bin's `dtype`"
-        )
+    return digest.hexdigest(), vocab
 
 
 def _check_length(name: str, total: int, split: int, context: int, val_fraction: float) -> None:
@@ -207,7 +178,7 @@ def windows_of(
             f"{tokens} tokens do not fill a window of {context}; raise `tokens=` or lower "
             "`context=`"
         )
-    check_forward_memory(checkpoint, context)
+    checkpoint.check_memory(checkpoint.stored_dtype, context)
     wanted = max(tokens, _SPREAD_OVER) if spread else tokens
     found = beginning_of(checkpoint, as_path(path), field, dtype, wanted)
     starts = _starts(found, context, first)
@@ -244,16 +215,4 @@ def beginning_of(
 
 
 def check_forward_memory(checkpoint: Checkpoint, context: int) -> None:
-    """For the weights, and one window's logits and attention. No weight has been fetched yet."""
-    decoder_config, limit = checkpoint.decoder_config, available()
-    count, dtype = checkpoint.parameters, checkpoint.stored_dtype
-    window = 4 * context * (2 * decoder_config.vocab + decoder_config.heads * context)
-    # Weights of 16 bits are widened as they are used, and the head is commonly the largest.
-    widened = 4 * decoder_config.vocab * decoder_config.width if dtype.itemsize < 4 else 0
-    needed = dtype.itemsize * count + widened + window
-    if needed > limit:
-        raise GfjaxError(
-            f"{checkpoint.name} needs about {needed / 1e9:,.1f} GB of memory or more, for "
-            f"{count:,} parameters in {dtype} and windows of {context:,}. The device has "
-            f"{limit / 1e9:,.1f} GB. Choose a smaller model, or lower `context=`"
-        )
+    checkpoint.check_memory(checkpoint.stored_dtype, context)

@@ -27,10 +27,6 @@ class Moments(NamedTuple):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
-    @staticmethod
-    def of(stored: "StoredMoments") -> "Moments":
-        return Moments(tuple(stored["mean"]), tuple(stored["std"]))
-
 
 class StoredMoments(TypedDict):
     mean: list[float]
@@ -95,13 +91,14 @@ class Example(NamedTuple):
 
     @staticmethod
     def of_arrays(facts: ArrayFacts) -> "Example":
-        overall = StoredMoments(mean=[facts["mean"]], std=[facts["std"]])
+        x = facts.get("feature_moments", StoredMoments(mean=[facts["mean"]], std=[facts["std"]]))
+        y = facts.get("target_moments")
         return Example(
             jax.ShapeDtypeStruct(facts["shape"], facts["dtype"]),
             jax.ShapeDtypeStruct(facts["target_shape"], facts["target_dtype"]),
             facts["outputs"],
-            Moments.of(facts.get("feature_moments", overall)),
-            Moments.of(facts["target_moments"]) if "target_moments" in facts else None,
+            Moments(tuple(x["mean"]), tuple(x["std"])),
+            Moments(tuple(y["mean"]), tuple(y["std"])) if y else None,
         )
 
 

@@ -8,11 +8,9 @@ import itertools
 import json
 import reprlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any
 
-from gfjax.data.compression import unpacked
 from gfjax.data.kinds import PARQUET, TEXT, File
-from gfjax.data.parquet import parquet_file
 from gfjax.errors import GfjaxError, nearest
 from gfjax.files import decoded
 
@@ -41,21 +39,17 @@ def documents_of(files: list[File], field: str | None) -> Iterator[Document]:
 def _recorded(files: Iterable[File], field: str) -> Iterator[Document]:
     """Lines that follow each other are one document, even across files."""
     rows = (row for file in files for row in _rows(file, field))
-    for are_lines, group in itertools.groupby(rows, lambda row: row.is_line):
-        texts = (row.text for row in group)
+    for are_lines, group in itertools.groupby(rows, lambda row: row[1]):
+        texts = (text for text, _ in group)
         if are_lines:
             yield _in_pieces(_with_line_ends(texts))
         else:
             yield from ((text,) if len(text) < PIECE else _in_pieces([text]) for text in texts)
 
 
-class _Row(NamedTuple):
-    text: str
-    is_line: bool  # of a running text, and no document of its own
-
-
-def _rows(file: File, field: str) -> Iterator[_Row]:
-    """The first rows show whether a file holds lines: they end as lines do, or many are blank."""
+def _rows(file: File, field: str) -> Iterator[tuple[str, bool]]:
+    """Each record's text, and whether that is a line of a running text, and so no document."""
+    # The first rows show whether a file holds lines: they end as lines do, or many are blank.
     texts, start, others = _texts(file, field), [], 0
     for text in itertools.islice(texts, _JUDGED_ROWS):
         start.append(text)
@@ -70,7 +64,7 @@ def _rows(file: File, field: str) -> Iterator[_Row]:
     holds_lines = (have_ends or have_gaps) and others <= _FEW * len(filled)
     for text in itertools.chain(start, texts):
         if text or not have_ends:  # where rows bring their line ends, an empty one is no line
-            yield _Row(text, holds_lines and _is_one_line(text))
+            yield text, holds_lines and _is_one_line(text)
 
 
 def _is_one_line(text: str) -> bool:
@@ -86,11 +80,11 @@ def _with_line_ends(lines: Iterable[str]) -> Iterator[str]:
 
 def _texts(file: File, field: str) -> Iterator[str]:
     """Each record's, as a text file of it would be read."""
-    unit, read = ("row", _parquet) if file.kind == PARQUET else ("line", _json_lines)
-    for number, value in read(file, field):
-        if fault := _fault(value):
-            raise GfjaxError(f"{file.name}: {unit} {number}: the field {field!r} {fault}")
-        yield str(value).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    is_table = file.kind == PARQUET
+    for number, record in _parquet(file, field) if is_table else _json_lines(file):
+        if fault := _fault(record, field):
+            raise GfjaxError(f"{file.name}: {'row' if is_table else 'line'} {number}{fault}")
+        yield record[field].lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def joined(documents: Iterable[Document]) -> Document:
@@ -125,7 +119,7 @@ def _evenly(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _pieces(file: File) -> Iterator[str]:
-    blocks = _evenly(unpacked(file))
+    blocks = _evenly(file.blocks())
     block = next(blocks, b"")
     file.check_signature(block, file.kind)
     pieces = decoded(itertools.chain([block], blocks), file.name)
@@ -146,53 +140,43 @@ def _lines(pieces: Iterable[str]) -> Iterator[str]:
     yield "".join(begun)
 
 
-def _json_lines(file: File, field: str) -> Iterator[tuple[int, object]]:
+def _json_lines(file: File) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(_lines(_pieces(file)), 1):
         # Files that were joined with `cat` keep their byte-order marks.
         if not (line := line.lstrip("\ufeff")) or line.isspace():
             continue
         try:
-            record = json.loads(line)
+            yield number, json.loads(line)
         except (ValueError, RecursionError) as error:
-            cause = str(error)
-            if isinstance(error, json.JSONDecodeError):
-                cause = f"{error.msg}: column {error.colno}"
+            cause = str(error).replace("line 1 column", "column")
             raise GfjaxError(
                 f"{file.name}: line {number} is not JSON ({cause}); mend or remove it, so that "
                 "each line is one whole record"
             ) from None
-        if not isinstance(record, dict):
-            raise GfjaxError(
-                f"{file.name}: line {number} is {reprlib.repr(record)}, not a record; write each "
-                f'line as {{"{field}": "..."}}'
-            )
-        if field not in record:
-            raise _missing(f"{file.name}: line {number}", field, list(record))
-        yield number, record[field]
 
 
-def _parquet(file: File, field: str) -> Iterator[tuple[int, object]]:
-    with parquet_file(file) as table:
-        if field not in table.schema_arrow.names:
-            raise _missing(file.name, field, table.schema_arrow.names)
-        batches = table.iter_batches(_ROWS, columns=[field], use_threads=False)
-        yield from enumerate((x for batch in batches for x in batch.column(0).to_pylist()), 1)
+def _parquet(file: File, field: str) -> Iterator[tuple[int, Any]]:
+    with file.parquet() as table:
+        # Without that column all are read, so that the error can name them.
+        columns = [field] if field in table.schema_arrow.names else None
+        batches = table.iter_batches(_ROWS, columns=columns, use_threads=False)
+        yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
 
 
-def _missing(where: str, field: str, names: list[str]) -> GfjaxError:
-    fix = "add it"
-    if names:
-        fix += f", or set data.field or `field=` to one of {nearest(field, names, 12)}"
-    return GfjaxError(f"{where} has no field {field!r}; {fix}")
-
-
-def _fault(value: object) -> str | None:
-    """What keeps a record's value from being a document, and the fix."""
-    if not isinstance(value, str):
+def _fault(record: object, field: str) -> str | None:
+    """What keeps a record from giving a document, and the fix."""
+    if not isinstance(record, dict) or not record:
+        return f' is {reprlib.repr(record)}, not a record; write each line as {{"{field}": "..."}}'
+    if field not in record:
+        fix = f"add it, or set data.field or `field=` to one of {nearest(field, record, 12)}"
+        return f" has no field {field!r}; {fix}"
+    if not isinstance(value := record[field], str):
         shown = "null" if value is None else reprlib.repr(value)
-        return f"is {shown}, not a string; mend or remove the record, or name another field"
+        fix = "mend or remove the record, or name another field"
+        return f": the field {field!r} is {shown}, not a string; {fix}"
     try:
         value.encode()
     except UnicodeEncodeError as error:
-        return f"holds {value[error.start]!r}, half of a surrogate pair; complete or remove that"
+        half = value[error.start]
+        return f": the field {field!r} holds {half!r}, half of a surrogate pair; mend or remove it"
     return None

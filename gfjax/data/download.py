@@ -3,10 +3,13 @@
 import http.client
 import string
 import time
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote
 from urllib.request import urlopen
 
+from gfjax.data.kinds import File
+from gfjax.data.schema import Data
 from gfjax.errors import GfjaxError
 from gfjax.files import cache_folder, replacing, sha256_of
 
@@ -15,7 +18,19 @@ LONGEST = 3600  # seconds
 SLOWEST = 10_000  # bytes a second, on average: a server that only drips is given up on too
 
 
-def check_sha256(path: Path, expected: str, name: object) -> None:
+def source_files(data: Data, files_at: Callable[[Path], list[File]]) -> list[File]:
+    """The download of `data.url`, or the files at `data.path`, checked against `data.sha256`."""
+    if data.url is not None and data.sha256 is not None:
+        return [File(fetch(data.url, data.sha256), data.url)]
+    files = files_at(Path(str(data.path)))
+    if data.sha256 is not None:
+        if len(files) > 1:
+            raise GfjaxError(f"sha256 checks one file, and {data.path} names more; leave it out")
+        _check_sha256(files[0].path, data.sha256, files[0].name)
+    return files
+
+
+def _check_sha256(path: Path, expected: str, name: str) -> None:
     found = sha256_of(path)
     if found != expected.lower():
         raise GfjaxError(
@@ -32,7 +47,7 @@ def fetch(url: str, sha256: str) -> Path:
     if not path.is_file() or sha256_of(path) != path.name:
         with replacing(path) as scratch:
             _download(url, scratch)
-            check_sha256(scratch, sha256, url)
+            _check_sha256(scratch, sha256, url)
     return path
 
 

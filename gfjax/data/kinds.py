@@ -1,11 +1,17 @@
-"""What a file of data is. Its suffix picks the reader, and its first bytes must agree."""
+"""A file of data: what it is, and its bytes. Its suffix picks the reader, and its start agrees."""
 
+import contextlib
 import csv
-import dataclasses
 import functools
 import json
+import lzma
 import re
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
+from typing import Any
+
+import zstandard
 
 from gfjax.errors import GfjaxError
 from gfjax.files import blocks_of
@@ -46,11 +52,7 @@ _KINDS = {
     NPY: (rb"\x93NUMPY", ".npy", "end its name in .npy"),
     BIN: (None, ".bin", ""),
     # Hugging Face's `to_json` and C4 both write JSON Lines under the name .json.
-    JSON_LINES: (
-        None,
-        ".jsonl .ndjson .json",
-        "end its name in .jsonl, before any .gz or the like",
-    ),
+    JSON_LINES: (None, ".jsonl .ndjson .json", "end its name in .jsonl, or .jsonl.gz or the like"),
     "JSON": (None, "", "save one record to a line in a .jsonl file, as `jq -c '.[]'` does"),
     CSV: (None, ".csv .tsv", f"{_EXTRACT}. {_TABLES}"),
 }
@@ -59,39 +61,32 @@ _LFS = re.compile(rb"(\xef\xbb\xbf)?version \S+/spec/v1\s+oid sha256:")
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _JSON_START = re.compile(rf"[\s\[]*\{{\s*{_STRING}\s*:|\s*\[\s*{_STRING}\s*[,\]]")
 _TEXT_COLUMNS = {"text", "content", "sentence"}
+_FEED = 2**13  # bytes at a time: few, since they can unpack to thousands of times as many
+# The libraries' file objects would pass over a zstd frame that is cut off, a later xz stream that
+# is damaged, and a gzip file of no bytes.
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    GZIP: lambda: zlib.decompressobj(wbits=16 + zlib.MAX_WBITS),
+    XZ: lzma.LZMADecompressor,
+    ZSTD: lambda: zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj(),
+}
 
 
-@dataclasses.dataclass(frozen=True)
 class File:
-    path: Path
-    name: str  # the user's for it, or its URL
-
-    @functools.cached_property
-    def _named(self) -> PurePath:
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path, self.name = path, name or str(path)  # the user's name for it, or its URL
         is_url = self.name.lower().startswith(("http://", "https://"))
-        return PurePath(re.split("[?#]", self.name)[0] if is_url else self.name)
-
-    @functools.cached_property
-    def compression(self) -> str | None:
-        kind = _BY_SUFFIX.get(self._named.suffix.lower())
-        return kind if kind in (GZIP, XZ, ZSTD) else None
-
-    @functools.cached_property
-    def unpacked(self) -> PurePath:
-        """Its name without the suffix of a compression."""
-        return self._named.with_suffix("") if self.compression else self._named
-
-    @property
-    def named_kind(self) -> str:
-        return _BY_SUFFIX.get(self.unpacked.suffix.lower(), TEXT)
+        named = PurePath(re.split("[?#]", self.name)[0] if is_url else self.name)
+        outer = _BY_SUFFIX.get(named.suffix.lower())
+        self.compression = outer if outer in _DECOMPRESSORS else None
+        self.unpacked_name = named.with_suffix("") if self.compression else named
+        self.named_kind = _BY_SUFFIX.get(self.unpacked_name.suffix.lower(), TEXT)
 
     @functools.cached_property
     def kind(self) -> str:
-        """One that has a reader. Any other is refused."""
-        start = self.start()
+        """Its kind as a corpus. A kind that has no reader is refused."""
+        start, kind = self.start(), self.named_kind
         if _signed(start) == NPY:  # whatever its name
             return NPY
-        kind = self.named_kind
         if kind not in (TEXT, JSON_LINES, PARQUET, NPY, BIN):
             raise self._mistaken(kind, TEXT)
         self.check_signature(start, self.compression or kind)
@@ -100,7 +95,7 @@ class File:
         return kind
 
     def start(self) -> bytes:
-        """Its first bytes, unless they show that it only stands for the file."""
+        """Its first bytes, unless it is a Git LFS pointer, which is refused."""
         is_pipe = self.path.is_fifo() or self.path.is_char_device()  # which is read only once
         start = b"" if is_pipe else next(blocks_of(self.path, 512), b"")
         if _LFS.match(start):
@@ -109,6 +104,53 @@ class File:
                 "`git lfs pull`"
             )
         return start
+
+    def blocks(self) -> Iterator[bytes]:
+        """Its bytes, unpacked. Parallel compressors and `cat` make files of many frames."""
+        if not self.compression:
+            yield from blocks_of(self.path, 2**20)
+            return
+        new_frame = _DECOMPRESSORS[self.compression]
+        frame, lines = new_frame(), 0
+        try:
+            for packed in blocks_of(self.path, _FEED):
+                # Zeros may pad a frame.
+                while packed := packed.lstrip(b"\0") if frame.eof else packed:
+                    frame = new_frame() if frame.eof else frame
+                    block = frame.decompress(packed)
+                    lines += block.count(b"\n")
+                    yield block
+                    packed = frame.unused_data if frame.eof else b""
+        except (zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            raise GfjaxError(
+                f"{self.name} is damaged at line {lines + 1} or later, or not {self.compression} "
+                f"({error}); fetch it again, or correct its suffix"
+            ) from None
+        if not frame.eof:
+            raise GfjaxError(f"{self.name} is cut off at line {lines + 1}; fetch or copy it again")
+
+    @contextlib.contextmanager
+    def parquet(self) -> Iterator[Any]:
+        """A `pyarrow.parquet.ParquetFile`. Damage that shows while it is read is refused too."""
+        self.check_signature(self.start(), PARQUET)
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise GfjaxError(
+                f"{self.name} is Parquet, which needs pyarrow; install gfjax with its `parquet` "
+                "extra: pip install '.[parquet]'"
+            ) from None
+        try:
+            # With a buffer, a row group is read bit by bit, however large it is.
+            with pyarrow.parquet.ParquetFile(
+                self.path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            ) as table:
+                yield table
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            raise GfjaxError(
+                f"{self.name} is cut off or damaged, or not Parquet ({str(error).strip()}); "
+                "fetch it again, or correct its suffix"
+            ) from None
 
     def check_signature(self, start: bytes, expected: str) -> None:
         if (found := _signed(start)) and found != expected:

@@ -39,16 +39,15 @@ def files_at(path: Path) -> list[File]:
     elif root == path and path.is_dir():
         found = set(_within(path))
     else:
-        return [File(path, str(path))]
+        return [File(path)]
     paths = sorted(found, key=_order)
-    files = [File(file, str(file)) for file in paths if not _NOTES.fullmatch(file.name)]
+    files = [File(file) for file in paths if not _NOTES.fullmatch(file.name)]
     if not files:
         where = "matches this glob" if is_glob else "is in this folder"
         raise GfjaxError(f"{path}: no file of a corpus {where}; check the path")
     _check_no_copies(files)
     if not is_glob:
-        _check_one_suffix(path, files)
-        _check_one_split(path, files)
+        _check_one_corpus(path, files)
     if notes := [str(file.relative_to(root)) for file in paths if _NOTES.fullmatch(file.name)]:
         more = f" and {len(notes) - 5} more" if len(notes) > 5 else ""
         warnings.warn(f"{path}: left out of the corpus: {', '.join(notes[:5])}{more}", stacklevel=2)
@@ -78,18 +77,18 @@ def _order(path: Path) -> tuple[list[list[str | int]], str]:
 def _check_no_copies(files: list[File]) -> None:
     first: dict[str, File] = {}
     for file in files:
-        if (other := first.setdefault(str(file.unpacked), file)) is not file:
+        if (other := first.setdefault(str(file.unpacked_name), file)) is not file:
             raise GfjaxError(
                 f"{other.name} and {file.name} would bring the same text twice; remove one, or "
                 f"choose with a glob, such as *{file.path.suffix}"
             )
 
 
-def _check_one_suffix(folder: Path, files: list[File]) -> None:
-    """A script or a list of URLs beside the data would be read as text."""
+def _check_one_corpus(folder: Path, files: list[File]) -> None:
+    """A script or a list of URLs beside the data would be read as text, and so would a test set."""
     by_suffix: dict[str, list[Path]] = {}
     for file in files:
-        by_suffix.setdefault(file.unpacked.suffix.lower(), []).append(file.path)
+        by_suffix.setdefault(file.unpacked_name.suffix.lower(), []).append(file.path)
     if len(by_suffix) > 1:
         one, other, *_ = (paths[0] for paths in sorted(by_suffix.values(), key=len, reverse=True))
         raise GfjaxError(
@@ -97,9 +96,6 @@ def _check_one_suffix(folder: Path, files: list[File]) -> None:
             f"{other.relative_to(folder)}; name one file, or choose with a glob, such as "
             f"'{folder}/**/*{one.suffix}'"
         )
-
-
-def _check_one_split(folder: Path, files: list[File]) -> None:
     names = [str(file.path.relative_to(folder)) for file in files]
     held_out = next((n for n in names if _HELD_OUT.search(n) and not _TRAINING.search(n)), None)
     training = next(filter(_TRAINING.search, names), None)

@@ -7,18 +7,16 @@ import io
 import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import charset_normalizer
 
-from gfjax.data.compression import unpacked
+from gfjax.data.cells import END, Cells
 from gfjax.data.kinds import CSV, PARQUET, File
-from gfjax.data.parquet import parquet_file
 from gfjax.display import counted
 from gfjax.errors import GfjaxError, located, nearest
 
 MAX_BYTES, MAX_ROWS, MAX_COLUMNS = 2**33, 50_000_000, 100_000
-END = "\0"  # between a column's cells, which as one string take a tenth of the memory
 _TOP = 100  # the rows among which the header is looked for
 _CHUNK = 2**18  # cells handled at a time
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
@@ -30,29 +28,22 @@ _DIALECTS: list[dict[str, Any]] = [
 Rows = Iterator[tuple[int, Sequence[str]]]  # each with its number in the file, from 1
 
 
-class Sheet(NamedTuple):
-    names: list[str]
-    columns: list[str]  # each one's cells, joined by `END`
-    rows: Sequence[int]  # their numbers in the file
-    separator: str | None  # None in Parquet
-
-
-def read_sheet(file: File, targets: Sequence[str]) -> Sheet:
-    """The header is the row that names the targets. Empty rows are dropped."""
+def read_sheet(file: File, targets: Sequence[str]) -> tuple[list[Cells], str | None]:
+    """Its columns, and its separator, if it is no Parquet. The header is the row with a target."""
     if file.named_kind == PARQUET:
-        with parquet_file(file) as table:
-            _check_limit(table.metadata.num_rows, MAX_ROWS, f"{file.name}: it has", "rows")
-            batches = table.iter_batches(max(_CHUNK // len(table.schema_arrow.names), 1))
-            cells = itertools.chain.from_iterable(map(_parquet_rows, batches))
-            with located(file.name):
-                return _sheet(table.schema_arrow.names, enumerate(cells, 1), None)
+        with file.parquet() as table, located(file.name):
+            _check_limit(table.metadata.num_rows, MAX_ROWS, "it has", "rows")
+            names = table.schema_arrow.names
+            batches = table.iter_batches(max(_CHUNK // len(names), 1))
+            texts = (zip(*map(_as_text, batch.columns), strict=True) for batch in batches)
+            return _columns(names, enumerate(itertools.chain.from_iterable(texts), 1)), None
     file.check_signature(file.start(), file.compression or CSV)
     content = _content(file)
     with located(file.name):
         encoding = _encoding(content)
         dialect, first = _find_header(_lines(content, encoding), targets)
         rows = _csv_rows(_lines(content, encoding), dialect, first)
-        return _sheet(next(rows)[1], rows, dialect["delimiter"])
+        return _columns(next(rows)[1], rows), dialect["delimiter"]
 
 
 def folded(name: str) -> str:
@@ -71,7 +62,7 @@ def _check_limit(count: int, limit: int, subject: str, unit: str) -> None:
 def _content(file: File) -> bytes:
     subject, content, lines = f"{file.name}: it has", io.BytesIO(), 0
     _check_limit(file.path.stat().st_size, MAX_BYTES, subject, "bytes")
-    for block in unpacked(file):
+    for block in file.blocks():
         content.write(block)
         lines += block.count(b"\n")
         _check_limit(content.tell(), MAX_BYTES, subject, "bytes")
@@ -132,12 +123,8 @@ def _find_header(lines: Iterable[str], targets: Sequence[str]) -> tuple[dict[str
     return max(found, key=lambda each: each[0])[1:]
 
 
-def _parquet_rows(batch: Any) -> Iterator[tuple[str, ...]]:
-    """As text, so that a table means the same in either kind of file."""
-    return zip(*map(_parquet_cells, batch.columns), strict=True)
-
-
-def _parquet_cells(column: Any) -> list[str]:
+def _as_text(column: Any) -> list[str]:
+    """A Parquet column's cells, so that a table means the same in either kind of file."""
     try:
         cells = column.cast("string").to_pylist()
     except (NotImplementedError, ValueError):  # lists and the like, which may yet be ignored
@@ -145,7 +132,7 @@ def _parquet_cells(column: Any) -> list[str]:
     return [(cell or "").replace(END, "") for cell in cells]
 
 
-def _sheet(header: Sequence[str], rows: Rows, separator: str | None) -> Sheet:
+def _columns(header: Sequence[str], rows: Rows) -> list[Cells]:
     names = [name.strip() for name in header]
     while names and not names[-1]:
         names.pop()
@@ -158,11 +145,11 @@ def _sheet(header: Sequence[str], rows: Rows, separator: str | None) -> Sheet:
             piece.append(unicodedata.normalize("NFC", END.join(map(str.strip, cells))))
     if not numbers:
         raise GfjaxError("it has no rows below its header; export the table again")
-    return Sheet(names, [END.join(piece) for piece in pieces], numbers, separator)
+    return [Cells(name, END.join(own), numbers) for name, own in zip(names, pieces, strict=True)]
 
 
 def _filled_rows(rows: Rows, width: int) -> Rows:
-    """Empty cells may follow the last column."""
+    """Empty rows are dropped, and empty cells may follow the last column."""
     for number, row in rows:
         if not any(map(str.strip, row)):
             continue

@@ -6,16 +6,15 @@ from typing import cast
 
 import numpy as np
 
-from gfjax.data.cells import COMMA, DATES, POINT, WORDS, Cells
+from gfjax.data.cells import COMMA, DATES, END, POINT, WORDS, Cells
 from gfjax.data.dataset import ArrayFacts, ColumnFacts, Facts, TableFacts
 from gfjax.data.kinds import File
 from gfjax.data.schema import Data
-from gfjax.data.sheets import END, MAX_COLUMNS, Sheet, folded, read_sheet
+from gfjax.data.sheets import MAX_COLUMNS, folded, read_sheet
 from gfjax.display import counted
 from gfjax.errors import GfjaxError, located, unknown
 
 _ROW_NAMES = ("", "__index_level_0__")  # what pandas and R call the index that they save
-_SHOWN = 8  # names in one phrase
 
 
 class EncodedTable:
@@ -28,31 +27,28 @@ class EncodedTable:
         self, file: File, data: Data, task: str, held_out: Callable[[int], np.ndarray]
     ) -> None:
         assert data.target is not None
-        sheet = read_sheet(file, data.target)
+        sheet, separator = read_sheet(file, data.target)
+        rows = sheet[0].rows
         with located(file.name):
             features, targets, ignored = _roles(sheet, data.target, data.ignore or [])
-            self._kinds = _kinds([*features, *targets], sheet.separator)
-            self._is_training = np.ones(len(sheet.rows), bool)
-            self._is_training[held_out(len(sheet.rows))] = False
+            self._kinds = _kinds([*features, *targets], separator)
+            self._is_training = np.ones(len(rows), bool)
+            self._is_training[held_out(len(rows))] = False
             self._are_totals: list[bool] = []
-            self.x, columns = np.empty((len(sheet.rows), len(features)), np.float32), []
+            self.x, columns = np.empty((len(rows), len(features)), np.float32), []
             for i, cells in enumerate(features):
                 self.x[:, i], column = self._feature(cells)
                 columns.append(column)
             self.y, target_columns = self._targets(targets, task)
             if 2 * sum(self._are_totals) > len(self._are_totals):
-                raise GfjaxError(f"row {sheet.rows[-1]} holds the totals of those above; delete it")
+                raise GfjaxError(f"row {rows[-1]} holds the totals of those above; delete it")
             self.widths = [len(c["words"]) if "words" in c else 1 for c in columns]
             if sum(self.widths) > MAX_COLUMNS:
                 raise GfjaxError(
                     f"its words make {sum(self.widths):,} features, above the limit of "
                     f"{MAX_COLUMNS:,}; add columns of many words to data.ignore"
                 )
-        self.facts: TableFacts = {
-            "features": columns,
-            "targets": target_columns,
-            "ignored": ignored,
-        }
+        self.facts = TableFacts(features=columns, targets=target_columns, ignored=ignored)
         self.has_words = np.array(["words" in column for column in columns])
         self._starts = np.cumsum([0, *self.widths[:-1]])
 
@@ -115,18 +111,19 @@ class EncodedTable:
 
 
 def _roles(
-    sheet: Sheet, targets: Sequence[str], ignore: Sequence[str]
+    columns: list[Cells], targets: Sequence[str], ignore: Sequence[str]
 ) -> tuple[list[Cells], list[Cells], list[str]]:
     """The features, the targets, and the names of the columns that are left out."""
+    names = [cells.name for cells in columns]
     places: dict[str, list[int]] = {}
-    for place, name in enumerate(sheet.names):
+    for place, name in enumerate(names):
         places.setdefault(folded(name), []).append(place)
 
     def find(name: str) -> list[int]:
         if folded(name) not in places:
-            raise unknown("column", name, sheet.names, f"It has {_listed(sheet.names)}.")
+            raise unknown("column", name, names, f"It has {_listed(names)}.")
         alike = places[folded(name)]
-        return [place for place in alike if sheet.names[place] == name] or alike
+        return [place for place in alike if names[place] == name] or alike
 
     for name in targets:
         if len(find(name)) > 1:
@@ -136,15 +133,14 @@ def _roles(
     if len({*chosen} - ignored) < len(chosen):
         raise GfjaxError("data.target and data.ignore name a target twice; name it once")
     for place in (place for name in _ROW_NAMES for place in places.get(name, [])):
-        if place and not sheet.names[place] and sheet.columns[place].strip(END):
+        if place and not names[place] and columns[place].text.strip(END):
             raise GfjaxError(f"column {place + 1} has values and no name; name it in the header")
         ignored.add(place)
-    columns = [Cells(*pair, sheet.rows) for pair in zip(sheet.names, sheet.columns, strict=True)]
     taken = ignored.union(chosen)
     if not (features := [cells for place, cells in enumerate(columns) if place not in taken]):
         raise GfjaxError("no column is left as a feature; check its separator, and data.ignore")
-    names = [sheet.names[place] or f"the unnamed column {place + 1}" for place in sorted(ignored)]
-    return features, [columns[place] for place in chosen], names
+    left_out = [names[place] or f"the unnamed column {place + 1}" for place in sorted(ignored)]
+    return features, [columns[place] for place in chosen], left_out
 
 
 def _kinds(columns: list[Cells], separator: str | None) -> dict[Cells, str]:
@@ -152,7 +148,7 @@ def _kinds(columns: list[Cells], separator: str | None) -> dict[Cells, str]:
     certain = {cells.kinds[0] for cells in columns if len(cells.kinds) == 1}
     has_points = separator in (",", None) and certain & {POINT, COMMA} != {COMMA}
     return {
-        cells: cells.kind({POINT} if has_points and not cells.has_commas else certain)
+        cells: cells.kind({POINT} if has_points and "," not in cells.text else certain)
         for cells in columns
     }
 
@@ -177,7 +173,7 @@ def _described(table: TableFacts) -> Iterator[str]:
         yield f"Ignored: {_listed(table['ignored'], 100)}"
 
 
-def _listed(names: Sequence[str], most: int = _SHOWN) -> str:
+def _listed(names: Sequence[str], most: int = 8) -> str:
     """Control characters are escaped, so that a cell cannot drive the terminal."""
     shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -1,12 +1,12 @@
 """Text as tokens. Those of a long text go to a file in the cache, which is memory-mapped."""
 
+import contextlib
 import io
 import itertools
 import json
 import mmap
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import BinaryIO
 
@@ -39,19 +39,21 @@ def tokens_of_files(files: list[File], field: str | None, checkpoint: Checkpoint
     tokenizer = checkpoint and checkpoint.tokenizer_sha256
     name = fingerprint([_VERSION, contents, field or "text", tokenizer, eos])
     tokens, facts = (cache_folder() / "tokens" / f"{name}.{end}" for end in ("bin", "json"))
-    if not _is_whole(tokens, facts):
-        # Only reading tells how long a compressed text is.
-        start: list[Passage] = []
-        passages, length = _passages(documents, eos), 0
-        while length <= LONG:
-            if (passage := next(passages, None)) is None:
-                return tokens_of_passages(start, checkpoint)
-            start.append(passage)
-            length += len(passage) if isinstance(passage, str) else 1
-        with replacing(tokens) as scratch, scratch.open("wb") as file:
-            alphabet, dtype = _write(itertools.chain(start, passages), checkpoint, file)
-        write_file(facts, json.dumps([alphabet, dtype, sha256_of(tokens)]))
-    alphabet, dtype, _ = json.loads(facts.read_bytes())
+    with contextlib.suppress(OSError, ValueError):  # a missing or damaged cache is made again
+        alphabet, dtype, sha256 = json.loads(facts.read_bytes())
+        if sha256 == sha256_of(tokens):
+            return np.memmap(tokens, dtype, "r"), alphabet
+    # Only reading tells how long a compressed text is.
+    start: list[Passage] = []
+    passages, length = _passages(documents, eos), 0
+    while length <= LONG:
+        if (passage := next(passages, None)) is None:
+            return tokens_of_passages(start, checkpoint)
+        start.append(passage)
+        length += len(passage) if isinstance(passage, str) else 1
+    with replacing(tokens) as scratch, scratch.open("wb") as file:
+        alphabet, dtype = _write(itertools.chain(start, passages), checkpoint, file)
+    write_file(facts, json.dumps([alphabet, dtype, sha256_of(tokens)]))
     return np.memmap(tokens, dtype, "r"), alphabet
 
 
@@ -76,13 +78,6 @@ def release(tokens: object) -> None:
         tokens = tokens.base
     if isinstance(tokens, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         tokens.madvise(mmap.MADV_DONTNEED)
-
-
-def _is_whole(tokens: Path, facts: Path) -> bool:
-    try:
-        return json.loads(facts.read_bytes())[2] == sha256_of(tokens)
-    except (OSError, ValueError):
-        return False
 
 
 def _kept_apart(

@@ -28,9 +28,7 @@ _ACTIVATIONS = {
 # Options that would change the result, and the values at which they do not.
 _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "quantization_config": (None,),
-    "auto_map": (None,),
     "rope_interleaved": (None, False),
-    "use_sliding_window": (None, False),
     "add_cross_attention": (None, False),
     "scale_attn_weights": (None, True),
     "scale_attn_by_inverse_layer_idx": (None, False),
@@ -60,58 +58,19 @@ _GPT2_ALIASES = {
 }
 
 
-class Family(NamedTuple):
-    read_config: Callable[[Config], DecoderConfig]
-    prefix: str  # that a checkpoint with a head puts before the other names
-    blocks: str  # their name for the list of blocks
-    names: Mapping[str, tuple[str, ...]]  # our layer, and theirs that it is made of
-    transposed: bool = True  # they store a matmul's weight as [out, in]
-    interleaved: bool = False  # their fused q, k and v alternate head by head
-    ignored: tuple[str, ...] = ()  # the endings of tensors that transformers leaves out
-    halves: tuple[str, ...] = ()  # two of our layers, which are the halves of one of theirs
-    reads: tuple[str, ...] = ()  # the keys of `_SUPPORTED_VALUES` that `read_config` judges itself
-    # For a model that also takes images: its decoder's config, and a pattern for each of what
-    # precedes the decoder's names and the names of the tensors that text never reaches.
-    text_config: Callable[[Config], Config] = dict
-    wrapper: str = ""
-    unused: str = ""
-    saved_as: Config = MappingProxyType({})  # the keys that name its decoder, written alone
-
-    def tensor_name(self, key: str) -> str | None:
-        """As `names` has it. None for one that is no part of the decoder."""
-        if self.unused and re.match(self.unused, key):
-            return None
-        return re.sub(f"^(?:{self.wrapper})", "", key).removeprefix(self.prefix)
-
-    def names_of(self, path: str) -> tuple[str, list[str]]:
-        """A parameter's layer within its block, and the tensors that it is made of."""
-        *words, key = path.split(".")
-        block = f"{self.blocks}.{words[1]}." if words[0] == "blocks" else ""
-        layer, kind = ".".join(words[2:] if block else words), "bias" if key == "bias" else "weight"
-        return layer, [f"{block}{name}.{kind}" for name in self.names[layer]]
-
-
 def _not_implemented(key: str, value: object) -> GfjaxError:
-    return GfjaxError(
-        f"{key} is {value!r}, which gfjax does not implement; choose a model without it"
-    )
+    return GfjaxError(f"{key} is {value!r}, which gfjax does not implement; choose another model")
 
 
 def _size(config: Config, key: str, default: int | None = None) -> int:
     return check_count(key, default if config.get(key) is None else config[key])
 
 
-def _number(config: Config, key: str, default: float | None = None) -> float:
-    value = config.get(key, default)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < np.inf:
-        raise GfjaxError(f"{key} must be a number that is not negative; got {value!r}")
-    return float(value)
-
-
 def _positive(config: Config, key: str, default: float | None = None) -> float:
-    if not (value := _number(config, key, default)):
-        raise GfjaxError(f"{key} must be a positive number; got {config[key]!r}")
-    return value
+    value = config.get(key, default)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < np.inf:
+        raise GfjaxError(f"{key} must be a positive number; got {value!r}")
+    return float(value)
 
 
 def _for_each_block(config: Config, key: str, allowed: tuple[object, ...]) -> list[Any] | None:
@@ -154,12 +113,9 @@ def _rotation(
     understood = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
     if kind not in kinds or given.keys() - understood - _ROPE_KEYS[kind]:
         raise _not_implemented(key, given)
-    base = (
-        _positive(given, "rope_theta")
-        if "rope_theta" in given
-        else _positive(config, base_key, 1e4)
-    )
-    rotary = _number(given, "partial_rotary_factor", _number(config, rotary_key, rotary))
+    at_top = "rope_theta" not in given
+    base = _positive(config, base_key, 1e4) if at_top else _positive(given, "rope_theta")
+    rotary = _positive(given, "partial_rotary_factor", _positive(config, rotary_key, rotary))
     if kind == "default":
         return _Rotation(Rope(base), rotary)
     with located(key):
@@ -188,41 +144,31 @@ def _long_rope(given: Config, base: float, original: int, longest: int) -> Rope:
 
 
 def _sizes(config: Config) -> dict[str, Any]:
-    keys = {
-        "vocab": "vocab_size",
-        "layers": "num_hidden_layers",
-        "width": "hidden_size",
-        "heads": "num_attention_heads",
-        "hidden": "intermediate_size",
-    }
-    return {ours: _size(config, theirs) for ours, theirs in keys.items()} | {
+    return {
+        "vocab": _size(config, "vocab_size"),
+        "layers": _size(config, "num_hidden_layers"),
+        "width": _size(config, "hidden_size"),
+        "heads": _size(config, "num_attention_heads"),
+        "hidden": _size(config, "intermediate_size"),
         "context": _size(config, "max_position_embeddings", 2048),
         "tied": bool(config.get("tie_word_embeddings")),
     }
 
 
-def _same_rope(config: Config, sliding: list[bool]) -> list[_Rotation]:
-    return [_rotation(config)] * len(sliding)
-
-
-def _phi3_rope(config: Config, sliding: list[bool]) -> list[_Rotation]:
-    return [_rotation(config, kinds=("default", "longrope"))] * len(sliding)
-
-
-def _smollm3_turns(config: Config) -> list[bool]:
-    """Whether each block has RoPE, which is what a 1 in `no_rope_layers` means."""
+def _smollm3_turns(config: Config, block: int) -> bool:
+    """Whether the block has RoPE, which is what a 1 in `no_rope_layers` means."""
     if given := _for_each_block(config, "no_rope_layers", (0, 1)):
-        return list(map(bool, given))
-    return _all_but_every(config, _size(config, "no_rope_layer_interval", 4))
+        return bool(given[block])
+    return (block + 1) % _size(config, "no_rope_layer_interval", 4) > 0
 
 
-def _smollm3_rope(config: Config, sliding: list[bool]) -> list[_Rotation]:
+def _smollm3_rope(config: Config, block: int, slides: bool) -> _Rotation:
     turning = _rotation(config)
     still = turning._replace(rope=Rope(turning.rope.base, math.inf))
-    return [turning if turns else still for turns in _smollm3_turns(config)]
+    return turning if _smollm3_turns(config, block) else still
 
 
-def _gemma3_rope(config: Config, sliding: list[bool]) -> list[_Rotation]:
+def _gemma3_rope(config: Config, block: int, slides: bool) -> _Rotation:
     """Blocks with a window have a RoPE of their own, which `rope_scaling` leaves alone."""
     given, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
     if not isinstance(given, dict) or given.keys() - {_SLIDING, _FULL}:
@@ -232,22 +178,13 @@ def _gemma3_rope(config: Config, sliding: list[bool]) -> list[_Rotation]:
         raise _not_implemented("rope_scaling", scaling)
     # With a RoPE for each kind of block, transformers takes no original context from the top.
     top = {key: value for key, value in config.items() if key not in ("rope_scaling", _ORIGINAL)}
-    with_window = _rotation(top | {"rope_parameters": local}, "rope_local_base_freq")
-    without = _rotation(top | {"rope_parameters": full | scaling})
-    return [with_window if slides else without for slides in sliding]
+    if slides:
+        return _rotation(top | {"rope_parameters": local}, "rope_local_base_freq")
+    return _rotation(top | {"rope_parameters": full | scaling})
 
 
-def _all_but_every(config: Config, period: int) -> list[bool]:
-    return [(block + 1) % period > 0 for block in range(_size(config, "num_hidden_layers"))]
-
-
-def _from_block(config: Config, first: int) -> list[bool]:
-    return [block >= first for block in range(_size(config, "num_hidden_layers"))]
-
-
-def _qwen_slides(config: Config) -> list[bool]:
-    first = check_count("max_window_layers", config.get("max_window_layers", 28), least=0)
-    return _from_block(config, first)
+def _qwen_slides(config: Config, block: int) -> bool:
+    return block >= check_count("max_window_layers", config.get("max_window_layers", 28), least=0)
 
 
 def _gemma_options(config: Config) -> dict[str, Any]:
@@ -259,12 +196,6 @@ def _gemma_options(config: Config) -> dict[str, Any]:
         "embed_scale": math.sqrt(_size(config, "hidden_size")),
         "score_scale": 1 / math.sqrt(_positive(config, "query_pre_attn_scalar", 256)),
     } | {ours: _positive(config, key) for ours, key in caps.items() if config.get(key) is not None}
-
-
-def _gemma3_options(config: Config) -> dict[str, Any]:
-    if (cap := config.get("attn_logit_softcapping")) is not None:  # transformers would ignore it
-        raise _not_implemented("attn_logit_softcapping", cap)
-    return _gemma_options(config) | {"qk_norm": "head"}
 
 
 def _gemma3_text(config: Config) -> Config:
@@ -280,21 +211,17 @@ def _gemma3_text(config: Config) -> Config:
     return text
 
 
-def _check_options(config: Config, judged: tuple[str, ...] = ()) -> None:
+def _check_options(config: Config) -> None:
     for key, supported in _SUPPORTED_VALUES.items():
-        if key not in judged and config.get(key) not in supported:
+        if config.get(key) not in supported:
             raise _not_implemented(key, config[key])
-
-
-def _phi3_options(config: Config) -> dict[str, Any]:
-    code = config.get("auto_map") or {}
-    if _for_each_block(config, "layer_types", (_SLIDING, _FULL)):  # transformers would ignore it
-        raise _not_implemented("layer_types", config["layer_types"])
-    if not isinstance(code, dict) or not all(
-        key == "AutoTokenizer" or _PHI3_CODE.fullmatch(str(name)) for key, name in code.items()
-    ):
+    code = config.get("auto_map")
+    if config.get("model_type") == "phi3" and isinstance(code, dict):
+        names = (str(name) for key, name in code.items() if key != "AutoTokenizer")
+        if all(map(_PHI3_CODE.fullmatch, names)):
+            return
+    if code is not None:
         raise _not_implemented("auto_map", code)
-    return {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -305,26 +232,32 @@ class Relative:
     options: Callable[[Config], dict[str, Any]] = lambda _: {}  # fields of `DecoderConfig`
     # Where it may have a bias, and the key that asks for it. With no key it always has.
     biases: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
-    # Which blocks have the window, unless `layer_types` says. None if the family has no window.
-    slides: Callable[[Config], list[bool]] | None = None
+    # Whether a block has the window, unless `layer_types` says. None if the family has no window.
+    slides: Callable[[Config, int], bool] | None = None
     window_switch: bool = False  # its window needs `use_sliding_window`
-    rotations: Callable[[Config, list[bool]], list[_Rotation]] = _same_rope
+    # The RoPE of a block, by its number and whether it has the window.
+    rotation: Callable[[Config, int, bool], _Rotation] = lambda config, *_: _rotation(config)
     partial_rotary: bool = False
+    refuses: tuple[str, ...] = ()  # keys that transformers would ignore
 
     def __call__(self, config: Config) -> DecoderConfig:
         config = {**self.defaults, **config}
-        sizes, (window, sliding) = _sizes(config), self._window(config)
+        for key in self.refuses:
+            if config.get(key) is not None:
+                raise _not_implemented(key, config[key])
+        sizes = _sizes(config)
+        windows = tuple(self._window(config, block) for block in range(sizes["layers"]))
         head_size = _size(config, "head_dim", sizes["width"] // sizes["heads"])
-        rotations = self.rotations(config, sliding)
+        rotations = [self.rotation(config, i, bool(window)) for i, window in enumerate(windows)]
         first, ropes = rotations[0], tuple(each.rope for each in rotations)
         for each in rotations:
-            if each.rotary != 1 and not (self.partial_rotary and each.rotary):
+            if each.rotary != 1 and not self.partial_rotary:
                 raise _not_implemented("partial_rotary_factor", each.rotary)
         pairs = int(head_size * first.rotary) // 2
         if isinstance(first.rope.factor, tuple) and len(first.rope.factor) != pairs:
             raise GfjaxError(f"short_factor should have a number for each of RoPE's {pairs} pairs")
         sizes["context"] = min(sizes["context"], first.context or sizes["context"])
-        windows = tuple(window if slides else None for slides in sliding)
+        biases = [at for at, key in self.biases.items() if not key or config.get(key)]
         options: dict[str, Any] = {
             "rotary": first.rotary,
             "rope_base": first.rope.base,
@@ -333,29 +266,27 @@ class Relative:
             "kv_heads": _size(config, "num_key_value_heads", sizes["heads"]),
             "head_size": head_size,
             "norm": "rms",
-            "epsilon": _number(config, "rms_norm_eps", 1e-6),
+            "epsilon": _positive(config, "rms_norm_eps", 1e-6),
             "gated": True,
-            "biases": frozenset(
-                at for at, key in self.biases.items() if not key or config.get(key)
-            ),
+            "biases": frozenset(biases),
         } | self.options(config)
         if "activation" not in options:
             options["activation"] = _activation(config, "hidden_act", "silu")
         return DecoderConfig(**sizes, **options)
 
-    def _window(self, config: Config) -> tuple[int | None, list[bool]]:
-        """Its size, and whether each block has it."""
-        switched_off = self.window_switch and not config.get("use_sliding_window")
-        window = None if switched_off else config.get("sliding_window")
+    def _window(self, config: Config, block: int) -> int | None:
+        if (switch := config.get("use_sliding_window")) and not self.window_switch:
+            raise _not_implemented("use_sliding_window", switch)
+        window = config.get("sliding_window") if switch or not self.window_switch else None
         types = _for_each_block(config, "layer_types", (_SLIDING, _FULL))
         if window is None:
             if _SLIDING in (types or ()):
                 raise GfjaxError(f"layer_types has {_SLIDING!r}, but no sliding_window is in use")
-            return None, [False] * _size(config, "num_hidden_layers")
+            return None
         if self.slides is None:
             raise _not_implemented("sliding_window", window)
-        sliding = [kind == _SLIDING for kind in types] if types else self.slides(config)
-        return check_count("sliding_window", window), sliding
+        slides = types[block] == _SLIDING if types else self.slides(config, block)
+        return check_count("sliding_window", window) if slides else None
 
 
 def _neox(config: Config) -> DecoderConfig:
@@ -363,14 +294,12 @@ def _neox(config: Config) -> DecoderConfig:
     sizes = _sizes(config)
     if config.get("head_dim") not in (None, sizes["width"] // sizes["heads"]):
         raise _not_implemented("head_dim", config["head_dim"])
-    if not rotary:
-        raise _not_implemented("rotary_pct", 0)
     attention_biases = ["qkv", "out"] if config.get("attention_bias", True) else []
     return DecoderConfig(
         **sizes,
         rope_base=rope.base,
         rotary=rotary,
-        epsilon=_number(config, "layer_norm_eps", 1e-5),
+        epsilon=_positive(config, "layer_norm_eps", 1e-5),
         two_pass_variance=True,
         activation=_activation(config, "hidden_act", "gelu"),
         parallel=bool(config.get("use_parallel_residual", True)),
@@ -389,7 +318,7 @@ def _gpt2(config: Config) -> DecoderConfig:
         context=_size(config, "n_positions"),
         hidden=_size(config, "n_inner", 4 * _size(config, "n_embd")),
         rotary=0,
-        epsilon=_number(config, "layer_norm_epsilon", 1e-5),
+        epsilon=_positive(config, "layer_norm_epsilon", 1e-5),
         two_pass_variance=True,
         activation=_activation(config, "activation_function", "gelu_new"),
         tied=bool(config.get("tie_word_embeddings", True)),
@@ -397,69 +326,99 @@ def _gpt2(config: Config) -> DecoderConfig:
     )
 
 
-_ATTENTION_BIAS = {"qkv": "attention_bias", "out": "attention_bias"}
-_ANY_BIAS = _ATTENTION_BIAS | {"mlp": "mlp_bias"}
-_LLAMA = Family(
-    Relative(biases=_ANY_BIAS),
-    "model.",
-    "layers",
-    {
-        "embed": ("embed_tokens",),
-        "attn.norm": ("input_layernorm",),
-        "attn.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        "attn.q_norm": ("self_attn.q_norm",),
-        "attn.k_norm": ("self_attn.k_norm",),
-        "attn.out": ("self_attn.o_proj",),
-        "mlp.norm": ("post_attention_layernorm",),
-        "mlp.gate": ("mlp.gate_proj",),
-        "mlp.up": ("mlp.up_proj",),
-        "mlp.down": ("mlp.down_proj",),
-        "norm": ("norm",),
-        "head": ("lm_head",),
-    },
-)
-_NEOX = Family(
-    _neox,
-    "gpt_neox.",
-    "layers",
-    {
-        "embed": ("embed_in",),
-        "attn.norm": ("input_layernorm",),
-        "attn.qkv": ("attention.query_key_value",),
-        "attn.out": ("attention.dense",),
-        "mlp.norm": ("post_attention_layernorm",),
-        "mlp.up": ("mlp.dense_h_to_4h",),
-        "mlp.down": ("mlp.dense_4h_to_h",),
-        "norm": ("final_layer_norm",),
-        "head": ("embed_out",),
-    },
-    interleaved=True,
-)
-_GPT2 = Family(
-    _gpt2,
-    "transformer.",
-    "h",
-    {
-        "embed": ("wte",),
-        "positions": ("wpe",),
-        "attn.norm": ("ln_1",),
-        "attn.qkv": ("attn.c_attn",),
-        "attn.out": ("attn.c_proj",),
-        "mlp.norm": ("ln_2",),
-        "mlp.up": ("mlp.c_fc",),
-        "mlp.down": ("mlp.c_proj",),
-        "norm": ("ln_f",),
-        "head": ("lm_head",),
-    },
-    transposed=False,
-)
-_POST_NORMS = {
+_LLAMA_NAMES: dict[str, tuple[str, ...]] = {
+    "embed": ("embed_tokens",),
+    "attn.norm": ("input_layernorm",),
+    "attn.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attn.q_norm": ("self_attn.q_norm",),
+    "attn.k_norm": ("self_attn.k_norm",),
+    "attn.out": ("self_attn.o_proj",),
+    "mlp.norm": ("post_attention_layernorm",),
+    "mlp.gate": ("mlp.gate_proj",),
+    "mlp.up": ("mlp.up_proj",),
+    "mlp.down": ("mlp.down_proj",),
+    "norm": ("norm",),
+    "head": ("lm_head",),
+}
+_POST_NORM_NAMES = _LLAMA_NAMES | {
     "attn.post_norm": ("post_attention_layernorm",),
     "mlp.norm": ("pre_feedforward_layernorm",),
     "mlp.post_norm": ("post_feedforward_layernorm",),
 }
-_FUSED = {"attn.qkv": ("self_attn.qkv_proj",)} | dict.fromkeys(
-    ("mlp.gate", "mlp.up"), ("mlp.gate_up_proj",)
+_PHI3_NAMES = _LLAMA_NAMES | {
+    "attn.qkv": ("self_attn.qkv_proj",),
+    "mlp.gate": ("mlp.gate_up_proj",),
+    "mlp.up": ("mlp.gate_up_proj",),
+}
+_NEOX_NAMES = {
+    "embed": ("embed_in",),
+    "attn.norm": ("input_layernorm",),
+    "attn.qkv": ("attention.query_key_value",),
+    "attn.out": ("attention.dense",),
+    "mlp.norm": ("post_attention_layernorm",),
+    "mlp.up": ("mlp.dense_h_to_4h",),
+    "mlp.down": ("mlp.dense_4h_to_h",),
+    "norm": ("final_layer_norm",),
+    "head": ("embed_out",),
+}
+_GPT2_NAMES = {
+    "embed": ("wte",),
+    "positions": ("wpe",),
+    "attn.norm": ("ln_1",),
+    "attn.qkv": ("attn.c_attn",),
+    "attn.out": ("attn.c_proj",),
+    "mlp.norm": ("ln_2",),
+    "mlp.up": ("mlp.c_fc",),
+    "mlp.down": ("mlp.c_proj",),
+    "norm": ("ln_f",),
+    "head": ("lm_head",),
+}
+
+
+class Family(NamedTuple):
+    """The defaults are Llama's."""
+
+    read_config: Callable[[Config], DecoderConfig]
+    names: Mapping[str, tuple[str, ...]] = _LLAMA_NAMES  # our layer, and theirs that it is made of
+    prefix: str = "model."  # that a checkpoint with a head puts before the other names
+    blocks: str = "layers"  # their name for the list of blocks
+    transposed: bool = True  # they store a matmul's weight as [out, in]
+    interleaved: bool = False  # their fused q, k and v alternate head by head
+    ignored: tuple[str, ...] = ()  # the endings of tensors that transformers leaves out
+    halves: tuple[str, ...] = ()  # two of our layers, which are the halves of one of theirs
+    # For a model that also takes images: its decoder's config, and a pattern for each of what
+    # precedes the decoder's names and the names of the tensors that text never reaches.
+    text_config: Callable[[Config], Config] = dict
+    wrapper: str = ""
+    unused: str = ""
+    saved_as: Config = MappingProxyType({})  # the keys that name its decoder, written alone
+
+    def tensor_name(self, key: str) -> str | None:
+        """As `names` has it. None for one that is no part of the decoder."""
+        if self.unused and re.match(self.unused, key):
+            return None
+        return re.sub(f"^(?:{self.wrapper})", "", key).removeprefix(self.prefix)
+
+    def names_of(self, path: str) -> tuple[str, list[str]]:
+        """A parameter's layer within its block, and the tensors that it is made of."""
+        *words, key = path.split(".")
+        block = f"{self.blocks}.{words[1]}." if words[0] == "blocks" else ""
+        layer, kind = ".".join(words[2:] if block else words), "bias" if key == "bias" else "weight"
+        return layer, [f"{block}{name}.{kind}" for name in self.names[layer]]
+
+
+_ATTENTION_BIAS = {"qkv": "attention_bias", "out": "attention_bias"}
+_ANY_BIAS = _ATTENTION_BIAS | {"mlp": "mlp_bias"}
+_MISTRAL = Relative({"sliding_window": 4096}, slides=lambda *_: True)
+_QWEN2 = Relative(
+    {"sliding_window": 4096}, biases={"qkv": None}, slides=_qwen_slides, window_switch=True
+)
+_QWEN3 = Relative(
+    {"sliding_window": 4096, "head_dim": 128, "max_position_embeddings": 32768},
+    options=lambda _: {"qk_norm": "head"},
+    biases=_ATTENTION_BIAS,
+    slides=_qwen_slides,
+    window_switch=True,
 )
 _GEMMA = {
     "head_dim": 256,
@@ -467,98 +426,63 @@ _GEMMA = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-
-
-def _relative(
-    relative: Relative, names: Mapping[str, tuple[str, ...]] | None = None, **changes: Any
-) -> Family:
-    switch = ("use_sliding_window",) if relative.window_switch else ()
-    family = _LLAMA._replace(read_config=relative, names={**_LLAMA.names, **(names or {})})
-    return family._replace(reads=switch)._replace(**changes)
-
-
-_MISTRAL = _relative(
-    Relative({"sliding_window": 4096}, slides=lambda config: _from_block(config, 0)),
-    ignored=("_proj.bias",),
+_GEMMA2 = Relative(
+    _GEMMA
+    | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
+    | {"max_position_embeddings": 8192},
+    options=_gemma_options,
+    biases=_ATTENTION_BIAS,
+    slides=lambda _, block: block % 2 == 0,
 )
-_GEMMA3 = _relative(
-    Relative(
-        _GEMMA | {"rope_theta": 1e6, "max_position_embeddings": 131072},
-        options=_gemma3_options,
-        biases=_ATTENTION_BIAS,
-        slides=lambda config: _all_but_every(config, _size(config, "sliding_window_pattern", 6)),
-        rotations=_gemma3_rope,
-    ),
-    _POST_NORMS,
+_GEMMA3 = Relative(
+    _GEMMA | {"rope_theta": 1e6, "max_position_embeddings": 131072},
+    options=lambda config: _gemma_options(config) | {"qk_norm": "head"},
+    biases=_ATTENTION_BIAS,
+    slides=lambda config, block: (block + 1) % _size(config, "sliding_window_pattern", 6) > 0,
+    rotation=_gemma3_rope,
+    refuses=("attn_logit_softcapping",),
+)
+_PHI3 = Relative(
+    {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, _ORIGINAL: 4096},
+    slides=lambda *_: True,
+    rotation=lambda config, *_: _rotation(config, kinds=("default", "longrope")),
+    partial_rotary=True,
+    refuses=("layer_types",),
+)
+_OLMO2 = Relative(
+    {"rms_norm_eps": 1e-5},
+    options=lambda _: {"qk_norm": "all", "pre_norm": False, "post_norm": True},
+    biases=_ATTENTION_BIAS,
+)
+_SMOLLM3 = Relative(
+    {"rope_theta": 2e6, "tie_word_embeddings": True}
+    | {"num_key_value_heads": 4, "max_position_embeddings": 32768},
+    biases=_ANY_BIAS,
+    slides=lambda config, block: not _smollm3_turns(config, block),
+    window_switch=True,
+    rotation=_smollm3_rope,
 )
 FAMILIES = {
-    "llama": _LLAMA,
-    "mistral": _MISTRAL,
-    "ministral": _MISTRAL,  # what transformers calls a Mistral that has `layer_types`
-    "qwen2": _relative(
-        Relative(
-            {"sliding_window": 4096}, biases={"qkv": None}, slides=_qwen_slides, window_switch=True
-        )
-    ),
-    "qwen3": _relative(
-        Relative(
-            {"sliding_window": 4096, "head_dim": 128, "max_position_embeddings": 32768},
-            options=lambda _: {"qk_norm": "head"},
-            biases=_ATTENTION_BIAS,
-            slides=_qwen_slides,
-            window_switch=True,
-        )
-    ),
-    "gemma2": _relative(
-        Relative(
-            _GEMMA
-            | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
-            | {"max_position_embeddings": 8192},
-            options=_gemma_options,
-            biases=_ATTENTION_BIAS,
-            slides=lambda config: _all_but_every(config, 2),
-        ),
-        _POST_NORMS,
-    ),
-    "gemma3_text": _GEMMA3,
-    "gemma3": _GEMMA3._replace(
+    "llama": Family(Relative(biases=_ANY_BIAS)),
+    "mistral": Family(_MISTRAL, ignored=("_proj.bias",)),
+    "ministral": Family(_MISTRAL, ignored=("_proj.bias",)),  # a Mistral that has `layer_types`
+    "qwen2": Family(_QWEN2),
+    "qwen3": Family(_QWEN3),
+    "gemma2": Family(_GEMMA2, _POST_NORM_NAMES),
+    "gemma3_text": Family(_GEMMA3, _POST_NORM_NAMES),
+    "gemma3": Family(
+        _GEMMA3,
+        _POST_NORM_NAMES,
         text_config=_gemma3_text,
         wrapper=r"(model\.)?language_model\.",
         unused=r"(model\.)?(vision_tower|multi_modal_projector)\.",
         saved_as={"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]},
     ),
-    "phi3": _relative(
-        Relative(
-            {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, _ORIGINAL: 4096},
-            options=_phi3_options,
-            slides=lambda config: _from_block(config, 0),
-            rotations=_phi3_rope,
-            partial_rotary=True,
-        ),
-        _FUSED,
-        halves=("mlp.gate", "mlp.up"),
-        reads=("auto_map",),
-    ),
-    "olmo2": _relative(
-        Relative(
-            {"rms_norm_eps": 1e-5},
-            options=lambda _: {"qk_norm": "all", "pre_norm": False, "post_norm": True},
-            biases=_ATTENTION_BIAS,
-        ),
-        _POST_NORMS,
-    ),
-    "smollm3": _relative(
-        Relative(
-            {"rope_theta": 2e6, "tie_word_embeddings": True}
-            | {"num_key_value_heads": 4, "max_position_embeddings": 32768},
-            biases=_ANY_BIAS,
-            slides=lambda config: [not turns for turns in _smollm3_turns(config)],
-            window_switch=True,
-            rotations=_smollm3_rope,
-        )
-    ),
-    "gpt_neox": _NEOX,
-    "gpt2": _GPT2,
+    "phi3": Family(_PHI3, _PHI3_NAMES, halves=("mlp.gate", "mlp.up")),
+    "olmo2": Family(_OLMO2, _POST_NORM_NAMES),
+    "smollm3": Family(_SMOLLM3),
+    "gpt_neox": Family(_neox, _NEOX_NAMES, "gpt_neox.", interleaved=True),
+    "gpt2": Family(_gpt2, _GPT2_NAMES, "transformer.", blocks="h", transposed=False),
 }
 
 
@@ -570,7 +494,7 @@ def family_of(config: Config) -> Family:
             f"unknown architecture {kind!r}: gfjax does not implement it. Choose a model whose "
             f"own model_type is one of {', '.join(FAMILIES)}, or write it in JAX for gf.simulate"
         )
-    _check_options(config, FAMILIES[str(kind)].reads)
+    _check_options(config)
     return FAMILIES[str(kind)]
 
 

@@ -4,6 +4,7 @@ Each block is a call of its own, so blocks that are alike share their compiled c
 fixed size and the position is data, so every step runs the same programs.
 """
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -31,10 +32,6 @@ def generate(
     model: Decoder, tokens: ArrayLike, steps: int, key: jax.Array | None = None
 ) -> jax.Array:
     """Continues a prompt, under the model's policy, with a KV cache that the `cache` role rounds.
-
-    The prompt is one pass, and each further token another. The cache has room for 1,024 tokens,
-    or the next power of two that holds them all, and at most the model's context. For one shape of
-    prompt and one size of cache, any number of steps runs the same compiled code.
 
     Args:
         model: A `Transformer`, or what `load_pretrained` returns. It is not changed.
@@ -89,27 +86,22 @@ def generate(
 
 
 class NonFiniteLogitsError(GfjaxError):
-    """The model overflowed, which a comparison of policies reports and outlives."""
+    """The model overflowed, which a comparison of policies reports, and then goes on."""
 
 
 def _checked_prompt(tokens: ArrayLike, steps: int, vocab: int, context: int) -> np.ndarray:
     if isinstance(tokens, jax.core.Tracer):
         raise GfjaxError("generate compiles its own steps, so call it outside jit and vmap")
-    if isinstance(tokens, str):
-        raise GfjaxError(
-            "generate takes tokens, not text; use gf.models.tokenize(name, text, prompt=True)"
-        )
     try:
         prompt = np.asarray(tokens)
     except ValueError:
         raise GfjaxError("the prompts of a batch must have one length") from None
-    if prompt.ndim not in (1, 2) or not prompt.size:
+    if prompt.ndim not in (1, 2) or not prompt.size or not np.issubdtype(prompt.dtype, np.integer):
         raise GfjaxError(
-            "the prompt must be tokens [time] or [batch, time], and not empty; "
-            f"got shape {prompt.shape}"
+            "the prompt must be integers [time] or [batch, time], and not empty; got shape "
+            f"{prompt.shape} of {prompt.dtype}. For text, "
+            "use gf.models.tokenize(name, text, prompt=True)"
         )
-    if not np.issubdtype(prompt.dtype, np.integer):
-        raise GfjaxError(f"tokens must be integers; got {prompt.dtype}")
     if (outside := prompt[(prompt < 0) | (prompt >= vocab)]).size:
         raise GfjaxError(f"the model's tokens are 0 to {vocab - 1}; the prompt has {outside[0]}")
     if prompt.shape[-1] + steps > context:
@@ -121,11 +113,9 @@ def _checked_prompt(tokens: ArrayLike, steps: int, vocab: int, context: int) -> 
 
 
 def _checked_key(key: Any) -> jax.Array:
-    try:
+    with contextlib.suppress(TypeError, ValueError):
         if jax.random.key_data(key).ndim == 1:
             return key
-    except (TypeError, ValueError):
-        pass
     raise GfjaxError(f"key must be one key, such as jax.random.key(0), or None; got {key!r}")
 
 

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,6 +39,10 @@ class _UnreachableError(GfjaxError):
     """A file is not in the cache, and the hub did not say whether it exists."""
 
 
+def _damaged(file: str, cause: object) -> GfjaxError:
+    return GfjaxError(f"{file} is cut off or damaged ({cause}); fetch it again")
+
+
 def optional_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
@@ -57,13 +61,9 @@ class Files:
         self._folder = folder if folder.is_dir() else None
         is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
         if self._folder is None and (folder.exists() or not is_hub_name):
-            raise GfjaxError(
-                "this is neither a folder nor a hub name, such as EleutherAI/pythia-70m"
-            )
+            raise GfjaxError("this is neither a folder nor a hub name, such as Qwen/Qwen3-0.6B")
         if revision is not None and self._folder is not None:
-            raise GfjaxError(
-                "a folder has no revisions; leave the revision out, or give a hub name"
-            )
+            raise GfjaxError("a folder has no revisions; leave that out, or give a hub name")
         if revision == "":
             raise GfjaxError("the revision is empty; give a branch, a tag or a commit")
 
@@ -86,7 +86,7 @@ class Files:
             ) from error
 
     def those_of(self, files: Iterable[str]) -> dict[str, Path]:
-        """The ones that exist. Offline, the cache is all that there is."""
+        """The ones that exist, with a warning for those of which the hub said nothing."""
         found, unknown = dict[str, Path](), []
         for file in files:
             try:
@@ -112,52 +112,37 @@ class Files:
         try:
             data = json.loads(read_text(self.get(file)))
         except (json.JSONDecodeError, RecursionError) as error:
-            raise GfjaxError(f"{file} is cut off or not JSON ({error}); fetch it again") from None
+            raise _damaged(file, error) from None
         if not isinstance(data, dict):
             raise GfjaxError(f"{file} should hold a JSON object")
         return data
 
-    def refuse_adapter(self) -> None:
-        """Transformers would apply it, so the weights alone are another model."""
-        with contextlib.suppress(_UnreachableError):  # offline, the cache is all that there is
-            if self.find(_ADAPTER):
-                raise GfjaxError(
-                    f"it holds a PEFT adapter, such as LoRA ({_ADAPTER}), which gfjax does not "
-                    "apply; save the result of PEFT's merge_and_unload() to a new folder"
-                )
+    def has(self, file: str) -> bool:
+        """Offline, the cache is all that there is."""
+        with contextlib.suppress(_UnreachableError):
+            return self.find(file) is not None
+        return False
 
     def weights(self, named: object) -> list[Path]:
         """The safetensors files. The config's `transformers_weights` may have named one."""
-        self.refuse_adapter()
         if named is None:
-            named = self._usual_weights()
-        if not isinstance(named, str) or not re.fullmatch(
-            rf"{_SAFETENSORS}(\.index\.json)?", named
-        ):
+            named = INDEX if self.has(INDEX) and not self.has(WEIGHTS) else WEIGHTS
+            if not self.find(named):
+                raise GfjaxError(
+                    f"there is no {WEIGHTS} or {INDEX}. Pickled weights are never loaded: "
+                    "convert them to safetensors"
+                )
+        if not re.fullmatch(rf"{_SAFETENSORS}(\.index\.json)?", file := str(named)):
             raise GfjaxError(
                 f"transformers_weights is {named!r}; it should name a .safetensors file, or a "
                 ".safetensors.index.json, beside config.json"
             )
-        return self._shards(named) if named.endswith(".json") else [self.get(named)]
-
-    def _usual_weights(self) -> str:
-        unreachable = None
-        for file in (WEIGHTS, INDEX):
-            try:
-                if self.find(file):
-                    return file
-            except _UnreachableError as error:  # the cache may hold the other
-                unreachable = unreachable or error
-        raise unreachable or GfjaxError(
-            f"there is no {WEIGHTS} or {INDEX}. Pickled weights are never loaded: "
-            "convert them to safetensors"
-        )
-
-    def _shards(self, index: str) -> list[Path]:
-        shards = self.json(index).get("weight_map")
+        if not file.endswith(".json"):
+            return [self.get(file)]
+        shards = self.json(file).get("weight_map")
         names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
         if not names or not all(re.fullmatch(_SAFETENSORS, name) for name in names):
-            raise GfjaxError(f"{index} should map each tensor to a .safetensors file beside it")
+            raise GfjaxError(f"{file} should map each tensor to a .safetensors file beside it")
         return list(map(self.get, names))
 
 
@@ -168,12 +153,12 @@ class Checkpoint:
         self.name = os.fspath(name)
         with located(self.name):
             self.files = Files(self.name, revision)
-            try:
-                config = self.files.json("config.json")
-            except GfjaxError:
-                self.files.refuse_adapter()  # which, saved alone, has no config.json
-                raise
-            self.config = config
+            if self.files.has(_ADAPTER):  # which transformers would apply to the weights
+                raise GfjaxError(
+                    f"it holds a PEFT adapter, such as LoRA ({_ADAPTER}), which gfjax does not "
+                    "apply; save the result of PEFT's merge_and_unload() to a new folder"
+                )
+            self.config = config = self.files.json("config.json")
             # What the config says. Only estimates of memory rely on it.
             stated = config.get("dtype") or config.get("torch_dtype")
             self.stored_dtype = jnp.dtype(stated if stated in _HALVES else "float32")
@@ -192,9 +177,8 @@ class Checkpoint:
                 return bool(self._leading)
             # Only without that file does transformers heed this one.
             settings = "tokenizer_config.json"
-            return bool(
-                self.files.find(settings) and self.files.json(settings).get("add_bos_token")
-            )
+            stated = self.files.json(settings) if self.files.find(settings) else {}
+            return bool(stated.get("add_bos_token"))
 
     @functools.cached_property
     def _leading(self) -> list[int]:
@@ -204,9 +188,7 @@ class Checkpoint:
         try:
             return _leading_tokens(self.files.json("tokenizer.json").get("post_processor") or {})
         except (LookupError, TypeError, AttributeError):
-            raise GfjaxError(
-                "tokenizer.json has a damaged post_processor; fetch it again"
-            ) from None
+            raise _damaged("tokenizer.json", "it has a damaged post_processor") from None
 
     @property
     def bos(self) -> int:
@@ -247,35 +229,40 @@ class Checkpoint:
             parts = [sha256_of(path) for path in self._weights]
         return hashlib.sha256(repr((parts, self.decoder_config.identity())).encode()).hexdigest()
 
-    @contextlib.contextmanager
-    def _tensors(self) -> Iterator[dict[str, Callable[[], np.ndarray]]]:
+    def _readers(self) -> dict[str, Callable[[], np.ndarray]]:
         """For each tensor, by its name without the family's prefix, a function that reads it."""
         safetensors = optional_module("safetensors")
         readers: dict[str, Callable[[], np.ndarray]] = {}
-        with contextlib.ExitStack() as opened:
-            for path in self._weights:
-                try:
-                    file = opened.enter_context(safetensors.safe_open(path, framework="np"))
-                except (safetensors.SafetensorError, OSError) as error:
-                    raise GfjaxError(
-                        f"{path.name} is cut off or damaged ({error}); fetch it again"
-                    ) from None
-                for key in file.keys():  # noqa: SIM118, for it is no dict
-                    if (name := self.family.tensor_name(key)) and not _BUFFERS.search(key):
-                        readers[name] = functools.partial(_read, file, key)
-            yield readers
+        for path in self._weights:
+            try:
+                file = safetensors.safe_open(path, framework="np")
+            except (safetensors.SafetensorError, OSError) as error:
+                raise _damaged(path.name, error) from None
+            for key in file.keys():  # noqa: SIM118, for it is no dict
+                if (name := self.family.tensor_name(key)) and not _BUFFERS.search(key):
+                    readers[name] = functools.partial(_read, file, key)
+        return readers
 
-    def model(self, *, as_stored: bool = False) -> Decoder:
-        """In float32. `as_stored` leaves weights of 16 bits so, to be `widened` for each use."""
-        dtype = self.stored_dtype if as_stored else jnp.dtype("float32")
-        if (needed := dtype.itemsize * self.parameters) > (limit := available()):
+    def check_memory(self, dtype: np.dtype, context: int = 0) -> None:
+        """For the weights, and one window's logits and attention. No weight is fetched for it."""
+        config, limit = self.decoder_config, available()
+        window = 4 * context * (2 * config.vocab + config.heads * context)
+        # Weights of 16 bits are widened as they are used, and the head is commonly the largest.
+        widened = 4 * config.vocab * config.width if dtype.itemsize < 4 else 0
+        if (needed := dtype.itemsize * self.parameters + widened + window) > limit:
+            shorter = f", or lower `context=` from {context:,}" if context else ""
             raise GfjaxError(
                 f"{self.name} needs about {needed / 1e9:,.1f} GB of memory or more, for "
                 f"{self.parameters:,} parameters in {dtype}. The device has {limit / 1e9:,.1f} GB. "
-                "Choose a smaller model"
+                f"Choose a smaller model{shorter}"
             )
+
+    def model(self, *, as_stored: bool = False) -> Decoder:
+        """In float32. `as_stored` leaves weights of 16 bits so, to be `widened` for each use."""
+        self.check_memory(self.stored_dtype if as_stored else jnp.dtype("float32"))
         graph, shapes = nnx.split(self.abstract)
-        with located(self.name), self._tensors() as readers:
+        with located(self.name):
+            readers = self._readers()
             embed, head = (f"{self.family.names[layer][0]}.weight" for layer in ("embed", "head"))
             if self.decoder_config.tied and head in readers and embed not in readers:
                 readers[embed] = readers.pop(head)  # a tied pair is stored under either name
@@ -305,7 +292,8 @@ class Checkpoint:
                 return variable.replace(jnp.asarray(np.ascontiguousarray(x, kept)))
 
             model = nnx.merge(graph, nnx.map_state(load, shapes))
-            if head in unread and not _same(read(head), model.embed.embedding[...]):
+            table = model.embed.embedding[...]
+            if head in unread and not np.array_equal(read(head).astype("f"), table.astype("f")):
                 raise GfjaxError("config.json ties the head to the embedding, but the two differ")
             if ignored := {name for name in unread if name.endswith(self.family.ignored)}:
                 warnings.warn(
@@ -336,9 +324,7 @@ class Checkpoint:
                 # From version 1.0 on, only a compiled one encodes.
                 return tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()
             except Exception as error:  # the library raises nothing narrower
-                raise GfjaxError(
-                    f"tokenizer.json is cut off or damaged ({error}); fetch it again"
-                ) from None
+                raise _damaged("tokenizer.json", error) from None
 
     def tokenize(self, text: str) -> np.ndarray:
         tokens = np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
@@ -376,10 +362,6 @@ def _read(file: Any, key: str) -> np.ndarray:
     if dtype not in ("F32", "F16", "BF16", "F64"):
         raise GfjaxError(f"tensor {key!r} is {dtype}; use the model's unquantized weights")
     return file.get_tensor(key)
-
-
-def _same(x: np.ndarray, y: jax.Array) -> bool:
-    return np.array_equal(np.asarray(x, np.float32), np.asarray(y, np.float32))
 
 
 def load_pretrained(name: str | os.PathLike[str]) -> Decoder:

@@ -66,7 +66,7 @@ def test_tokens_come_whole_and_without_special_ones(tmp_path):
         (
             "llama",
             {"rope_scaling": {"rope_type": "llama3", "factor": 8}},
-            "rope_scaling: low_freq_factor must be a number",
+            "rope_scaling: low_freq_factor must be a positive number",
         ),
         ("gpt_neox", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters is .*yarn"),
         ("llama", {"model_type": "mistral", "sliding_window": 0}, "sliding_window must be a whole"),

@@ -10,8 +10,8 @@ import pytest
 from flax import linen, nnx
 
 import gfjax as gf
-from gfjax.data import archives
-from gfjax.data.arrays import Arrays
+from gfjax.data.arrays import Arrays, read_arrays
+from gfjax.data.kinds import File
 from gfjax.data.schema import Data
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.training.worker import prepare
@@ -66,10 +66,10 @@ def test_the_same_examples_in_any_form_are_the_same_data(tmp_path, arrays):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_large_arrays_stay_on_disk_and_leave_nothing_in_the_cache(tmp_path, monkeypatch, save):
     clean = read(saved(tmp_path))
-    monkeypatch.setattr(archives, "IN_MEMORY", 0)
+    monkeypatch.setattr("gfjax.data.arrays.IN_MEMORY", 0)
     monkeypatch.setenv("GFJAX_CACHE", str(tmp_path / "cache"))
     save(tmp_path / "large.npz", x=X, y=Y)
-    assert isinstance(archives.read_arrays(tmp_path / "large.npz", "")["x"], np.memmap)
+    assert isinstance(read_arrays(File(tmp_path / "large.npz"))["x"], np.memmap)
     assert same(read(tmp_path / "large.npz"), clean)
     assert not list((tmp_path / "cache").iterdir())
 

@@ -310,7 +310,7 @@ def test_a_bin_gives_its_tokens(save, checkpoints):
     for path in ("train.bin", "gpt2.bin", "llama.bin"):
         assert load(path).train.tolist() == values[:90].tolist()
         assert windows_of(checkpoints[39], path, 4, 4).tolist() == [[0, 1, 8, 27]]
-    with pytest.raises(GfjaxError, match="holds the token 64, and the model has only 40"):
+    with pytest.raises(GfjaxError, match="holds 64, which is no token from 0 to 39"):
         windows_of(checkpoints[39], "train.bin", 5, 5)
 
 
@@ -356,7 +356,7 @@ def test_a_dtype_that_cannot_be_right_is_refused_or_doubted(save, checkpoints):
         load("a.bin", dtype="uint8")
     save({"a.bin": np.array([3, 4, 5, 6, 40], ">u2").tobytes()})
     assert windows_of(checkpoints[39], "a.bin", 4, 4, dtype=">u2").tolist() == [[3, 4, 5, 6]]
-    with pytest.raises(GfjaxError, match="holds the token 40, and the model has only 40"):
+    with pytest.raises(GfjaxError, match="holds 40, which is no token from 0 to 39"):
         windows_of(checkpoints[39], "a.bin", 5, 5, dtype=">u2")
 
 
