@@ -23,9 +23,9 @@ from gfjax.cli.output import print_table
 from gfjax.display import full_repr
 from gfjax.files import bundled
 from gfjax.formats.catalogue import NAMES
+from gfjax.formats.floats import Unsigned
 from gfjax.formats.integer import Integer, UnsignedInteger
 from gfjax.formats.tables import Posit
-from gfjax.formats.unsigned import Unsigned
 from gfjax.policy import Plan
 from gfjax.reports.display import shown
 from gfjax.reports.training import results_table

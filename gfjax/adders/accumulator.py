@@ -18,12 +18,7 @@ Settings = Mapping[str, Any]  # the fields of an `Accumulator`
 class Accumulator(Setting):
     """The adder of matmuls and reductions. It starts at zero and takes the terms in index order.
 
-    Each step is total ← round(total + a[k] · b[k]). A narrow total stalls once its terms are
-    below half its last place, which is known as swamping. Summing in chunks delays that.
-
-    With `align`, it adds as a tensor core does. The total and `chunk` products are lined up with
-    the largest exponent E among them, cut toward zero to multiples of 2^(E - align), and added
-    exactly. That sum is rounded once, by `format`.
+    Each step is total ← round(total + a[k] · b[k]). With `align`, it adds as a tensor core does.
 
     Args:
         format: The total's format. A `Quantizer` gives an adder that truncates, say. Or a
@@ -34,7 +29,8 @@ class Accumulator(Setting):
             fused multiply-add.
         inner: The format of the sums inside a chunk.
         product: Rounds each product before it is added.
-        align: How many bits of each term are kept below the chunk's largest exponent, up to 29.
+        align: Each term is cut this many bits below its chunk's largest exponent, up to 29. The
+            total and the chunk are then added exactly, and rounded once.
         promote: With `align` or a chip: after this many terms, the total is multiplied by its
             scales and added to a float32 total, and starts again from zero.
 
@@ -48,13 +44,6 @@ class Accumulator(Setting):
     ...     print(gf.matmul(x, x, gf.Precision(matmul="e4m3", accumulator=adder)))
     65536.0
     65560.0
-
-    References:
-        Wang et al., 2018. Training Deep Neural Networks with 8-bit Floating Point Numbers.
-        arXiv:1812.08011.
-        Khattak and Mikaitis, 2025. Accurate Models of NVIDIA Tensor Cores. arXiv:2512.07004.
-        Xie et al., 2025. MMA-Sim: Bit-Accurate Reference Model of Tensor Cores and Matrix Cores.
-        arXiv:2511.10909.
     """
 
     format: Quantizer

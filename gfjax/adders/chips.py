@@ -7,8 +7,7 @@ arXiv:2512.07004. See also Xie et al., 2025, MMA-Sim, arXiv:2511.10909.
 from typing import NamedTuple
 
 from gfjax.adders.accumulator import Accumulator
-from gfjax.adders.aligned import AlignedScheme, check_blocks, check_promote
-from gfjax.adders.aligned_sums import NO_FLOOR, Alignment, Operand
+from gfjax.adders.aligned import NO_FLOOR, AlignedScheme, Operand, check_blocks, check_promote
 from gfjax.adders.scheme import Scheme, block_length, is_mx
 from gfjax.errors import GfjaxError
 from gfjax.formats import NumberFormat, get_format
@@ -101,14 +100,14 @@ class Chip(Accumulator):
 
     def scheme(self, left: Quantizer, right: Quantizer) -> Scheme:
         row = self.row_for(left, right)
-        kernel, operands = kernel_of(row.format), (Operand.of(left), Operand.of(right))
-        lowest = row.lowest or NO_FLOOR
-        how = Alignment(row.chunk, row.align, self.promote, kernel, operands, lowest)
+        total, lowest = row.format, row.lowest or NO_FLOOR
+        kernel, operands = kernel_of(total), (Operand.of(left), Operand.of(right))
+        how = AlignedScheme(row.chunk, row.align, self.promote, kernel, operands, lowest, total)
         outside = [q for q in (left, right) if not (row.mx and is_mx(q.scale))]
         all_mx = all(is_mx(q.scale) for q in outside if block_length(q.scale))
         other_fix = f", or spell out the adder: {row.as_python()}" if all_mx else ""
         check_blocks(how, outside, self.name, other_fix)
-        return AlignedScheme(how, row.format)
+        return how
 
     def spelled_out(self, left: Quantizer, right: Quantizer) -> Accumulator:
         self.scheme(left, right)  # for its refusals

@@ -30,6 +30,8 @@ def _finite(value: float, pattern: str) -> str:
 
 
 def _describe(quantizer: "Quantizer") -> dict[str, Any]:
+    from gfjax.formats.integer import Integer
+
     fmt, scale = quantizer.format, quantizer.scale
     in_blocks = scale and scale.block != "tensor"
     facts = {
@@ -40,12 +42,18 @@ def _describe(quantizer: "Quantizer") -> dict[str, Any]:
         "smallest": fmt.smallest,
         "largest": fmt.largest,
         "digits": math.log2(2 / fmt.eps) * math.log10(2),
-        **fmt.facts,
     }
-    if isinstance(fmt, gf.Format):
-        facts["phi_distance"] = gf.phi_distance(fmt.exp_bits, fmt.man_bits)
-        facts["golden_pct"] = gf.golden_pct(fmt.exp_bits, fmt.man_bits)
-    return facts
+    if not isinstance(fmt, gf.Format):
+        kind = "integer" if isinstance(fmt, Integer) else type(fmt).__name__.lower()
+        no_fields = dict.fromkeys(("exp_bits", "man_bits", "bias"))
+        return facts | no_fields | {"specials": kind, "ratio": math.nan, "golden_pct": math.nan}
+    return facts | {
+        "smallest_normal": fmt.smallest_normal,
+        "eps": fmt.eps,
+        "ratio": fmt.exp_bits / fmt.man_bits if fmt.man_bits else math.inf,
+        "phi_distance": gf.phi_distance(fmt.exp_bits, fmt.man_bits),
+        "golden_pct": gf.golden_pct(fmt.exp_bits, fmt.man_bits),
+    }
 
 
 def formats(
@@ -130,14 +138,10 @@ def round_values(
             print()
         print(f"{each['input']} in {quantizer}")
         points = {"rounded": each, "below": each["below"], "above": each["above"]}
-        rows = [(name, *_point(point)) for name, point in points.items() if point]
+        rows = [(name, repr(p["value"]), p["hex"], p["fields"]) for name, p in points.items() if p]
         print_table(("", "value", "hex", "sign exponent mantissa"), rows, left=(0, 3))
         if math.isfinite(each["error"]):
             print(f"error {each['error']:+.6g}, relative {each['rel_error']:.6g}")
-
-
-def _point(point: dict[str, Any]) -> tuple[str, str, str]:
-    return repr(point["value"]), point["hex"], point["fields"]
 
 
 def compare(

@@ -7,11 +7,10 @@ from typing import Protocol
 import numpy as np
 
 from gfjax.errors import GfjaxError, unknown, warn_of
-from gfjax.formats.floats import Format
+from gfjax.formats.floats import UNSIGNED, Format
 from gfjax.formats.integer import Integer, UnsignedInteger
 from gfjax.formats.protocol import NumberFormat
 from gfjax.formats.tables import Codebook, Posit
-from gfjax.formats.unsigned import UNSIGNED
 
 # A new kind of format is a class here.
 KINDS: list[type[NumberFormat]] = [Format, Integer, UnsignedInteger, Posit, Codebook]
@@ -68,10 +67,8 @@ SIGNED_E8M0 = (
 def get_format(fmt: FormatLike) -> NumberFormat:
     """The format with this name, in any letter case, or of this dtype.
 
-    Beside the catalogue's names, `eXmY` is the IEEE-style format with X exponent and Y mantissa
-    bits, unless it is one of the five OCP names, and `intN` holds ±(2^(N-1) - 1). `intN_full` holds
-    -2^(N-1) too, `uintN` 0 to 2^N - 1, and `positN` is the 2022 standard's posit. The name of a
-    scaled quantizer, such as `mxfp4`, gives the format of its elements.
+    `gfjax formats` lists the names, and `eXmY`, `intN`, `intN_full`, `uintN` and `positN` work too.
+    The name of a scaled quantizer, such as `mxfp4`, gives the format of its elements.
 
     Args:
         fmt: A name, a NumPy or JAX dtype, a `Format`, or a `Quantizer`.

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 from gfjax.display import Arguments, View, changed, properties
 from gfjax.errors import GfjaxError, check_choice, located
-from gfjax.formats.protocol import Facts, Layout, NumberFormat
+from gfjax.formats.protocol import Layout, NumberFormat
 
 LAYOUT_KEYS = ("exp_bits", "man_bits", "bias", "subnormals", "specials", "ties")
 
@@ -48,10 +48,6 @@ class Format(NumberFormat):
     ('gf16', 16, 4290772992.0, True)
     >>> gf.Format(4, 3, specials="nan").name
     'e4m3'
-
-    References:
-        IEEE 754-2019, Standard for Floating-Point Arithmetic.
-        Micikevicius et al., 2022. FP8 Formats for Deep Learning. arXiv:2209.05433.
     """
 
     exp_bits: int
@@ -127,11 +123,6 @@ class Format(NumberFormat):
     @property
     def layout(self) -> Layout:
         return {key: getattr(self, key) for key in LAYOUT_KEYS}
-
-    @property
-    def facts(self) -> Facts:
-        ratio = self.exp_bits / self.man_bits if self.man_bits else math.inf
-        return {"smallest_normal": self.smallest_normal, "eps": self.eps, "ratio": ratio}
 
     def code_fields(self, code: int) -> str:
         digits, end = super().code_fields(code), 1 + self.exp_bits
@@ -248,3 +239,22 @@ _ROWS = {
 }
 CATALOGUE = MappingProxyType({name: fmt.named(name) for name, fmt in _ROWS.items()})
 Format.names = tuple(CATALOGUE)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Unsigned(Format):
+    """For scales: the magnitudes of the `Format` with the same arguments, under the same codes."""
+
+    signed = False
+
+    @property
+    def layout(self) -> Layout:
+        return super().layout | {"signed": False}
+
+    @property
+    def as_float(self) -> Format:
+        return Format(**{key: getattr(self, key) for key in LAYOUT_KEYS})
+
+
+# These names mean something only as a scale's format, so a user may give them to other formats.
+UNSIGNED = {"ue5m3": Unsigned(5, 3, specials="nan").named("ue5m3")}

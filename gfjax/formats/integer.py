@@ -8,7 +8,7 @@ from typing import ClassVar
 from gfjax.display import Arguments, View, changed, properties
 from gfjax.errors import GfjaxError
 from gfjax.formats.floats import Format
-from gfjax.formats.protocol import Facts, Layout, NumberFormat
+from gfjax.formats.protocol import Layout, NumberFormat
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,10 +60,6 @@ class Integer(NumberFormat):
     def top(self) -> float:
         """In `intN_full` it is half the range's width, as in compressed-tensors."""
         return self.largest + 0.5 if self.full_range and not self.point else self.largest
-
-    @property
-    def facts(self) -> Facts:
-        return super().facts | {"specials": "integer"}
 
     def _arguments(self) -> Arguments:
         return [self.width], changed(vars(self), point=0, full_range=False)

@@ -1,14 +1,12 @@
 """`NumberFormat`: what gfjax asks of a format, whichever kind it is."""
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 from gfjax.display import Setting
 
 Layout = dict[str, int | str | list[float]]
-Facts = dict[str, float | str | None]
 
 
 class NumberFormat(Setting, ABC):
@@ -98,13 +96,6 @@ class NumberFormat(Setting, ABC):
     def table(self) -> Any:
         """Itself if it is a `Table`, and else None."""
         return None
-
-    @property
-    def facts(self) -> Facts:
-        """Its kind's columns in `gfjax formats`."""
-        no_fields = dict.fromkeys(("exp_bits", "man_bits", "bias"))
-        kind = type(self).__name__.lower()
-        return no_fields | {"specials": kind, "ratio": math.nan, "golden_pct": math.nan}
 
     def code_fields(self, code: int) -> str:
         """A code's binary digits, with a space between its fields."""

@@ -6,7 +6,6 @@ import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +15,6 @@ from gfjax.formats.floats import CATALOGUE, Format
 from gfjax.formats.protocol import Layout, NumberFormat
 
 MOST_VALUES = 2**16
-
-
-class Boundaries(NamedTuple):
-    """Where rounding to nearest passes from each value to the next."""
-
-    near: np.ndarray  # float64
-    rest: np.ndarray  # what the exact boundary has beyond that
 
 
 class Table(NumberFormat):
@@ -47,11 +39,12 @@ class Table(NumberFormat):
         return np.arange(len(self.values))
 
     @property
-    def boundaries(self) -> Boundaries:
+    def boundaries(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where rounding to nearest passes to the next value: a float64, and what that omits."""
         low, high = self.values[:-1].astype(np.float64), self.values[1:].astype(np.float64)
         near = low + high
         share = near - low  # Knuth's two-sum
-        return Boundaries(near / 2, (low - (near - share)) + (high - share))
+        return near / 2, (low - (near - share)) + (high - share)
 
     @property
     def bits(self) -> int:
@@ -104,9 +97,6 @@ class Codebook(Table):
     >>> ternary = gf.Codebook([-1, 0, 1])
     >>> gf.quantize([-3.0, 0.4, 0.6], ternary).tolist(), ternary.bits
     ([-1.0, 0.0, 1.0], 2)
-
-    References:
-        NF4: Dettmers et al., 2023. QLoRA: Efficient Finetuning of Quantized LLMs. arXiv:2305.14314.
     """
 
     entries: tuple[float, ...]
@@ -180,12 +170,12 @@ class Posit(Table):
         return (super().codes - len(self.values) // 2) % 2**self.width
 
     @property
-    def boundaries(self) -> Boundaries:
+    def boundaries(self) -> tuple[np.ndarray, np.ndarray]:
         """The values of the posit that is one bit longer, but only zero gives zero."""
         between = _posit_values(self.width + 1)[2:-1:2].astype(np.float64)
         middle = len(between) // 2
         between[middle - 1 : middle + 1] = 0
-        return Boundaries(between, np.zeros_like(between))
+        return between, np.zeros_like(between)
 
     @property
     def layout(self) -> Layout:

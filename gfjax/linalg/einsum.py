@@ -9,8 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from gfjax.errors import GfjaxError
-from gfjax.linalg.dot import dot
-from gfjax.linalg.initial import dot_from
+from gfjax.linalg.dot import dot, dot_from
 from gfjax.linalg.spec import Dot, DotRounders, Labels
 from gfjax.policy import PrecisionLike, Rounders
 from gfjax.policy.evidence import matmul_roles
@@ -33,10 +32,6 @@ def matmul(
     matmuls round their own operands, the cotangent with `gradients`. Each matmul's scale
     blocks run along its own summed axes. Without an `accumulator`, products and sums are float32
     on every device.
-
-    With q for each role's rounding, and g for the rounded cotangent of the result:
-
-        y = q(q(x) @ q(w)),   ∂L/∂x = q(g) @ q(w)ᵀ,   ∂L/∂w = q(x)ᵀ @ q(g)
 
     Args:
         x: The left operand, of shape [..., rows, summed], or a vector.
@@ -79,9 +74,7 @@ def einsum(
         subscripts: NumPy's notation for two operands, with no letter twice in one of them.
         x: The operand that takes the `activations` role.
         w: The operand that takes the `weights` role.
-        precision: A `Precision`, a bare format, or None for float32.
-        key: A `jax.random` key, which stochastic rounding needs.
-        initial: What the total starts at, as in `matmul`.
+        precision, key, initial: As for `matmul`.
 
     >>> gf.einsum("btd,df->btf", jnp.ones((2, 3, 4)), jnp.ones((4, 5)), "gf16").shape
     (2, 3, 5)

@@ -39,7 +39,7 @@ class DotRounders(NamedTuple):
     reuse: Reuse | None = None
     lhs_grad: OwnPrecision | None = None
     rhs_grad: OwnPrecision | None = None
-    initial: jax.Array | None = None  # the adder's first total; see `initial.py`
+    initial: jax.Array | None = None  # the adder's first total; see `dot_from`
 
     @staticmethod
     def of(rounders: Rounders, left: str = "activations", right: str = "weights") -> "DotRounders":

@@ -53,9 +53,6 @@ def loss_scaling(
         initial: Where a dynamic scale starts.
         growth_interval: How many finite steps in a row double a dynamic scale.
 
-    References:
-        Micikevicius et al., "Mixed Precision Training", 2018, arXiv:1710.03740.
-
     >>> tx, w = gf.optim.loss_scaling(optax.sgd(0.5)), jnp.ones(1)
     >>> state = tx.init(w)
     >>> updates, state = tx.update(jax.grad(lambda w: w.sum() * state.scale)(w), state, w)

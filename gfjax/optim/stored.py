@@ -59,17 +59,13 @@ def simulate(
     """Wraps an optimizer so that it applies a policy's `params` and `optimizer` roles.
 
     The optimizer computes in float32. Its new state is then rounded, and each update is replaced
-    by the one that takes the parameter to round(parameter + update), rounded once. An update below
-    half a step of the format is then lost, unless `params` rounds stochastically or uses `kahan`.
+    by the one that takes the parameter to round(parameter + update), rounded once.
 
     Args:
         tx: Any Optax optimizer.
         policy: Rules match a parameter's path. A `gf.plan` knows each parameter's depth.
         key: For stochastic rounding. Each step draws its own noise from it.
         steps: The length of the run, for rules with a `time`.
-
-    References:
-        Zamirai et al., "Revisiting BFloat16 Training", 2020, arXiv:2010.06192.
 
     >>> tx, w = gf.optim.simulate(optax.sgd(1.0), gf.Precision(storage="bf16")), jnp.ones(1)
     >>> updates, state = tx.update(jnp.array([-0.001]), tx.init(w), w)

@@ -1,11 +1,17 @@
 """`Plan`: a policy resolved against the layers of one model."""
 
+import bisect
+import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
+
+from gfjax.adders.accumulator import Accumulator
 from gfjax.display import Displayed, Rows, View
 from gfjax.errors import GfjaxError, located, nearest
 from gfjax.formats.catalogue import SIGNED_E8M0
@@ -20,20 +26,18 @@ from gfjax.policy.evidence import (
     matmul_roles,
     requests,
 )
-from gfjax.policy.passes import check_adders, describe_adders
 from gfjax.policy.paths import any_block, block_indices, lineage, name_group
-from gfjax.policy.phases import Phases, Stretch
 from gfjax.policy.policy import Policy, span_text, within
-from gfjax.policy.precision import (
-    BACKWARD_MATMULS,
-    ROLES,
-    SETTINGS,
-    SHORTHANDS,
-    STORED,
-    Precision,
-)
-from gfjax.rounding.quantizer import FLOAT32
+from gfjax.policy.precision import BACKWARD_MATMULS, ROLES, SETTINGS, SHORTHANDS, STORED, Precision
+from gfjax.policy.rounders import Rounders
+from gfjax.rounding.bits import Int32
+from gfjax.rounding.quantizer import FLOAT32, Quantizer
 
+# In float32, step / steps may fall just short of a phase's start: XLA multiplies by 1 / steps.
+_SLACK = 1 - 2**-22
+T = TypeVar("T")
+Time = float | jax.Array  # step / steps
+Stretch = tuple[float, float, Precision]
 _WITHOUT_OPERANDS = (
     *("embed", "positions", "rope", "softcap", "softmax", "gelu", "silu", "relu"),
     *("norm", "q_norm", "k_norm", "post_norm"),
@@ -41,13 +45,17 @@ _WITHOUT_OPERANDS = (
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Phases, Displayed):
+class Plan(Displayed):
     """Each layer's precision in each phase of a run, with the evidence of what that rounds.
 
     It prints as a table of what is really rounded, and serves wherever a policy does. Its `repr`
     leaves out the middle of a long table, and `print` shows all of it.
     """
 
+    starts: tuple[float, ...]  # the time at which each phase begins
+    layers: dict[str, tuple[Precision, ...]]
+    policy: Policy
+    blocks: tuple[int, ...]  # each layer's
     # Where the model's own layers do not hold them: each parameter's name and block, or those of
     # each layer that it stacks.
     weights: Mapping[str, Sequence[tuple[str, int]]] = field(default_factory=dict, kw_only=True)
@@ -64,7 +72,7 @@ class Plan(Phases, Displayed):
         for path, row in self.layers.items():
             for precision, work in itertools.product(row, self._works(path)):
                 with located(path or "the model"):
-                    check_adders(precision, work, backward=self.purpose == TRAINING)
+                    _check_adders(precision, work, backward=self.purpose == TRAINING)
 
     @staticmethod
     def of(
@@ -96,6 +104,67 @@ class Plan(Phases, Displayed):
                 phases.append(phase)
         layers = dict(zip(paths, zip(*phases, strict=True), strict=True))
         return Plan(tuple(starts), layers, policy, tuple(blocks), **facts)
+
+    @property
+    def depths(self) -> dict[str, float]:
+        count = max(self.blocks) + 1
+        return {path: block / count for path, block in zip(self.layers, self.blocks, strict=True)}
+
+    def phase(self, time: Time) -> int:
+        """The index of the phase in force."""
+        if not 0 <= time <= 1:
+            raise GfjaxError(f"time is step / steps, from 0 to 1; got {time}")
+        slack = 1 if isinstance(time, int | float) else _SLACK
+        return sum(bool(time >= start * slack) for start in self.starts[1:])
+
+    def phase_ends(self, steps: int) -> list[int]:
+        """For each phase, the first step after it. Steps count from 0."""
+        firsts = [bisect.bisect_left(range(steps), t, key=lambda i: i / steps) for t in self.starts]
+        return [*firsts[1:], steps]
+
+    @property
+    def spans(self) -> list[tuple[float, float]]:
+        return list(itertools.pairwise([*self.starts, 1.0]))
+
+    def _stretches(self, path: str) -> tuple[Stretch, ...]:
+        """(start, end, precision) for each time that this layer's precision stays the same."""
+        stretches = []
+        phases = zip(self.spans, self.layers[path], strict=True)
+        for precision, group in itertools.groupby(phases, lambda phase: phase[1]):
+            spans = [span for span, _ in group]
+            stretches.append((spans[0][0], spans[-1][1], precision))
+        return tuple(stretches)
+
+    def at(
+        self,
+        time: Time,
+        compile: Callable[[Precision], T],
+        choose: Callable[..., T],
+        among: Sequence["Plan"] = (),
+    ) -> dict[str, T]:
+        """Each layer's precision at a time that may be traced, as run-time data, not yet seeded.
+
+        Given `among`, one program serves any plan that takes each layer from one of those.
+        """
+        index: Int32 = -1
+        if isinstance(time, jax.core.Tracer):
+            schedules = self.layers
+            index = sum(jnp.int32(time >= start * _SLACK) for start in self.starts[1:])
+        else:
+            phase = self.phase(time)
+            schedules = {
+                path: (*(other.layers[path][-1] for other in among), row[phase])
+                for path, row in self.layers.items()
+            }
+        compile = functools.cache(compile)
+        compiled = functools.cache(lambda row: choose([compile(each) for each in row], index))
+        return {path: compiled(row) for path, row in schedules.items()}
+
+    def rounders(
+        self, time: Time, *, shared: bool = True, among: Sequence["Plan"] = ()
+    ) -> dict[str, Rounders]:
+        """The roles that act during a pass. See `Rounders.of` for `shared`."""
+        return self.at(time, functools.partial(Rounders.of, shared=shared), Rounders.choose, among)
 
     def summary(self) -> list[tuple[str, str, str]]:
         """Rows of (layers, time, precision), with layers that go together named together."""
@@ -141,7 +210,7 @@ class Plan(Phases, Displayed):
 
         each = (
             f"{operand(w.left)} @ {operand(w.right, w.cached)}"
-            + describe_adders(precision, w, backward=self.purpose != INFERENCE)
+            + _describe_adders(precision, w, backward=self.purpose != INFERENCE)
             for w in self._works(path)
         )
         return "; ".join(dict.fromkeys(each))
@@ -321,6 +390,46 @@ class Plan(Phases, Displayed):
             f"in {self._where(leaky)}, positions share a scale, so later "
             "tokens can affect earlier ones, as they do on such hardware"
         ]
+
+
+def _adders(
+    precision: Precision, work: Work, backward: bool
+) -> Iterator[tuple[str, Accumulator | None, Quantizer, Quantizer]]:
+    """The name, adder and operands of each of a layer's three matmuls."""
+    precision = precision.keeping_scales_apart()
+    changes, formats = precision.changes, precision.operands()
+    left, right = (formats.get(role, FLOAT32) for role in (work.left, work.right))
+    yield "forward", precision.accumulator, left, right
+    for role, other in ((work.left, work.right), (work.right, work.left)) if backward else ():
+        name = "weight_grad" if role == "weights" else "input_grad"
+        own = changes.get(name, precision)
+        formats = own.operands(precision if "backward" in changes else None)
+        yield name, own.accumulator, formats["gradients"], formats.get(other, FLOAT32)
+
+
+def _check_adders(precision: Precision, work: Work, *, backward: bool) -> None:
+    """Refuses operands that an adder cannot take."""
+    if not precision.takes_elements:
+        return
+    for name, accumulator, left, right in _adders(precision, work, backward):
+        if accumulator:
+            with located(f"the {name} matmul"):
+                accumulator.spelled_out(left, right)
+
+
+def _describe_adders(precision: Precision, work: Work, *, backward: bool) -> str:
+    """What follows a matmul in a plan: its adder, and each backward one that differs."""
+    if not precision.takes_elements:
+        return ""
+    found = []
+    for name, accumulator, left, right in _adders(precision, work, backward):
+        try:
+            adder = accumulator.spelled_out(left, right) if accumulator else "fp32"
+            found.append((name, f"summed in {adder}"))
+        except GfjaxError:
+            found.append((name, f"refused, for {left} × {right}"))
+    (_, forward), *rest = dict.fromkeys(found)
+    return ", ".join(["", forward, *(f"{name} {how}" for name, how in rest if how != forward)])
 
 
 def _leaks(path: str, precision: Precision) -> bool:

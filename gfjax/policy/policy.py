@@ -5,7 +5,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -213,8 +213,7 @@ class Policy(Setting):
         rules = []
         for rule in self.rules:
             if kept := {k: v for k, v in rule.precision.settings.items() if k in roles}:
-                scope = {"depth": rule.depth, "time": rule.time, "optional": rule.optional}
-                rules.append(Rule(rule.layers, Precision(**kept), **scope))  # type: ignore[arg-type]
+                rules.append(replace(rule, precision=Precision(**kept)))
         return self.with_rules(rules)
 
     def with_rules(self, rules: Iterable[Rule]) -> "Policy":

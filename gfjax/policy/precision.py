@@ -67,9 +67,6 @@ class Precision(Setting):
 
     >>> print(gf.Precision(matmul="e4m3", gradients="e5m2"))
     weights=e4m3, activations=e4m3, gradients=e5m2
-
-    References:
-        Micikevicius et al., 2018. Mixed Precision Training. arXiv:1710.03740.
     """
 
     weights: Quantizer | None
@@ -219,27 +216,17 @@ class Precision(Setting):
                 for key, value in options.items()
             )
             return ", ".join([str(Precision(**self.roles)), *shown])
-        names = {role: str(value) for role, value in self.roles.items()}
-        for shorthand, roles in SHORTHANDS.items():
-            if len(shared := {names.get(role) for role in roles}) == 1 and None not in shared:
-                names = {shorthand: names[roles[0]]} | {
-                    role: name for role, name in names.items() if role not in roles
-                }
         if bare := bare_format(self):
             return str(bare)
+        names = _with_shorthands({role: str(value) for role, value in self.roles.items()})
         ordered = sorted(names, key=lambda name: ROLES.index(SHORTHANDS.get(name, (name,))[0]))
         return ", ".join(f"{name}={names[name]}" for name in ordered) or "fp32"
 
     def _arguments(self) -> Arguments:
-        given, shorthands = self.settings, {}
-        for shorthand, roles in SHORTHANDS.items():
-            first = given.get(roles[0])
-            if first and all(given.get(role) == first for role in roles):
-                shorthands[shorthand] = first
-                given = {name: value for name, value in given.items() if name not in roles}
+        given = _with_shorthands(self.settings)
         if isinstance(self.optimizer, ByField):
             given["optimizer"] = dict(self.optimizer.formats)
-        return (), shorthands | given
+        return (), given
 
     def _view(self) -> View:
         rows = [(name, str(value)) for name, value in self.settings.items()]
@@ -249,6 +236,17 @@ class Precision(Setting):
 SETTINGS = tuple(each.name for each in fields(Precision))
 ROLES = SETTINGS[: SETTINGS.index("tensor_cores")]
 PrecisionLike = Precision | QuantizerLike
+
+
+def _with_shorthands(given: dict[str, Any]) -> dict[str, Any]:
+    """A shorthand takes the place of its roles, where they are all set alike."""
+    shorthands = {}
+    for shorthand, roles in SHORTHANDS.items():
+        first = given.get(roles[0])
+        if first and all(given.get(role) == first for role in roles):
+            shorthands[shorthand] = first
+            given = {name: value for name, value in given.items() if name not in roles}
+    return shorthands | given
 
 
 def _for_role(role: str, given: Any, name: str) -> Quantizer | Accumulator | ByField:

@@ -40,9 +40,7 @@ def encode(
     Args:
         x: Real floating-point values.
         fmt: A name, a `Format`, or a `Quantizer` with no scale.
-        rounding: The rounding mode, as for `Quantizer`. By default the quantizer's own.
-        overflow: `nonfinite` or `saturate`. By default the quantizer's own.
-        key: A `jax.random` key, which stochastic rounding needs.
+        rounding, overflow, key: As for `quantize`.
 
     >>> hex(gf.encode(1.0, "gf16")), hex(gf.encode(float("nan"), "gf16"))
     ('0x3e00', '0x7fff')
@@ -235,10 +233,7 @@ def encode_scaled(
     Args:
         x: Real floating-point values.
         fmt: The name of a scaled format, such as `mxfp4`, or a `Quantizer` with a scale.
-        rounding: The elements' rounding mode, as for `Quantizer`. By default the quantizer's own.
-        overflow: `nonfinite` or `saturate`. By default the quantizer's own.
-        key: A `jax.random` key, which stochastic rounding needs.
-        axis: The axis that scale blocks run along.
+        rounding, overflow, key, axis: As for `quantize`.
 
     >>> codes, scales = gf.encode_scaled(jnp.array([12.0, -2.0]), "mxfp4")
     >>> codes.tolist(), scales.tolist()

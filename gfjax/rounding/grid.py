@@ -68,11 +68,6 @@ def _gradient(quantizer: Quantizer) -> str | Slope:
     return "straight_through" if clips_nothing else quantizer.gradient
 
 
-def _estimator(quantizer: Quantizer) -> Estimator | None:
-    gradient = _gradient(quantizer)
-    return ESTIMATORS[gradient] if isinstance(gradient, str) else Own(gradient)
-
-
 def _needs_subnormal_path(format: Format, mode: str) -> bool:
     gradual = format.subnormals == "gradual"
     # Without the subnormal path, the kernel takes the format's step to be constant among float32's
@@ -86,12 +81,12 @@ def _needs_subnormal_path(format: Format, mode: str) -> bool:
 
 
 def kernel_of(quantizer: Quantizer) -> Kernel:
-    format, mode = quantizer.format, quantizer.rounding
+    format, mode, gradient = quantizer.format, quantizer.rounding, _gradient(quantizer)
     powers_of_two = quantizer.scale is not None and quantizer.scale.format is None
     return Kernel(
         mode="nearest" if mode.startswith("nearest") else mode,
         needs_subnormal_path=_needs_subnormal_path(format.as_float, mode),
-        estimator=_estimator(quantizer),
+        estimator=ESTIMATORS[gradient] if isinstance(gradient, str) else Own(gradient),
         full_range=format.full_range,
         random_bits=quantizer.random_bits,
         scale=scale.kind if isinstance(scale := quantizer.scale, GivenScale) else scale,

@@ -27,12 +27,7 @@ class LearnedFormat:
     """A pytree of three real numbers that gradients can choose. It serves wherever a format does.
 
     It rounds as `Format(round(e), round(m), specials="finite")`, under the scale that makes its
-    largest value c. Beyond ±c, q = ±c, dq/dc = ±1 and the other derivatives are 0. Elsewhere
-    dq/dx = 1, and
-
-        dq/dc = (q - x) / c,   dq/dm = -ln 2 · (q - x),   dq/de = -(ln 2)² · 2^round(e) · (q - x)
-
-    with dq/de = 0 unless x is subnormal. New widths compile nothing.
+    largest value c. The manual's page on quantization-aware training has the derivatives.
 
     Args:
         exp_bits: e, which is clamped to 1 to 7.
@@ -44,9 +39,6 @@ class LearnedFormat:
     [0.25, 1.0, 3.0]
     >>> float(jax.grad(lambda f: gf.quantize(9.0, f))(f).largest)
     1.0
-
-    References:
-        Kuzmin et al., 2022. FP8 Quantization: The Power of the Exponent. arXiv:2208.09225.
     """
 
     exp_bits: ArrayLike

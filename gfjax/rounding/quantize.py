@@ -41,11 +41,7 @@ def quantize(
     Args:
         x: Real floating-point values. Float64 is rounded once, never by way of float32.
         fmt: A name, a `Format` or a `Quantizer`.
-        rounding: The rounding mode. It and the next two are as for `Quantizer`, and default to
-            the quantizer's own.
-        overflow: `nonfinite` or `saturate`.
-        gradient: The gradient estimator: `straight_through`, `clipped`, or a function of x and q
-            that returns dq/dx.
+        rounding, overflow, gradient: As for `Quantizer`. By default the quantizer's own.
         key: A `jax.random` key, which stochastic rounding needs.
         axis: The axis that scale blocks run along. Tiles run across the last of the others.
         scale: As for `Quantizer`. An array broadcasts against x, and gets a gradient.
@@ -58,10 +54,6 @@ def quantize(
     3.140625
     >>> float(jax.grad(lambda x: gf.quantize(x, "gf16"))(3.14159265))
     1.0
-
-    References:
-        Bengio, Léonard and Courville, 2013. Estimating or Propagating Gradients Through
-        Stochastic Neurons for Conditional Computation. arXiv:1308.3432.
     """
     quantizer = Quantizer(fmt, rounding=rounding, overflow=overflow, gradient=gradient, scale=scale)
     rounder = _rounder(Quantizer(quantizer, zero=zero), key)
@@ -87,12 +79,8 @@ def quantize_gradient(
     Args:
         x: Real floating-point values.
         fmt: The cotangent's format: a name, a `Format` or a `Quantizer`.
-        rounding: The rounding mode. It and the next two are as for `Quantizer`, and default to
-            the quantizer's own.
-        overflow: `nonfinite` or `saturate`.
+        rounding, overflow, key, axis: As for `quantize`.
         gradient: The estimator for the cotangent's rounding, which only a second derivative uses.
-        key: A `jax.random` key, which stochastic rounding needs.
-        axis: The axis that scale blocks run along.
         scale: As for `Quantizer`, but no array.
 
     >>> float(jax.grad(lambda x: 3.14159265 * gf.quantize_gradient(x, "gf16"))(1.0))

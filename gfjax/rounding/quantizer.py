@@ -47,19 +47,14 @@ class Quantizer(Setting):
 
     Args:
         format: A name, a `Format`, or another `Quantizer` whose options are the defaults.
-        rounding: `nearest_even`, `nearest_away`, `toward_zero`, `up`, `down`, `odd` or
-            `stochastic`. By default to nearest, with the format's own ties. Between neighbours
-            a and b, `stochastic` gives b with probability (x - a) / (b - a), and `odd` gives
-            the one whose code is odd. `gptq` is for weights, through `gf.quantize_model`.
+        rounding: `nearest_even`, `nearest_away`, `toward_zero`, `up`, `down`, `odd`, `stochastic`,
+            or `gptq` for `gf.quantize_model`. By default to nearest, with the format's own ties.
         overflow: `nonfinite` follows IEEE 754, with NaN where the format has no Inf, and is the
             default if the format has either and no scale. `saturate` gives the largest value.
         gradient: The gradient estimator. `straight_through` takes dq/dx to be 1, and `clipped`
-            makes it 0 beyond the largest value. A float scale from the elements' own amax
-            leaves none beyond it. A function of x and the rounded q gives your own dq/dx.
-        scale: `tensor`, `channel`, `delayed` or a `Scale`; or s itself, as a number or an array
-            that broadcasts against the values. That may be traced, and gets LSQ's gradient:
-            (q - x) / s, or ±largest where x / s is beyond the format's range.
-            `calibrated` leaves the number to `gf.calibrate`.
+            makes it 0 beyond the largest value. A function of x and the rounded q gives your own.
+        scale: `tensor`, `channel`, `delayed`, `calibrated` or a `Scale`; or s itself, as a number
+            or an array that broadcasts against the values. That may be traced, and gets a gradient.
         random_bits: Stochastic rounding first rounds the discarded fraction to this many bits.
         hadamard: A power of two. A matmul whose operands both have it first rotates them by a
             random Hadamard transform, in runs of this many elements along the summed axis.
@@ -73,14 +68,6 @@ class Quantizer(Setting):
     e4m3/saturate 448.0
     >>> print(gf.Quantizer("e4m3", scale="tensor"), gf.Quantizer("MXFP4", rounding="stochastic"))
     e4m3/tensor mxfp4/stochastic
-
-    References:
-        Stochastic rounding: Gupta et al., 2015. Deep Learning with Limited Numerical Precision.
-        arXiv:1502.02551.
-        LSQ: Esser et al., 2020. Learned Step Size Quantization. arXiv:1902.08153.
-        Kahan updates: Zamirai et al., 2020. Revisiting BFloat16 Training. arXiv:2010.06192.
-        Hadamard transforms: NVIDIA, 2025. Pretraining Large Language Models with NVFP4.
-        arXiv:2509.25149.
     """
 
     format: NumberFormat
@@ -150,7 +137,7 @@ class Quantizer(Setting):
             size = vars(self)["hadamard"] = check_count("hadamard", self.hadamard, most=4096)
             if size < 2 or size & (size - 1):
                 raise GfjaxError(f"hadamard must be a power of two, such as 16; got {size}")
-            if not self.straight_through or (self.scale and not self._scales_by_amax):
+            if not self.straight_through or (self.scale and not self.scale.follows_values):
                 raise GfjaxError(
                     "hadamard mixes elements, so a gradient estimator or a delayed or given scale "
                     "would watch other values than are rounded; leave one of them out"
@@ -191,7 +178,7 @@ class Quantizer(Setting):
         """Whether its scale takes the elements' own amax to the largest value, up to rounding."""
         scale = self.scale
         is_lopsided = self.format.span and not self.format.has_zero_point
-        if not (scale and scale.format and self._scales_by_amax):
+        if not (scale and scale.format and scale.follows_values):
             return False
         return not (scale.is_searched or is_lopsided)
 
@@ -204,11 +191,6 @@ class Quantizer(Setting):
     def zero(self) -> Any:
         """A given scale's zero point. None stands for the code 0."""
         return self.scale.zero if isinstance(self.scale, GivenScale) else None
-
-    @property
-    def _scales_by_amax(self) -> bool:
-        scale = self.scale
-        return not (scale is None or scale.history or scale.is_given or scale.is_calibrated)
 
     @property
     def learnable(self) -> GivenScale | None:

@@ -34,11 +34,11 @@ from gfjax.rounding.scaling import (
     largest_magnitude,
     round_mx,
     round_with_factors,
+    search_scales,
     spread,
     with_zero_points,
     without_lowest,
 )
-from gfjax.rounding.searched import search_scales
 
 Tree = TypeVar("Tree")
 Ints = np.ndarray | jax.Array  # on the host for as long as they are known while tracing
@@ -404,7 +404,7 @@ class Rounder:
         scale = self.kernel.scale
         assert scale is not None
         blocks = Blocks(bits.shape, scale.block, axes or Axes.of(bits.ndim))
-        if not (scale.history or scale.is_given):
+        if scale.follows_values:
             return blocks, *self._scales_from_values(bits, blocks, scale, top)
         given = self.learnable if scale.is_given and self.learnable else self.constants
         amax = to_bits(jnp.asarray(given.scale))

@@ -14,7 +14,7 @@ from gfjax.display import Arguments, Setting, View, changed, properties
 from gfjax.errors import GfjaxError, check_choice, check_count, located
 from gfjax.formats import Format, FormatLike, get_format
 from gfjax.formats.catalogue import name_or_format
-from gfjax.formats.unsigned import UNSIGNED
+from gfjax.formats.floats import UNSIGNED
 
 RULES = ("floor", "ceil", "even", "rceil")
 DELAYED_HISTORY = 1024
@@ -43,10 +43,6 @@ class Scale(Setting):
     >>> q = gf.Quantizer("e2m1", scale=gf.Scale(block=2, format="e8m0", rule="rceil"))
     >>> gf.quantize([7.0, 1.0, 0.07, 0.01], q).tolist()
     [8.0, 1.0, 0.0625, 0.0078125]
-
-    References:
-        Rouhani et al., 2023. Microscaling Data Formats for Deep Learning. arXiv:2310.10537.
-        NVIDIA, 2025. Pretraining Large Language Models with NVFP4. arXiv:2509.25149.
     """
 
     block: str | tuple[int, ...]
@@ -64,11 +60,11 @@ class Scale(Setting):
         history: int | None = None,
     ) -> None:
         fmt = _scale_format(format)
+        if rule is not None:
+            check_choice("scale rule", rule, (*RULES, "mse"))
         if fmt is None:
-            rule = "floor" if rule is None else rule
-            check_choice("scale rule", rule, (*RULES, "mse"))
-        elif rule not in (None, "mse"):
-            check_choice("scale rule", rule, (*RULES, "mse"))
+            rule = rule or "floor"
+        elif rule in RULES:
             raise GfjaxError(
                 f"rule {rule!r} chooses a power of two, which a scale in {fmt} is not; "
                 "add format='e8m0', or leave the rule out"
@@ -87,10 +83,15 @@ class Scale(Setting):
         return self.format is not None and self.format.exp_bits < 8
 
     @property
+    def follows_values(self) -> bool:
+        """Whether it comes from the very elements that it scales."""
+        return not (self.history or self.is_given or self.is_calibrated)
+
+    @property
     def spans_vectors(self) -> bool:
         """Whether one vector's values can change how another is rounded in the same step."""
         tiled = isinstance(self.block, tuple) and len(self.block) == 2
-        return tiled or self.two_level or (self.block == "tensor" and not self.history)
+        return self.follows_values and (tiled or self.two_level or self.block == "tensor")
 
     @property
     def is_searched(self) -> bool:
@@ -233,10 +234,6 @@ class GivenScale(Scale):
         """For its role's other use in a layer."""
         return self.right or self.cotangent
 
-    @property
-    def spans_vectors(self) -> bool:
-        return False
-
     def bits_per_element(self, length: int, zero_point: int = 0) -> float:
         """An array counts as one scale for each vector."""
         return (32 + zero_point) / length if self.is_array else 0
@@ -284,10 +281,6 @@ class CalibratedScale(Scale):
     """It stands for a given scale until `gf.calibrate` has found the number."""
 
     is_calibrated = True
-
-    @property
-    def spans_vectors(self) -> bool:
-        return False
 
     def __str__(self) -> str:
         return "calibrated"

@@ -42,8 +42,7 @@ def exact_norm_data(channels: int, length: int, fmt: QuantizerLike, *, seed: int
     """Channels whose mean, variance and mean square are exact in a format.
 
     So is every partial sum on the way to them, so a norm's statistics must match bit for bit
-    under any role. Values come in pairs m(1 + f), m(1 - f), with m a power of two and f of few
-    bits. Longer channels have pairs ±f about a mean of zero, thinned with zeros.
+    under any role.
 
     Args:
         channels: The number of rows. Transpose the data for `BatchNorm`.
@@ -62,7 +61,7 @@ def exact_norm_data(channels: int, length: int, fmt: QuantizerLike, *, seed: int
     if check_count("length", length, least=2) & (length - 1):
         raise GfjaxError(f"length must be a power of two, so that dividing is exact; got {length}")
     precision, halvings = layout.as_float.man_bits + 1, length.bit_length() - 1
-    centred = precision - halvings < 3
+    centred = precision - halvings < 3  # pairs ±m·f among zeros, in place of m(1 ± f)
     # A sum of `terms` squares, each of 2 · `bits` bits and below 2, must fit the mantissa.
     terms = min(length, 2 ** max(precision - 4, 1)) if centred else length
     bits = max((precision - terms.bit_length()) // 2, 1)

@@ -3,11 +3,14 @@
 It is slow and obvious on purpose, and shares no code with the kernels that it judges.
 """
 
+import bisect
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +22,6 @@ from gfjax.errors import GfjaxError
 from gfjax.formats import Format, NumberFormat, get_format
 from gfjax.policy import Accumulator
 from gfjax.rounding.quantizer import Quantizer, QuantizerLike, as_quantizer
-from gfjax.testing.reference_tables import decode_listed, round_listed
 
 _BEYOND_ANY_FORMAT = 200  # an exponent that Python's floats still hold
 _FLOAT32 = np.finfo(np.float32)
@@ -27,8 +29,6 @@ _FLOAT32 = np.finfo(np.float32)
 
 def decode_exact(code: int, fmt: QuantizerLike) -> float:
     """The value of one code, worked out from its sign, exponent and mantissa fields.
-
-    A normal number is ±(1 + mantissa / 2^man_bits) · 2^(exponent - bias).
 
     Args:
         code: The bit pattern, from 0 to 2^bits - 1.
@@ -41,7 +41,7 @@ def decode_exact(code: int, fmt: QuantizerLike) -> float:
     if not 0 <= code < 2**fmt.bits:
         raise GfjaxError(f"{code} is not a code of {fmt.name}: those are 0 to {2**fmt.bits - 1}")
     if fmt.table:
-        return decode_listed(code, fmt)
+        return _decode_listed(code, fmt)
     if not isinstance(fmt, Format):
         is_negative = fmt.twos_complement and code >= 2 ** (fmt.bits - 1)
         return (code - 2**fmt.bits if is_negative else code) * fmt.smallest
@@ -94,7 +94,7 @@ def round_exact(
     if x != x:
         return math.nan
     if fmt.table:
-        return round_listed(x, fmt, mode)
+        return _round_listed(x, fmt, mode)
     if fmt.has_zero_point and x < 0:
         return 0.0
     negative = x < 0 or (x == 0 and math.copysign(1, x) < 0)
@@ -143,6 +143,55 @@ def _round_unbounded(x: float | Fraction, format: Format, mode: str) -> float:
     return math.ldexp(steps + go_up, min(exponent, _BEYOND_ANY_FORMAT) - format.man_bits)
 
 
+def _decode_listed(code: int, format: NumberFormat) -> float:
+    layout: dict[str, Any] = format.layout
+    if "posit" in layout:
+        return _posit(code, format.bits)
+    if "codebook" not in layout:
+        raise GfjaxError(f"there is no exact reference for {format}")
+    return layout["codebook"][code] if code < len(layout["codebook"]) else math.nan
+
+
+def _posit(code: int, width: int) -> float:
+    if code in (0, 2 ** (width - 1)):
+        return math.nan if code else 0.0
+    if code > 2 ** (width - 1):
+        return -_posit(2**width - code, width)
+    digits = format(code, f"0{width - 1}b")
+    run = len(digits) - len(digits.lstrip(digits[0]))
+    rest = digits[run + 1 :].ljust(2, "0")
+    exponent = 4 * (run - 1 if digits[0] == "1" else -run) + int(rest[:2], 2)
+    return math.ldexp(int("1" + rest[2:], 2), exponent - len(rest[2:]))
+
+
+@functools.lru_cache(maxsize=16)
+def _in_order(format: NumberFormat) -> list[tuple[float, int]]:
+    pairs = ((_decode_listed(code, format), code) for code in range(2**format.bits))
+    return sorted(pair for pair in pairs if not math.isnan(pair[0]))
+
+
+def _round_listed(x: float | Fraction, format: NumberFormat, mode: str) -> float:
+    pairs, is_posit = _in_order(format), "posit" in format.layout
+    if is_posit and abs(x) == math.inf:
+        return math.nan
+    index = bisect.bisect_left(pairs, x, key=lambda pair: pair[0])
+    if index in (0, len(pairs)) or pairs[index][0] == x:
+        return pairs[min(index, len(pairs) - 1)][0]
+    (low, code), (high, _) = pairs[index - 1 : index + 1]
+    outward, odd = (high if high > -low else low), (low if code % 2 else high)
+    if not mode.startswith("nearest"):
+        inward = low if outward == high else high
+        return {"down": low, "up": high, "odd": odd, "toward_zero": inward}[mode]
+    if is_posit and 0 in (low, high):
+        return outward
+    boundary = (
+        _posit(2 * code + 1, format.bits + 1) if is_posit else (Fraction(low) + Fraction(high)) / 2
+    )
+    if x != boundary:
+        return low if x < boundary else high
+    return outward if mode == "nearest_away" else high if odd == low else low
+
+
 def multiply_add_exact(a: float, b: float, c: float, format: QuantizerLike) -> float:
     """a · b + c with one rounding."""
     if not all(map(math.isfinite, (a, b, c))):
@@ -163,10 +212,7 @@ def dot_exact(
     formats: QuantizerLike | tuple[QuantizerLike, QuantizerLike] = "fp32",
     initial: float = 0.0,
 ) -> float:
-    """Σ x·y as an `Accumulator` defines it, in any mode but `stochastic`.
-
-    Terms are added in order, as total = round(total + x·y) in rational arithmetic. The accumulator
-    may also round each product first, and sum chunks of terms in an inner format, or align them.
+    """Σ x·y in rational arithmetic, as an `Accumulator` adds it, in any mode but `stochastic`.
 
     Args:
         x, y: Equally many numbers. They are not rounded.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gfjax as gf
-from gfjax.adders import arithmetic, sequential
+from gfjax.adders import sequential
 from gfjax.rounding.bits import multiply_add, to_bits
 from gfjax.rounding.rounder import Rounder
 from gfjax.testing import checks, dot_exact, random_on_grid
@@ -76,7 +76,7 @@ def test_matmuls_match_exact_arithmetic_on_both_kinds_of_arithmetic(accumulator)
     x[3] = 0
     narrow = [exact(each, "e8m4").astype(np.float32) for each in (x, w)]
     tiny = narrow[0] * np.float32(2.0**-100), narrow[1] * np.float32(2.0**-30)
-    assert [bool(arithmetic.products_exact(*pair)) for pair in (narrow, (x, w), tiny)] == [
+    assert [bool(sequential.products_exact(*pair)) for pair in (narrow, (x, w), tiny)] == [
         True,
         False,
         False,

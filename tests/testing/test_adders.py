@@ -5,7 +5,7 @@ import pytest
 
 import gfjax as gf
 from gfjax.adders.chips import CHIPS
-from gfjax.testing import adders
+from gfjax.testing import selftest
 from gfjax.testing.selftest import name_adders
 
 
@@ -31,7 +31,7 @@ def cases():
 def test_a_chip_is_named_with_just_those_that_add_alike(row, fmt):
     same = (row.operands, row.chunk, row.align, row.total)
     alike = [r.chip for r in CHIPS if (r.operands, r.chunk, r.align, r.total) == same]
-    assert adders.matching_adders(fmt, simulated(row.chip)) == alike
+    assert selftest.matching_adders(fmt, simulated(row.chip)) == alike
 
 
 @pytest.mark.parametrize(
@@ -42,12 +42,12 @@ def test_a_chip_is_named_with_just_those_that_add_alike(row, fmt):
 def test_an_adder_one_step_from_a_chips_matches_none(change):
     options = {"chunk": 8, "align": 25} | change
     adder = gf.Accumulator(gf.Quantizer("fp32", rounding="toward_zero"), **options)
-    assert adders.matching_adders("tf32", simulated(adder)) == []
+    assert selftest.matching_adders("tf32", simulated(adder)) == []
 
 
 @pytest.mark.exhaustive
 def test_fp8_operands_that_a_compiler_widens_are_recognised():
-    found = adders.matching_adders("e5m2", simulated("a100", "fp16"))
+    found = selftest.matching_adders("e5m2", simulated("a100", "fp16"))
     assert found == ["a100 in fp16", "ada in fp16"]
 
 
@@ -58,7 +58,7 @@ def test_a_format_that_the_device_refuses_is_reported():
     assert name_adders(refuse)["e4m3"] == {"matches": [], "error": "RuntimeError: no e4m3"}
 
 
-@pytest.mark.parametrize("fmt", adders.FORMATS)
+@pytest.mark.parametrize("fmt", selftest.OPERAND_DTYPES)
 def test_the_device_is_given_operands_that_its_format_holds(fmt):
-    x, w = adders.telling_operands(fmt)
+    x, w = selftest.telling_operands(fmt)
     assert (gf.quantize(x, fmt) == x).all() and (gf.quantize(w, fmt) == w).all()

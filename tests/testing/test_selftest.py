@@ -11,9 +11,9 @@ import pytest
 from jax import lax
 
 import gfjax as gf
-from gfjax.adders import arithmetic
+from gfjax.adders import sequential
 from gfjax.cli import main
-from gfjax.testing import adders, checks, selftest
+from gfjax.testing import checks, selftest
 from gfjax.testing.selftest import describe_device, flushes_subnormals, mantissa_bits
 
 GF16 = [gf.get_format("gf16")]
@@ -73,7 +73,7 @@ def test_a_check_passes_here_and_catches(name, monkeypatch):
 
 
 def test_the_operands_reach_both_kinds_of_arithmetic():
-    products_exact = jax.jit(arithmetic.products_exact)
+    products_exact = jax.jit(sequential.products_exact)
     assert [bool(products_exact(*pair)) for pair in checks.operands(12, 23, 10).values()] == [
         True,
         False,
@@ -145,7 +145,7 @@ def test_one_wrong_bit_is_shown_and_gives_status_1(command):
 def test_a_gpu_also_names_its_adders(command, monkeypatch):
     device = selftest.describe_device() | {"platform": "gpu"}
     monkeypatch.setattr(selftest, "describe_device", lambda: device)
-    monkeypatch.setattr(adders, "FORMATS", ("tf32",))
+    monkeypatch.setattr(selftest, "OPERAND_DTYPES", {"tf32": "float32"})
     status, text = command({})
     assert status == 0
     assert re.search(r"tf32 +no row of `gfjax chips`", text)  # for a CPU's own sums
