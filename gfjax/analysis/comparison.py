@@ -35,20 +35,9 @@ class Pair(NamedTuple):
 class Comparison(Displayed):
     """What `compare` found. It prints as a short report.
 
-    Pairs with a NaN are counted in `nan_count` and left out of every other figure.
-
-    Attributes:
-        count: The number of pairs (reference, actual).
-        threshold: The relative error above which a pair is a mismatch.
-        max_rel_error, mean_rel_error: Of |a - b| / max(|a|, |b|).
-        max_abs_error: The largest |a - b|.
-        sqnr_db: The signal-to-quantization-noise ratio, 10 log10(Σ reference² / Σ error²).
-        max_ulp: The largest error in steps along the format's grid, if a format was given.
-        worst_index, worst_path: Where the largest relative error is: its index, and its leaf.
-        worst_pair: The (reference, actual) there.
-        nan_count, first_nan: How many pairs hold a NaN, and the first of them.
-        mismatch_count, mismatches: How many pairs are mismatches, and the first 20 of them.
-        around_worst: The worst pair, with up to three neighbours on each side.
+    The manual has its fields, under "Comparing arrays". Besides those, `count` is the number of
+    pairs, `mismatch_count` how many are above `threshold`, `first_nan` the first with a NaN, and
+    `around_worst` the worst with up to three neighbours on each side.
 
     >>> result = gf.compare([1.0, 2.0, float("nan")], [1.0, 2.5, 3.0])
     >>> result.count, result.nan_count, result.mismatch_count, result.max_abs_error
@@ -187,9 +176,8 @@ def _place(x: np.ndarray, grid: NumberFormat) -> np.ndarray:
         return np.interp(x, grid.table.values, np.arange(len(grid.table.values)))
     grid, size = grid.as_float, np.abs(x)
     exponent = np.frexp(np.maximum(size, 2.0**grid.min_exponent))[1] - 1
-    code = (exponent + grid.bias - 1.0) * 2**grid.man_bits + np.ldexp(
-        size, grid.man_bits - exponent
-    )
+    significand = np.ldexp(size, grid.man_bits - exponent)
+    code = (exponent + grid.bias - 1.0) * 2**grid.man_bits + significand
     steps = np.where(size < grid.smallest, size / grid.smallest, code - grid.smallest_code + 1)
     return np.sign(x) * steps
 

@@ -6,67 +6,58 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
 from gfjax.cli.output import JsonFlag, print_table
 from gfjax.files import to_json
 
-Config = Annotated[str, typer.Argument(help="A YAML file, or a bundled name such as quickstart.")]
+Config = Annotated[str, Argument(help="A YAML file, or a bundled name such as quickstart.")]
 Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Changes, such as train.steps=100."),
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes, such as train.steps=100.")
 ]
 Export = Annotated[
     list[str] | None,
-    typer.Option(help="Also write tables as csv or tex, and figures as svg or pdf, to export/."),
+    Option(help="Also write tables as csv or tex, and figures as svg or pdf, to export/."),
 ]
 Margin = Annotated[
     float | None,
-    typer.Option(
-        help="A loss difference that does not matter. Default: the config's, or 0.01 nats."
-    ),
+    Option(help="A loss difference that does not matter. Default: the config's, or 0.01 nats."),
 ]
 Subject = Annotated[
-    str,
-    typer.Argument(metavar="CONFIG|MODEL", help="A config; or with --text, a pretrained model."),
+    str, Argument(metavar="CONFIG|MODEL", help="A config; or with --text, a pretrained model.")
 ]
 Formats = Annotated[
     list[str] | None,
-    typer.Option(help="Candidates, as in mxfp8,gf16,fp32. Default: a ladder from 4 to 32 bits."),
+    Option(help="Candidates, as in mxfp8,gf16,fp32. Default: a ladder from 4 to 32 bits."),
 ]
-Text = Annotated[Path | None, typer.Option(help="For a pretrained model: a text file or corpus.")]
-Field = Annotated[
-    str | None, typer.Option(help="Its column, in JSON Lines or Parquet. Default: text.")
-]
-Tokens = Annotated[int | None, typer.Option(help="How many of its tokens, at most. Default: 6144.")]
-Context = Annotated[int | None, typer.Option(help="Tokens in a window. Default: 256.")]
+Text = Annotated[Path | None, Option(help="For a pretrained model: a text file or corpus.")]
+Field = Annotated[str | None, Option(help="Its column, in JSON Lines or Parquet. Default: text.")]
+Tokens = Annotated[int | None, Option(help="How many of its tokens, at most. Default: 6144.")]
+Context = Annotated[int | None, Option(help="Tokens in a window. Default: 256.")]
 ScanKind = Annotated[
     str,
-    typer.Option(
+    Option(
         help="direct: measure every layer in every format. gradient: estimate from one backward "
         "pass. estimate: from the formats' noise."
     ),
 ]
 Bos = Annotated[
     bool | None,
-    typer.Option(
+    Option(
         "--bos/--no-bos",
         help="Whether each window starts with the BOS token. Default: if the tokenizer adds one.",
     ),
 ]
-Dtype = Annotated[
-    str | None, typer.Option(help="Its tokens' type, for a .bin file with no header.")
-]
-Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")]
+Dtype = Annotated[str | None, Option(help="Its tokens' type, for a .bin file with no header.")]
+Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
 Calibration = Annotated[
-    Path | None, typer.Option(help="Other text, for `rounding: gptq` and `scale: calibrated`.")
+    Path | None, Option(help="Other text, for `rounding: gptq` and `scale: calibrated`.")
 ]
 CalibrationTokens = Annotated[
-    int | None,
-    typer.Option(help="How many of its tokens. Default: 4096, or all of a shorter text."),
+    int | None, Option(help="How many of its tokens. Default: 4096, or all of a shorter text.")
 ]
-CalibrationField = Annotated[str | None, typer.Option(help="Its column. Default: text.")]
-Out = Annotated[Path | None, typer.Option(help="Where to write. Default: in runs/.")]
+CalibrationField = Annotated[str | None, Option(help="Its column. Default: text.")]
+Out = Annotated[Path | None, Option(help="Where to write. Default: in runs/.")]
 _CLI_ONLY = ("as_json", "coordinator", "process")
 
 
@@ -85,19 +76,17 @@ def _call(name: str, options: dict[str, Any]) -> dict[str, Any]:
         return getattr(runner, name)(**given)
 
 
-def _print_results(results: dict[str, object], as_json: bool, *, seeds: bool = False) -> None:
-    from gfjax.reports.display import Results, view_of
+def _print_results(results: Any, as_json: bool, *, seeds: bool = False) -> None:
+    from gfjax.reports.display import view_of
     from gfjax.reports.training import seeds_table
-    from gfjax.results.runs import RunResults
 
     if as_json:
         print(to_json(results))
         return
-    assert isinstance(results, Results) and results.typed
     table, *sentences = view_of(results.typed)
     assert not isinstance(table, str)
     print_table(*table)
-    if seeds and isinstance(results.typed, RunResults) and (needed := seeds_table(results.typed)):
+    if seeds and (needed := seeds_table(results.typed)):
         print()
         print_table(*needed[:3])
     print(*sentences, sep="\n")
@@ -106,20 +95,19 @@ def _print_results(results: dict[str, object], as_json: bool, *, seeds: bool = F
 def run(
     config: Config,
     overrides: Overrides = None,
-    out: Annotated[Path | None, typer.Option(help="Where to write. Default: runs/NAME.")] = None,
+    out: Annotated[Path | None, Option(help="Where to write. Default: runs/NAME.")] = None,
     shard: Annotated[
-        str, typer.Option(metavar="I/N", help="Train only share I of N, counted from 0.")
+        str, Option(metavar="I/N", help="Train only share I of N, counted from 0.")
     ] = "0/1",
     coordinator: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Join other processes there. Under Slurm: auto."),
+        Option(metavar="HOST:PORT", help="Join other processes there. Under Slurm: auto."),
     ] = None,
     process: Annotated[
-        str | None, typer.Option(metavar="I/N", help="With --coordinator: which process this is.")
+        str | None, Option(metavar="I/N", help="With --coordinator: which process this is.")
     ] = None,
     tensorboard: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Also write metrics.csv's rows as event files."),
+        Path | None, Option(metavar="DIR", help="Also write metrics.csv's rows as event files.")
     ] = None,
     margin: Margin = None,
     export: Export = None,
@@ -164,11 +152,11 @@ def _print_by_arm(column: str, by_arm: Mapping[str, Sequence[Sequence[str]]]) ->
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(help="The folder that `gfjax run` wrote.")],
-    baseline: Annotated[str | None, typer.Option(help="The arm to compare with.")] = None,
+    folder: Annotated[Path, Argument(help="The folder that `gfjax run` wrote.")],
+    baseline: Annotated[str | None, Option(help="The arm to compare with.")] = None,
     resolve: Annotated[
         list[float] | None,
-        typer.Option(metavar="SIZE", help="Say how many seeds would resolve this loss difference."),
+        Option(metavar="SIZE", help="Say how many seeds would resolve this loss difference."),
     ] = None,
     margin: Margin = None,
     export: Export = None,
@@ -179,23 +167,21 @@ def report(
 
 
 def evaluate(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a local folder.")],
-    text: Annotated[Path, typer.Option(help="The text file or corpus to score.")],
+    model: Annotated[str, Argument(help="A Hugging Face name, or a local folder.")],
+    text: Annotated[Path, Option(help="The text file or corpus to score.")],
     field: Field = None,
     dtype: Dtype = None,
     policies: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             "--policy",
             help="Written as an arm is: gf16, '{matmul: mxfp8}' or a YAML file. Repeat it. "
             "NAME=POLICY gives it a name.",
         ),
     ] = None,
-    tokens: Annotated[int, typer.Option(help="At most so many, from the text's start.")] = 4096,
+    tokens: Annotated[int, Option(help="At most so many, from the text's start.")] = 4096,
     context: Context = None,
-    out: Annotated[
-        Path | None, typer.Option(help="A folder for results.json and report.html.")
-    ] = None,
+    out: Annotated[Path | None, Option(help="A folder for results.json and report.html.")] = None,
     margin: Margin = None,
     export: Export = None,
     bos: Bos = None,
@@ -205,7 +191,7 @@ def evaluate(
     calibration_field: CalibrationField = None,
     calibration_dtype: Dtype = None,
     sample: Annotated[
-        str | None, typer.Option(metavar="PROMPT", help="Print how each policy continues this.")
+        str | None, Option(metavar="PROMPT", help="Print how each policy continues this.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -216,12 +202,12 @@ def evaluate(
 
 def export_weights(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL|RUN_FOLDER", help="A pretrained model, or a fine-tune.")
+        str, Argument(metavar="MODEL|RUN_FOLDER", help="A pretrained model, or a fine-tune.")
     ],
-    out: Annotated[Path, typer.Option(help="A new or empty folder.")],
-    policy: Annotated[str | None, typer.Option(help="As for eval. Default: the arm's own.")] = None,
-    arm: Annotated[str | None, typer.Option(help="For a fine-tune: which arm.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Of that arm. Default: the first.")] = None,
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    policy: Annotated[str | None, Option(help="As for eval. Default: the arm's own.")] = None,
+    arm: Annotated[str | None, Option(help="For a fine-tune: which arm.")] = None,
+    seed: Annotated[int | None, Option(help="Of that arm. Default: the first.")] = None,
     calibration: Calibration = None,
     calibration_tokens: CalibrationTokens = None,
     calibration_field: CalibrationField = None,
@@ -255,11 +241,10 @@ def search(
     subject: Subject,
     overrides: Overrides = None,
     max_loss: Annotated[
-        float | None,
-        typer.Option(help="For a config: how far the loss may exceed the first arm's."),
+        float | None, Option(help="For a config: how far the loss may exceed the first arm's.")
     ] = None,
     max_kl: Annotated[
-        float | None, typer.Option(help="For a pretrained model: the KL from float32 to allow.")
+        float | None, Option(help="For a pretrained model: the KL from float32 to allow.")
     ] = None,
     text: Text = None,
     field: Field = None,
@@ -268,7 +253,7 @@ def search(
     formats: Formats = None,
     role: Annotated[
         str | None,
-        typer.Option(
+        Option(
             help="The role or shorthand to set. Default: matmul, or for the cost weight-bytes, "
             "weights and embeddings."
         ),
@@ -277,7 +262,7 @@ def search(
     context: Context = None,
     scan: ScanKind = "auto",
     cost: Annotated[
-        str, typer.Option(help="What to minimise: bits, or weight-bytes for the model's size.")
+        str, Option(help="What to minimise: bits, or weight-bytes for the model's size.")
     ] = "bits",
     out: Out = None,
     export: Export = None,
@@ -288,7 +273,7 @@ def search(
     results = _call("search", locals())
     warn(list(results["arms"])[-1], results["warnings"])
     _print_results(results, as_json)
-    raise typer.Exit(0 if results["met"] else 1)
+    raise Exit(0 if results["met"] else 1)
 
 
 def sensitivity(
@@ -300,8 +285,7 @@ def sensitivity(
     bos: Bos = None,
     formats: Formats = None,
     roles: Annotated[
-        list[str] | None,
-        typer.Option("--role", help="One or several. Default: weights,activations."),
+        list[str] | None, Option("--role", help="One or several. Default: weights,activations.")
     ] = None,
     tokens: Tokens = None,
     context: Context = None,

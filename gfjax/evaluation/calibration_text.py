@@ -22,13 +22,8 @@ _PASSAGE = 32  # tokens. Two texts may share shorter runs by chance.
 
 
 class CalibrationWindows(NamedTuple):
-    path: str
     windows: list[np.ndarray]  # of which the last may be short
-    tokens: int  # in the windows, and no more than the text has
-
-    def record(self) -> CalibrationText:
-        sha256 = tokens_sha256(self.windows)
-        return CalibrationText(text=self.path, tokens=self.tokens, sha256=sha256)
+    record: CalibrationText
 
 
 def calibration_windows(
@@ -62,29 +57,26 @@ def _windows(checkpoint: Checkpoint, path: Path, options: TextOptions) -> Calibr
     check_forward_memory(checkpoint, context)
     wanted = max(asked, context)
     text = beginning_of(checkpoint, path, options.field, options.dtype, wanted)
-    if options.tokens is not None:
-        _check_enough(asked, len(text), context, bool(options.bos))
+    added = asked // context if options.bos else 0
+    if options.tokens is not None and len(text) + added < asked:
+        raise GfjaxError(
+            f"{asked} tokens were asked for, and the text has {len(text)}; give a longer text, or "
+            "leave `calibration_tokens=` out to use all of this one"
+        )
+    if options.tokens is not None and asked < context:
+        raise GfjaxError(
+            f"{asked} tokens do not fill a window of {context}; raise `calibration_tokens=` or "
+            "lower `context=`"
+        )
     if not len(text):
         raise GfjaxError(f"{path} has no tokens; give another text")
     if options.tokens is None and len(text) < wanted:
         windows = _all_of(text, context, checkpoint.bos if options.bos else None)
     else:
         windows = list(options._replace(tokens=wanted, context=context).windows(checkpoint))
-    return CalibrationWindows(str(path), windows, min(sum(map(len, windows)), len(text)))
-
-
-def _check_enough(asked: int, found: int, context: int, bos: bool) -> None:
-    added = asked // context if bos else 0
-    if found + added < asked:
-        raise GfjaxError(
-            f"{asked} tokens were asked for, and the text has {found}; give a longer text, or "
-            "leave `calibration_tokens=` out to use all of this one"
-        )
-    if asked < context:
-        raise GfjaxError(
-            f"{asked} tokens do not fill a window of {context}; raise `calibration_tokens=` or "
-            "lower `context=`"
-        )
+    tokens = min(sum(map(len, windows)), len(text))  # BOS tokens do not make the text longer
+    record = CalibrationText(text=str(path), tokens=tokens, sha256=tokens_sha256(windows))
+    return CalibrationWindows(windows, record)
 
 
 def _all_of(text: np.ndarray, context: int, bos: int | None) -> list[np.ndarray]:
@@ -101,11 +93,10 @@ def prepared(
 ) -> Prepared:
     if not (seen and needs_text(policy)):
         return prepare(policy, model, lambda done: None)
-    display.log(f"{name}: calibrating on {seen.tokens:,} tokens")
+    display.log(f"{name}: calibrating on {seen.record.tokens:,} tokens")
+    model = model.on(seen.windows)
     with display.bar("calibration", 100) as advance:
-        return prepare(
-            policy, model.on(seen.windows), lambda done: advance(round(100 * done), name)
-        )
+        return prepare(policy, model, lambda done: advance(round(100 * done), name))
 
 
 def check_apart(

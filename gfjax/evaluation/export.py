@@ -16,7 +16,6 @@ from gfjax.models.decoder import Decoder, widened
 from gfjax.models.pretrained import Checkpoint
 from gfjax.models.saving import Tensors, save_checkpoint
 from gfjax.models.staged import Pretrained, for_window, resolve
-from gfjax.optim.sizes import parts_of
 from gfjax.optim.stored import rounded_params
 from gfjax.optim.weights import rounded_for
 from gfjax.policy import Plan, Policy
@@ -65,15 +64,14 @@ class Export:
         self._ready = ready = prepared("the policy", to_apply, self._model, seen, display)
         record = None
         if seen:  # with each calibrated scale as a number
-            whole = (
-                ready.policy if to_apply == whole else Policy(whole.about(CARRIED), ready.policy)
-            )
+            fixed = ready.policy
+            whole = fixed if to_apply == whole else Policy(whole.about(CARRIED), fixed)
             # The folder may be published, and the text's whole path is the user's own affair.
-            record = seen.record().model_dump() | {"text": Path(seen.path).name}
+            record = seen.record.model_dump() | {"text": Path(seen.record.text).name}
 
         layers = Plan.of(without_data(whole), list(plan.layers), evidence=plan.evidence).layers
         used = {role for row in layers.values() for role in row[-1].changes}
-        parts = list(parts_of(nnx.state(checkpoint.abstract), plan, resolved.storage))
+        parts = list(resolved.parts(nnx.state(checkpoint.abstract)))
         self._untie = any(len(part.copies) > 1 for part in parts)
         self.facts: dict[str, Any] = {
             "schema": SCHEMA,
@@ -90,9 +88,8 @@ class Export:
 
     def write(self, folder: Path) -> None:
         save_checkpoint(self._model.checkpoint, self._tensors(), folder, untie=self._untie)
-        comment = " ".join(
-            ["The weights beside this file are rounded already.", *self.facts["notes"]]
-        )
+        notes = " ".join(self.facts["notes"])
+        comment = f"The weights beside this file are rounded already. {notes}"
         (folder / POLICY).write_text(policy_file(self.facts["policy"], comment), "utf-8")
         (folder / FACTS).write_text(to_json(self.facts | environment()) + "\n", "utf-8")
 

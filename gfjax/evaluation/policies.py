@@ -14,6 +14,7 @@ from gfjax.policy.yaml import parse_inline
 BASELINE = "fp32"
 FACTS, POLICY = "gfjax.json", "policy.yaml"
 CARRIED = ("weights", "embeddings", "params")  # the roles that a folder of weights can hold
+_NAMED = re.compile(r"(\w[\w.+-]*)=(.*)", re.DOTALL)
 
 
 def read_policies(policies: Sequence[str] | Mapping[str, object]) -> dict[str, Policy]:
@@ -35,9 +36,7 @@ def _by_name(typed: Sequence[str]) -> dict[str, object]:
     """A policy without `NAME=` is its own name. So is a file that has `=` in its name."""
     named: dict[str, object] = {}
     for each in typed:
-        parts = (
-            re.fullmatch(r"(\w[\w.+-]*)=(.*)", each, re.DOTALL) if isinstance(each, str) else None
-        )
+        parts = _NAMED.fullmatch(each) if isinstance(each, str) else None
         is_named = parts and not os.path.isfile(each)  # noqa: PTH113, for a long name is no error
         name, policy = parts.groups() if parts and is_named else (each, each)
         if is_named and not policy.strip():

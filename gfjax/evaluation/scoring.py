@@ -23,8 +23,8 @@ from gfjax.policy.cost import mean_bits
 from gfjax.policy.paths import any_block
 from gfjax.progress import Progress
 from gfjax.ptq.prepared import Prepared
-from gfjax.results.runs import Delta, Interval, environment
-from gfjax.results.scores import EvalResults, ScoredArm
+from gfjax.results.runs import Delta, environment
+from gfjax.results.scores import EvalResults, Interval, ScoredArm
 from gfjax.results.telemetry import Sample, as_sample
 
 Scores = dict[str, list[float]]  # the loss, KL and top-1 agreement in each window
@@ -47,7 +47,12 @@ class Evaluation:
     ) -> None:
         self._text, self._prompt, self._display = text, prompt, display
         self._bos = bos = checkpoint.starts_with_bos(text.bos)
-        self._prompt_tokens = None if prompt is None else _prompt(checkpoint, prompt, bos)
+        self._prompt_tokens = tokens = None if prompt is None else checkpoint.prompt(prompt, bos)
+        most = checkpoint.decoder_config.context - 1
+        if tokens is not None and not 1 <= len(tokens) <= most:
+            raise GfjaxError(
+                f"the prompt for `sample=` has {len(tokens)} tokens; it needs from 1 to {most}"
+            )
         self._applied = exported_with(checkpoint)
         self.plans: dict[str, Plan] = {}
         self._sizes, self._to_apply = {}, {}
@@ -71,7 +76,7 @@ class Evaluation:
         for name, policy in self._to_apply.items():
             with located(f"policy {name!r}"):
                 arms[name] = prepared(name, policy, model, self._seen, self._display)
-        scores = _score(model, arms, self._display)
+        scores = self._scores(arms)
         scored = {name: self._summary(name, scores, margin) for name in arms}
         samples = {}
         with self._display.bar("causes", len(arms)) as advance:
@@ -97,7 +102,7 @@ class Evaluation:
             text=os.fspath(self._text.text or ""),
             bos=self._bos,
             prompt=self._prompt,
-            calibration=self._seen.record() if self._seen else None,
+            calibration=self._seen.record if self._seen else None,
             source_bytes=model.source_bytes,
             exported=bool(self._applied.rules),
             windows=len(windows),
@@ -110,6 +115,17 @@ class Evaluation:
             **environment(),
         )
         return results, samples
+
+    def _scores(self, arms: dict[str, Prepared]) -> dict[str, Scores]:
+        scores: dict[str, Scores] = {name: {} for name in arms}
+        with self._display.bar("windows", len(self._model.windows)) as advance:
+            for i in range(len(self._model.windows)):
+                seeded = ((for_window(arm.precisions, i), arm.weights) for arm in arms.values())
+                for name, found in zip(arms, self._model.scores(seeded, i), strict=True):
+                    advance(i, name)
+                    for key, value in found.items():
+                        scores[name].setdefault(key, []).append(value)
+        return scores
 
     def _summary(self, name: str, scores: dict[str, Scores], margin: float) -> ScoredArm:
         own, plan, size = scores[name], self.plans[name], self._sizes[name]
@@ -137,36 +153,12 @@ class Evaluation:
         )
 
 
-def _prompt(checkpoint: Checkpoint, text: str, bos: bool) -> np.ndarray:
-    tokens = checkpoint.prompt(text, bos)
-    context = checkpoint.decoder_config.context
-    if not 0 < len(tokens) < context:
-        raise GfjaxError(
-            f"the prompt for `sample=` has {len(tokens)} tokens; it needs from 1 to {context - 1}"
-        )
-    return tokens
-
-
 def _continuation(pretrained: Pretrained, arm: Precisions, prompt: np.ndarray) -> str:
     checkpoint = pretrained.checkpoint
     steps = min(SAMPLE_TOKENS, checkpoint.decoder_config.context - len(prompt))
     # Decoded alone, the new tokens might lose their first space.
     whole = checkpoint.text_of(pretrained.continued(for_window(arm, 0), prompt, steps))
     return whole.removeprefix(checkpoint.text_of(prompt))
-
-
-def _score(
-    pretrained: Pretrained, arms: dict[str, Prepared], display: Progress
-) -> dict[str, Scores]:
-    scores: dict[str, Scores] = {name: {} for name in arms}
-    with display.bar("windows", len(pretrained.windows)) as advance:
-        for i in range(len(pretrained.windows)):
-            seeded = ((for_window(arm.precisions, i), arm.weights) for arm in arms.values())
-            for name, found in zip(arms, pretrained.scores(seeded, i), strict=True):
-                advance(i, name)
-                for key, value in found.items():
-                    scores[name].setdefault(key, []).append(value)
-    return scores
 
 
 def _bounded(key: str, values: list[float]) -> list[float | None]:

@@ -2,15 +2,7 @@
 
 from gfjax.analysis.statistics import INCONCLUSIVE
 from gfjax.display import counted
-from gfjax.reports.tables import (
-    ReportTable,
-    cell,
-    inconclusive,
-    listed,
-    shown_verdict,
-    span,
-    where,
-)
+from gfjax.reports.tables import ReportTable, cell, inconclusive, listed, shown_verdict, span, where
 from gfjax.results.scores import EvalResults
 
 
@@ -88,7 +80,7 @@ def eval_table(results: EvalResults) -> ReportTable:
             "KL interval": span(arm.intervals["kl"].low, arm.intervals["kl"].high, ".1e"),
             "top-1": cell(arm.top1, ".1%"),
         }
-        if name == results.baseline:
+        if is_baseline := name == results.baseline:
             row |= dict.fromkeys(("Δ loss", "95% interval", "KL interval", "top-1"), "–")
             row |= {"verdict": "baseline", "KL": "0"}
         rows.append(row)
@@ -96,11 +88,7 @@ def eval_table(results: EvalResults) -> ReportTable:
             {"policy": name, "status": arm.status, "bits": arm.bits, "loss": arm.loss}
             | {"perplexity": arm.perplexity, "kl": arm.kl, "top1": arm.top1}
             | {"delta": arm.delta.mean, "low": arm.delta.low, "high": arm.delta.high}
-            | {
-                "verdict": row["verdict"],
-                "equivalent": None if name == results.baseline else arm.equivalent,
-                "weight_bytes": arm.weight_bytes,
-                "bits_per_parameter": arm.bits_per_parameter,
-            }
+            | {"verdict": row["verdict"], "equivalent": None if is_baseline else arm.equivalent}
+            | {"weight_bytes": arm.weight_bytes, "bits_per_parameter": arm.bits_per_parameter}
         )
     return ReportTable.of(rows, records, text=("policy", "verdict"))

@@ -27,11 +27,6 @@ OPTIONAL: Any = Field(default=None, exclude_if=lambda value: value is None)
 TASK: Any = Field(default="language", exclude_if=lambda task: task == "language")
 
 
-class Interval(BaseModel):
-    low: Finite
-    high: Finite
-
-
 class Delta(BaseModel):
     """A mean difference from the baseline, with its 95% interval."""
 

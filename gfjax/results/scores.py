@@ -5,18 +5,14 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from gfjax.files import SCHEMA
-from gfjax.results.runs import (
-    MARGIN,
-    TASK,
-    Delta,
-    Environment,
-    Finite,
-    Interval,
-    Location,
-    RunResults,
-)
+from gfjax.results.runs import MARGIN, TASK, Delta, Environment, Finite, Location, RunResults
 
 Measure = Literal["kl", "loss"]
+
+
+class Interval(BaseModel):
+    low: Finite
+    high: Finite
 
 
 class ScoredArm(BaseModel):

@@ -1,30 +1,77 @@
-"""`Scanner`: it runs a scan or a whole search on a target, and gives the results."""
+"""`Scanner`: it runs a scan or a whole search on a target, and makes no measurement twice."""
 
 import collections
 import contextlib
+import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gfjax.analysis.fisher import SERVED_ROLES
 from gfjax.errors import warn_of
-from gfjax.policy import Plan
+from gfjax.files import fingerprint
+from gfjax.policy import Plan, Policy
+from gfjax.policy.export import as_data
 from gfjax.progress import Progress
 from gfjax.results.runs import environment
-from gfjax.results.scores import (
-    CostPoint,
-    RoleScan,
-    ScanResults,
-    SearchedArm,
-    SearchResults,
-    Sensitivity,
-    Verified,
-)
+from gfjax.results.scores import RoleScan, ScanResults, SearchResults, Sensitivity
+from gfjax.rounding.quantizer import Quantizer
 from gfjax.search.algorithm import Attempt, Search
-from gfjax.search.journal import Entries, Journal
 from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
 from gfjax.search.schedules import SIZED, Schedule, SearchSpace, counted_format
 from gfjax.search.target import QUICK, SearchTarget
+
+Entries = MutableMapping[str, Any]
+_PREDICTED = "backward pass"  # a kind of entry
+
+
+class Journal(NamedTuple):
+    """A target's measurements. A search is deterministic, so a repeated one can replay them."""
+
+    target: SearchTarget
+    space: SearchSpace
+    entries: Entries
+    on_step: Callable[[str], None]  # told the kind of each new measurement
+
+    def _stored(self, find: Callable[[], Any], kind: str, formats: Schedule) -> Any:
+        key = f"{kind} {fingerprint([as_data(quantizer, named=False) for quantizer in formats])}"
+        if key not in self.entries:
+            self.on_step(kind)
+            self.entries[key] = find()
+        return _numbers(self.entries[key])
+
+    def _measured(self, measure: Callable[[Policy], Any], kind: str, schedule: Schedule) -> Any:
+        return self._stored(lambda: measure(self.space.policy(schedule)), kind, schedule)
+
+    def probe(self, schedule: Schedule) -> float:
+        return self._measured(self.target.probe, "probe", schedule)
+
+    def trial(self, schedule: Schedule) -> float:
+        return self._measured(self.target.trial, "trial", schedule)
+
+    def verify(self, schedule: Schedule) -> list[float]:
+        return self._measured(self.target.verify, "verification", schedule)
+
+    def predict(self, formats: Sequence[Quantizer]) -> np.ndarray:
+        # A look-up has no matmul to estimate by, so its entries are left to be measured.
+        layers = [name for name in self.space.layers if not self.space.looks_up(name)]
+        role = "weights" if self.space.role == SIZED else self.space.role
+
+        def find() -> object:
+            table = self.target.predict(role, layers, formats).tolist() if layers else []
+            found = dict(zip(layers, table, strict=True))
+            return [found.get(name, [None] * len(formats)) for name in self.space.layers]
+
+        return np.array(self._stored(find, _PREDICTED, tuple(formats)))
+
+
+def _numbers(entry: Any) -> Any:
+    """With Inf in the place of NaN, and of the None that a file has for both."""
+    if isinstance(entry, list):
+        return list(map(_numbers, entry))
+    return entry if entry is not None and math.isfinite(entry) else math.inf
 
 
 class Scanner(NamedTuple):
@@ -79,7 +126,8 @@ class Scanner(NamedTuple):
             is_quick = len(space.layers) * len(space.formats) * self.target.probe_work <= QUICK
             is_served = self.target.measure == "kl" and space.role in (*SERVED_ROLES, SIZED)
             # A search that is under way goes on as it began, and so comes to the same answer.
-            by_gradient = is_served and not journal.began_without_gradients
+            had_gradients = any(key.startswith(_PREDICTED) for key in journal.entries)
+            by_gradient = is_served and (had_gradients or not journal.entries)
             kind = "direct" if is_quick else "gradient" if by_gradient else "estimate"
         if kind == "gradient":
             return GradientScan(space, journal.probe, journal.predict)
@@ -98,8 +146,7 @@ class Scanner(NamedTuple):
         )
 
     def _search_results(self, search: Search, winner: Attempt, plan: Plan) -> SearchResults:
-        space, target = search.space, self.target
-        measure: Any = target.measure
+        space, target, measure = search.space, self.target, self.target.measure
         marks = {str(each): space.uniform(each) for each in space.formats}
         marks["golden"] = space.golden()
         marks["searched" if winner.bound <= search.budget else "closest"] = winner.schedule
@@ -111,30 +158,26 @@ class Scanner(NamedTuple):
                 found["weight_bytes"] = resolved.weight_bytes(target.params)
             return found
 
-        def verified(attempt: Attempt) -> Verified:
-            return Verified(
-                **point(attempt.schedule, statistics.fmean(attempt.values)),
-                bound=attempt.bound,
-                met=attempt.bound <= search.budget,
-                values=list(attempt.values),
-            )
+        def verified(attempt: Attempt) -> dict[str, Any]:
+            found = point(attempt.schedule, statistics.fmean(attempt.values))
+            met = attempt.bound <= search.budget
+            return found | {"bound": attempt.bound, "met": met, "values": attempt.values}
 
         checked = {attempt.schedule: verified(attempt) for attempt in search.attempts}
-        frontier = [{"bits": bits, measure: value} for bits, value in search.frontier()]
-        return SearchResults(
-            **dict(self._scan_results(space, {space.role: search.scan.results()})),
-            **verified(winner).model_dump(exclude_unset=True),
-            role=space.role,
-            cost="weight-bytes" if space.sizes else "bits",
-            measure=measure,
-            budget=search.budget,
-            policy=[space.rule_as_data(*rule) for rule in space.rules(winner.schedule)],
-            schedule={layer: str(each) for layer, each in space.by_layer(winner.schedule).items()},
-            attempts=list(map(verified, search.attempts)),
-            arms={
-                name: SearchedArm(**point(each, search.trial(each)), verified=checked.get(each))
+        scanned = self._scan_results(space, {space.role: search.scan.results()})
+        content = {
+            "role": space.role,
+            "cost": "weight-bytes" if space.sizes else "bits",
+            "measure": measure,
+            "budget": search.budget,
+            "policy": [space.rule_as_data(*rule) for rule in space.rules(winner.schedule)],
+            "schedule": {layer: str(q) for layer, q in space.by_layer(winner.schedule).items()},
+            "attempts": list(map(verified, search.attempts)),
+            "arms": {
+                name: point(each, search.trial(each)) | {"verified": checked.get(each)}
                 for name, each in marks.items()
             },
-            frontier=[CostPoint.model_validate(each) for each in frontier],
-            warnings=plan.warnings(),
-        )
+            "frontier": [{"bits": bits, measure: value} for bits, value in search.frontier()],
+            "warnings": plan.warnings(),
+        }
+        return SearchResults.model_validate(dict(scanned) | verified(winner) | content)

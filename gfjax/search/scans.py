@@ -1,5 +1,6 @@
 """Three ways to find the degradation from each layer alone in each format."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -38,21 +39,24 @@ def _log_noise(candidate: Candidate) -> float:
     return -(min(db, 150) if db > 0 else 0) * math.log(10) / 10
 
 
+@dataclasses.dataclass
 class SensitivityScan:
     """It measures every layer in every format."""
 
+    space: SearchSpace
+    probe: Callable[[Schedule], float]
     name = "direct"
     is_rough = False  # whether a search should measure each estimate that it would rest on
 
-    def __init__(self, space: SearchSpace, probe: Callable[[Schedule], float]) -> None:
-        self.space, self._probe = space, probe
-        self.measured = np.full((len(space.layers), len(space.formats)), np.nan)  # Inf: it broke
-        if FLOAT32 in space.formats:
-            self.measured[:, space.formats.index(FLOAT32)] = 0
+    def __post_init__(self) -> None:
+        shape = len(self.space.layers), len(self.space.formats)
+        self.measured = np.full(shape, np.nan)  # Inf: it broke
+        if FLOAT32 in self.space.formats:
+            self.measured[:, self.space.formats.index(FLOAT32)] = 0
 
     def measure(self, layer: int, column: int) -> float:
         if np.isnan(self.measured[layer, column]):
-            degradation = self._probe(self.space.alone(layer, self.space.formats[column]))
+            degradation = self.probe(self.space.alone(layer, self.space.formats[column]))
             self.measured[layer, column] = degradation if math.isfinite(degradation) else math.inf
         return float(self.measured[layer, column])
 
@@ -94,25 +98,18 @@ class SensitivityScan:
         return RoleScan(damage=damage, measured=measured, check=check, scan=self.name)
 
 
+@dataclasses.dataclass
 class GradientScan(SensitivityScan):
     """It takes the entries from `predict`, as in `fisher.py`, and measures the doubtful ones."""
 
+    predict: Callable[[Sequence[Quantizer]], np.ndarray]
     name = "gradient"
-
-    def __init__(
-        self,
-        space: SearchSpace,
-        probe: Callable[[Schedule], float],
-        predict: Callable[[Sequence[Quantizer]], np.ndarray],
-    ) -> None:
-        super().__init__(space, probe)
-        self._predict, self._estimates = predict, np.zeros_like(self.measured)
 
     def begin(self, advance: Callable[[int], None]) -> None:
         predicted = np.zeros(self.measured.shape, np.float32)
         if columns := [i for i, q in enumerate(self.space.formats) if q != FLOAT32]:
             formats = [counted_format(self.space.formats[i]) for i in columns]
-            predicted[:, columns] = self._predict(formats)
+            predicted[:, columns] = self.predict(formats)
         self._measure_where(np.asarray(to_measure(predicted)), advance)
         self._estimates = np.asarray(corrected(predicted, self.measured), np.float64)
 

@@ -107,10 +107,10 @@ class SearchSpace:
         now: dict[str, Candidate] = dict.fromkeys(wanted, FLOAT32)
         rules = []
 
-        def add(pattern: str, candidate: Candidate) -> None:
-            """If it sets more layers right than wrong."""
+        def add(pattern: str, candidate: Candidate, *, always: bool = False) -> None:
+            """Unless `always`, only if it sets more layers right than wrong."""
             covered = list(filter(Rule(pattern, Precision()).matches, wanted))
-            if sum((wanted[x] == candidate) - (wanted[x] == now[x]) for x in covered) > 0:
+            if always or sum((wanted[x] == candidate) - (wanted[x] == now[x]) for x in covered) > 0:
                 rules.append((pattern, candidate))
                 now.update(dict.fromkeys(covered, candidate))
 
@@ -125,9 +125,7 @@ class SearchSpace:
                     add(merged, candidate)
         for name in sorted(wanted, key=lambda name: (name.count("."), bool(name))):
             if now[name] != wanted[name]:  # ancestors come first, since a glob covers descendants
-                rules.append((glob.escape(name) or "*", wanted[name]))
-                covered = filter(Rule(rules[-1][0], Precision()).matches, wanted)
-                now.update(dict.fromkeys(covered, wanted[name]))
+                add(glob.escape(name) or "*", wanted[name], always=True)
         return rules or [("*" if is_whole else glob.escape(self.layers[0]), FLOAT32)]
 
     def _role_in(self, pattern: str) -> str:

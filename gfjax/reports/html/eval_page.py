@@ -20,19 +20,14 @@ def eval_page(results: EvalResults, plans: dict[str, Plan], samples: dict[str, S
     for name, sample in samples.items():
         first = results.arms[name].first_nonfinite
         caption = f": Inf or NaN{where(first)}" if first else ""
-        unfolded = bool(first) or name == list(samples)[-1]
-        shown[name] = ranges.describe(name, sample, plans[name], 1.0, caption, unfolded=unfolded)
-    tables = {"results": eval_table(results)}
-    values = {"ranges": shown, "basis": basis_lines(results)}
-    return Page("eval", results, tables, _drawings(results), plans, values)
-
-
-def _drawings(results: EvalResults) -> list[Drawing]:
+        shown[name] = ranges.describe(name, sample, plans[name], 1.0, caption, bool(first))
     arms = {name: arm for name, arm in results.arms.items() if name != results.baseline}
     kinds = list(dict.fromkeys(kind for arm in arms.values() for kind in arm.kl_by_kind or ()))
     distances = Drawing("distances", 1 + 0.32 * len(arms), lambda f: _distances(f, arms))
     causes = Drawing("causes", 1.2 + 0.25 * len(kinds), lambda f: _causes(f, arms, kinds))
-    return [drawing for drawing, rows in ((distances, arms), (causes, kinds)) if rows]
+    drawings = [drawing for drawing, rows in ((distances, arms), (causes, kinds)) if rows]
+    values = {"ranges": shown, "basis": basis_lines(results)}
+    return Page("eval", results, {"results": eval_table(results)}, drawings, plans, values)
 
 
 def _colour(row: int) -> str:
@@ -46,11 +41,9 @@ def _distances(figure: Figure, arms: Arms) -> None:
             if not (value := getattr(arm, key)):
                 note(axes, row, "Inf or NaN" if value is None else "0")
                 continue
-            windows = arm.by_window[key]
-            axes.plot(
-                windows, [row] * len(windows), "|", color=_colour(row), markersize=11, alpha=0.6
-            )
-            axes.plot(value, row, "o", color=_colour(row))
+            windows, colour = arm.by_window[key], _colour(row)
+            axes.plot(windows, [row] * len(windows), "|", color=colour, markersize=11, alpha=0.6)
+            axes.plot(value, row, "o", color=colour)
         arm_axis(axes, list(arms))
     if any(arm.kl for arm in arms.values()):
         left.set_xscale("log")
@@ -65,10 +58,8 @@ def _distances(figure: Figure, arms: Arms) -> None:
 def _causes(figure: Figure, arms: Arms, kinds: list[str]) -> None:
     axes, lines, labels = figure.subplots(), [], []
     for row, (name, arm) in enumerate(arms.items()):
-        points = [
-            (kl, kinds.index(k)) for k, kl in (arm.kl_by_kind or {}).items() if (kl or 0) > _FLOOR
-        ]
-        if points:
+        by_kind = arm.kl_by_kind or {}
+        if points := [(kl, kinds.index(k)) for k, kl in by_kind.items() if (kl or 0) > _FLOOR]:
             lines += axes.plot(*zip(*points, strict=True), "o", color=_colour(row), alpha=0.85)
             labels.append(short(name))
     arm_axis(axes, kinds)

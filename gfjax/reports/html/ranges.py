@@ -27,7 +27,7 @@ _CELLS: dict[str, Any] = {"origin": "lower", "aspect": "auto", "interpolation": 
 
 
 def describe(
-    arm: str, sample: Sample, plan: Plan, time: float, caption: str, *, unfolded: bool
+    arm: str, sample: Sample, plan: Plan, time: float, caption: str, is_broken: bool
 ) -> dict[str, object]:
     """What ranges.html.j2 shows of one arm."""
     phase = plan.phase(time)
@@ -39,15 +39,9 @@ def describe(
     names = [name for name in _ROLES if any(name in row for row in sample.values())]
     height = 2.5 * math.ceil(len(names) / 3)
     # Named after the arm: a page loses a clipping path whose twin lies in a folded figure.
-    figure = Drawing(
-        f"ranges {arm}", height, lambda figure: _draw(figure, sample, plan, formats, names)
-    )
-    return {
-        "figure": figure.inline(),
-        "caption": caption,
-        "open": unfolded,
-        "worst": ReportTable(_COLUMNS, _worst(sample, formats), (0, 1, 2), ()),
-    }
+    figure = Drawing(f"ranges {arm}", height, lambda f: _draw(f, sample, plan, formats, names))
+    worst = ReportTable(_COLUMNS, _worst(sample, formats), (0, 1, 2), ())
+    return {"figure": figure.inline(), "worst": worst, "caption": caption, "is_broken": is_broken}
 
 
 def _format(precision: Precision, role: str) -> Quantizer:
@@ -66,17 +60,12 @@ def _worst(sample: Sample, formats: Formats) -> list[tuple[str, ...]]:
         return overflow, 1 if facts.get("all_zero") else underflow
 
     places = sorted((p for p in formats if lost(p) > (0, 0.001)), key=lost, reverse=True)
-    rows = [(layer, name, sample[layer][name]) for layer, name in places]
-    return [
-        (
-            layer,
-            name,
-            str(formats[layer, name]),
-            *(f"{100 * facts[key] / facts['count']:.3g}%" for key in SHARES),
-            _sqnr(facts),
-        )
-        for layer, name, facts in rows[:_MOST_ROWS]
-    ]
+    rows = []
+    for layer, name in places[:_MOST_ROWS]:
+        facts = sample[layer][name]
+        shares = (f"{100 * facts[key] / facts['count']:.3g}%" for key in SHARES)
+        rows.append((layer, name, str(formats[layer, name]), *shares, _sqnr(facts)))
+    return rows
 
 
 def _sqnr(facts: dict[str, Any]) -> str:
@@ -93,11 +82,8 @@ def _draw(figure: Figure, sample: Sample, plan: Plan, formats: Formats, names: l
             axes.set_axis_off()
             continue
         layers = [layer for layer in plan.layers if name in sample[layer]]
-        _panel(
-            axes,
-            [sample[layer][name] for layer in layers],
-            [formats[layer, name].format for layer in layers],
-        )
+        tensors = [sample[layer][name] for layer in layers]
+        _panel(axes, tensors, [formats[layer, name].format for layer in layers])
         places = {blocks[layer]: i for i, layer in reversed(list(enumerate(layers)))}
         ticks = sorted(places)[:: math.ceil(len(places) / 8)]
         axes.set_xticks([places[block] for block in ticks], map(str, ticks))
@@ -117,9 +103,8 @@ def _panel(axes: Axes, tensors: list[dict[str, Any]], formats: list[NumberFormat
     image, extent = np.ma.masked_equal(shares, 0), (0, len(tensors), low, high)
     axes.imshow(image, "Blues", LogNorm(1e-7, 1), extent=extent, **_CELLS)
     if not used:
-        axes.text(
-            0.5, 0.5, "all zero, Inf or NaN", transform=axes.transAxes, ha="center", color="#777777"
-        )
+        text = "all zero, Inf or NaN"
+        axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", color="#777777")
     shown = [low, high]
     for limit, style in (("largest", "-"), ("smallest_normal", "--"), ("smallest", ":")):
         levels = np.log2([getattr(each, limit) for each in formats])

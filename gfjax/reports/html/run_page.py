@@ -13,8 +13,7 @@ from matplotlib.ticker import LogLocator, PercentFormatter
 from gfjax.data.tables import how_read
 from gfjax.policy import Plan
 from gfjax.reports.html import ranges
-from gfjax.reports.html.heat_maps import draw_sweeps
-from gfjax.reports.html.learned import draw_learned
+from gfjax.reports.html.heat_maps import draw_learned, draw_sweep
 from gfjax.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, plain_ticks, short
 from gfjax.reports.tables import Terms, where
 from gfjax.reports.training import results_table, seeds_table
@@ -40,13 +39,20 @@ def run_page(
         when = "after training" if step > steps else f"step {step}"
         first = arm.diverged_in[results.seeds.index(seed)]
         caption = f": seed {seed}, {when}" + (f". Inf or NaN{where(first)}" if first else "")
-        unfolded = arm.status == "diverged" or name == list(samples)[-1]
         time = min((step - 1) / steps, 1)
-        shown[name] = ranges.describe(name, layers, plan, time, caption, unfolded=unfolded)
+        shown[name] = ranges.describe(name, layers, plan, time, caption, arm.status == "diverged")
     tables = {"results": results_table(results)}
     if seeds := seeds_table(results):
         tables["seeds"] = seeds
-    drawings = [*draw_sweeps(results), *draw_learned(results), *_drawings(results, rows)]
+    tall = 1.0 + 0.32 * len(results.arms)
+    legend = 0.25 * math.ceil(len(results.arms) / _legend_columns(results))
+    drawings = [
+        *(draw_sweep(results, i, points) for i, points in enumerate(results.sweeps.values(), 1)),
+        *draw_learned(results),
+        Drawing("differences", tall, lambda figure: _differences(figure, results)),
+        Drawing("curves", 3.4 + legend, lambda figure: _curves(figure, results, rows)),
+        Drawing("probes", tall, lambda figure: _probes(figure, results)),
+    ]
     values = {
         "summaries": summaries,
         "model": model,
@@ -56,16 +62,6 @@ def run_page(
         "config": json.dumps(results.config, indent=2, ensure_ascii=False),
     }
     return Page("run", results, tables, drawings, plans, values)
-
-
-def _drawings(results: RunResults, rows: list[Row]) -> list[Drawing]:
-    tall = 1.0 + 0.32 * len(results.arms)
-    legend = 0.25 * math.ceil(len(results.arms) / _legend_columns(results))
-    return [
-        Drawing("differences", tall, lambda figure: _differences(figure, results)),
-        Drawing("curves", 3.4 + legend, lambda figure: _curves(figure, results, rows)),
-        Drawing("probes", tall, lambda figure: _probes(figure, results)),
-    ]
 
 
 def _colour(results: RunResults, name: str) -> str:
@@ -106,22 +102,19 @@ def _differences(figure: Figure, results: RunResults) -> None:
 def _curves(figure: Figure, results: RunResults, rows: list[Row]) -> None:
     panels = {"train_loss": "Training loss", "val_loss": "Validation loss"}
     panels |= {"val_accuracy": "Validation accuracy"} if results.task == "classify" else {}
-    lines: list[Any] = []
     for axes, (column, title) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         curves: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for row in rows:
             if (value := row[column]) is not None:
                 curves[row["arm"]][row["step"]].append(value)
-        lines = []
+        lines: list[Any] = []
         for i, name in enumerate(results.arms):
             # Only where every seed has a point: a mean of the survivors would flatter the arm.
             seeds = max(map(len, curves[name].values()), default=0)
-            points = {
-                s: statistics.fmean(v) for s, v in sorted(curves[name].items()) if len(v) == seeds
-            }
+            steps = sorted(step for step, values in curves[name].items() if len(values) == seeds)
             lines += axes.plot(
-                list(points),
-                list(points.values()),
+                steps,
+                [statistics.fmean(curves[name][step]) for step in steps],
                 color=_colour(results, name),
                 linestyle=_DASHES[(i + i // len(COLOURS)) % len(_DASHES)],
                 marker="" if column == "train_loss" else "o",
@@ -133,10 +126,8 @@ def _curves(figure: Figure, results: RunResults, rows: list[Row]) -> None:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         else:
             _scale_losses(axes, results)
-    labels = [short(name) for name in results.arms]
-    figure.legend(
-        lines, labels, loc="outside lower center", ncols=_legend_columns(results), frameon=False
-    )
+    labels, columns = [short(name) for name in results.arms], _legend_columns(results)
+    figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False)
 
 
 def _scale_losses(axes: Axes, results: RunResults) -> None:

@@ -10,15 +10,9 @@ from matplotlib.ticker import NullLocator
 
 from gfjax.policy import Plan
 from gfjax.policy.yaml import inline
+from gfjax.reports import searches
 from gfjax.reports.html.heat_maps import draw_sensitivity
 from gfjax.reports.html.page import COLOURS, Drawing, Page, short
-from gfjax.reports.searches import (
-    MEASURES,
-    bits_label,
-    estimate_notes,
-    search_table,
-    sensitivity_table,
-)
 from gfjax.reports.tables import Terms
 from gfjax.results.scores import ScanResults, SearchResults
 
@@ -26,11 +20,12 @@ from gfjax.results.scores import ScanResults, SearchResults
 def search_page(results: ScanResults, plan: Plan | None = None) -> Page:
     """A search has its winner's plan. A scan alone has none."""
     scan = results.sensitivity
-    tables, drawings = {"sensitivity": sensitivity_table(scan)}, draw_sensitivity(scan)
-    values = {"notes": estimate_notes(scan)}
+    tables = {"sensitivity": searches.sensitivity_table(scan)}
+    drawings = [draw_sensitivity(role, each, scan.formats) for role, each in scan.roles.items()]
+    values = {"notes": searches.estimate_notes(scan)}
     if plan is None or not isinstance(results, SearchResults):
         return Page("search", results, tables, drawings, {}, values)
-    tables = {"results": search_table(results)} | tables
+    tables = {"results": searches.search_table(results)} | tables
     drawings.insert(0, Drawing("frontier", 4.4, functools.partial(draw_frontier, results)))
     values["rules"] = list(map(inline, results.policy))
     return Page("search", results, tables, drawings, {list(results.arms)[-1]: plan}, values)
@@ -38,21 +33,17 @@ def search_page(results: ScanResults, plan: Plan | None = None) -> Page:
 
 def draw_frontier(results: SearchResults, figure: Figure) -> None:
     axes, key, budget = figure.subplots(), results.measure, results.budget
-    points = [(point.bits, point.degradation) for point in results.frontier]
-    marks = {
-        n: (a.bits, a.degradation) for n, a in results.arms.items() if a.degradation is not None
-    }
-    if points:
-        axes.plot(
-            *zip(*points, strict=True), ".-", color=COLOURS[1], label="the best schedules tried"
-        )
+    arms = results.arms
+    marks = {n: (a.bits, a.degradation) for n, a in arms.items() if a.degradation is not None}
+    if points := [(point.bits, point.degradation) for point in results.frontier]:
+        bits, degradations = zip(*points, strict=True)
+        axes.plot(bits, degradations, ".-", color=COLOURS[1], label="the best schedules tried")
     axes.axhline(budget, color=COLOURS[5], linestyle="--", linewidth=1, label=f"budget, {budget:g}")
     winner = list(results.arms)[-1]
     uniform = {name: mark for name, mark in marks.items() if name not in ("golden", winner)}
     if uniform:
-        axes.plot(
-            *zip(*uniform.values(), strict=True), "s", color=COLOURS[0], label="one format", ms=5
-        )
+        bits, degradations = zip(*uniform.values(), strict=True)
+        axes.plot(bits, degradations, "s", color=COLOURS[0], label="one format", ms=5)
     if "golden" in marks:
         axes.plot(*marks["golden"], "D", color=COLOURS[2], label="golden schedule", ms=6)
     if winner in marks:
@@ -71,7 +62,8 @@ def draw_frontier(results: SearchResults, figure: Figure) -> None:
         axis.set_minor_locator(NullLocator())
     terms = Terms.of(results.task)
     unit = "nats" if terms.is_nats else terms.unit
-    axes.set(xlabel=bits_label(results), ylabel=f"{MEASURES[key]} against the baseline, in {unit}")
+    axes.set_xlabel(searches.bits_label(results))
+    axes.set_ylabel(f"{searches.MEASURES[key]} against the baseline, in {unit}")
     _name(axes, uniform)
     axes.legend(frameon=False, loc="upper right")
 

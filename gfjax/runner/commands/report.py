@@ -22,12 +22,7 @@ from gfjax.runner.model.experiment import Experiment, load_config
 from gfjax.runner.model.functions import recall_functions
 from gfjax.runner.model.learned import final_policy, learned_at
 from gfjax.runner.store.corrections import arm_corrections
-from gfjax.runner.store.folder import (
-    NUMERICS_VERSION,
-    numerics_of,
-    read_remade,
-    write_json,
-)
+from gfjax.runner.store.folder import NUMERICS_VERSION, numerics_of, read_remade, write_json
 from gfjax.runner.store.metrics import columns_of
 from gfjax.runner.store.provenance import is_unchanged
 from gfjax.runner.store.runs import Manifest, RunStore, probe_id

@@ -78,9 +78,7 @@ def run(
     if margin is not None:
         experiment = dataclasses.replace(experiment, margin=positive("`margin=`", margin))
     store = on_first(RunStore, Path("runs", experiment.name) if out is None else out)
-    events = None
-    if tensorboard is not None:
-        events = EventWriter.of(tensorboard, store.path)
+    events = None if tensorboard is None else EventWriter.of(tensorboard, store.path)
     for name, arm in experiment.arms.items():
         display.warn(name, arm.plan)
     dataset, placement = prepare(experiment)
@@ -116,9 +114,8 @@ def run(
     on_first(begin)
     remember_functions(store.path)
     given = {"on_log": on_log, "tensorboard": events} if is_first() else {}
-    log = Log(
-        experiment, ids, {k: sink for k, sink in given.items() if sink is not None}, display.say
-    )
+    sinks = {name: sink for name, sink in given.items() if sink is not None}
+    log = Log(experiment, ids, sinks, display.say)
     jobs = jobs_of(experiment, ids)[index::count]
     Worker(experiment, dataset, placement, store, display, log).finish(jobs)
     results = on_first(end)

@@ -25,10 +25,8 @@ def table(*folders: PathLike) -> list[dict[str, Any]]:
     """A flat row for each folder, arm and seed, as `pandas.DataFrame` takes them.
 
     It reads each folder's results.json and nothing else. All rows have the same keys. A value is
-    a number, a string or a bool, or None where it is missing. `status`, `val_loss`, `difference`
-    (from the baseline with the same seed) and `run` are one run's own. `delta`, `low`, `high`,
-    `verdict`, `bits` and `kl` are the arm's, and so repeat for each seed. A sweep's variables are
-    under `for.NAME`, and the config under keys such as `train.lr`.
+    a number, a string or a bool, or None where it is missing. The manual has the columns, under
+    "A DataFrame".
 
     Args:
         *folders: Each is the `out` of `run`, `evaluate` or `search`. The last two have one row for
