@@ -62,36 +62,21 @@ __all__ = [
 
 # Each name loads on first use, so that `gfjax --help` waits for no JAX, and rounding for no Flax.
 _MODULES = ("analysis", "models", "nn", "ops", "optim", "runner", "testing")
-_HOMES = {
-    "analysis": ("compare",),
-    "ptq.quantize": ("calibrate", "quantize_model"),
-    "errors": ("GfjaxError", "PolicyWarning"),
-    "formats": (
-        "Codebook",
-        "Format",
-        "auto_select_format",
-        "get_format",
-        "golden_pct",
-        "phi_distance",
-    ),
-    "linalg": ("einsum", "matmul"),
-    "policy": ("Accumulator", "Policy", "Precision", "Rule"),
-    "rounding.codec": ("decode", "encode", "decode_scaled", "encode_scaled"),
-    "rounding.learned": ("LearnedFormat",),
-    "rounding.quantize": ("quantize", "quantize_gradient"),
-    "rounding.quantizer": ("Quantizer",),
-    "rounding.scale": ("Scale",),
-    "transform": ("plan", "simulate"),
-}
+_HOMES = (  # the lightest first
+    *("errors", "formats", "rounding.scale", "rounding.quantizer", "rounding.quantize"),
+    *("rounding.codec", "rounding.learned", "policy", "linalg", "transform", "analysis"),
+    "ptq.quantize",
+)
 
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"gfjax.{name}")
-    for home, names in _HOMES.items():
-        if name in names:
-            globals()[name] = getattr(importlib.import_module(f"gfjax.{home}"), name)
-            return globals()[name]
+    if name in __all__:
+        for home in _HOMES:
+            if callable(found := getattr(importlib.import_module(f"gfjax.{home}"), name, None)):
+                globals()[name] = found
+                return found
     raise AttributeError(f"module 'gfjax' has no attribute {name!r}")
 
 

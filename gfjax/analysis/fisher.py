@@ -9,9 +9,8 @@ import collections
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,8 @@ from gfjax.rounding.binding import vary_together
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
 from gfjax.rounding.rounder import refuse_stateful, with_key
 from gfjax.transform.calls import Argnums
-from gfjax.transform.model import ObservedProduct, Observer
+from gfjax.transform.jaxprs import is_real
+from gfjax.transform.model import Multiply, ObservedProduct, Observer
 
 SERVED_ROLES = ("matmul", "weights", "activations")
 LARGE_KL = 0.05  # above it the second order no longer holds, so an entry is measured
@@ -38,7 +38,6 @@ _NO_CHANGE = 1e-12  # below it, the format holds the operands as they are, or al
 _STRETCHES = 6  # of the model, in each of which that noise is measured once
 _SAMPLES = 2048  # predictions times draws
 _MOST_DRAWS = 32
-_NO_DERIVATIVE = re.compile("differentia|jvp|transpose rule|batching rule", re.IGNORECASE)
 Table = dict[str, Array]  # by layer, a KL for each candidate; NaN where no gradient gives one
 
 
@@ -101,9 +100,14 @@ def pull_back(
             if not any(name in sinks for name in names):
                 return found.result
             sink = jnp.stack([sinks.get(name, empty) for name in names])[index]
-            how = _Projection(found.multiply, found.features, predictions)
+            rows = functools.partial(_sink_rows, found.multiply, found.features, predictions)
+
+            @jax.custom_gradient
+            def project(y: Array, sink: Array, *rest: Any) -> tuple[Array, Callable[..., Any]]:
+                return y, lambda g: (g, rows(g, y, *rest), None, None)
+
             seeded = list(map(found.own_noise, candidates))
-            return _project(how, *vary_together(found.result, sink), found.operands, seeded)
+            return project(*vary_together(found.result, sink), found.operands, seeded)
 
         return run(observer, x)
 
@@ -115,69 +119,42 @@ def pull_back(
 
 @jax.jit
 def _read(sink: Array) -> Array:
-    """For each draw and candidate, a sink holds what `_sink_row` gives, summed over the uses."""
+    """For each draw and candidate, a sink holds a row of `_sink_rows`, summed over the uses."""
     sums, squares, is_reached = sink[..., :-2], sink[..., -2], sink[..., -1].any()
     kl = (jnp.square(sums).sum(-1) + squares).mean(0) / (2 * sums.shape[-1])
     return jnp.where(is_reached, kl, jnp.nan)
 
 
-class _Projection(NamedTuple):
-    """The static part of one matmul's g · d."""
-
-    multiply: Callable[..., Array]
-    features: tuple[tuple[int, ...], ...]
-    predictions: int
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _project(
-    how: _Projection, y: Array, sink: Array, operands: Sequence[Array], candidates: list[Rounders]
-) -> Array:
-    return y
-
-
-def _forward(how: _Projection, y: Array, sink: Array, *rest: Any) -> tuple[Array, Any]:
-    return y, (y, *rest)
-
-
-def _backward(how: _Projection, kept: Any, g: Array) -> tuple[Array, Array, None, None]:
-    return g, _sink_rows(how, g, *kept), None, None
-
-
-_project.defvjp(_forward, _backward)
-
-
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _sink_rows(
-    how: _Projection, g: Array, y: Array, operands: Sequence[Array], candidates: list[Rounders]
+    multiply: Multiply,
+    features: Sequence[Sequence[int]],
+    predictions: int,
+    g: Array,
+    y: Array,
+    operands: Sequence[Array],
+    candidates: list[Rounders],
 ) -> Array:
     """One loop serves all candidates, and the draws, which are mapped, share its matmuls."""
-    is_reached = (g != 0).any()
+    is_reached, axes = (g != 0).any(), list(range(g.ndim))
 
     def row(index: Array) -> Array:
-        d = how.multiply(Rounders.choose(candidates, index), *operands) - y
-        return _sink_row(how, g, d, is_reached)
+        """g · d for each prediction; a sum of squares, for rows that belong to none; and a flag."""
+        d = multiply(Rounders.choose(candidates, index), *operands) - y
+        kept = ([axis for axis in axes if axis not in each] for each in features)
+        readings = [jnp.einsum(g, axes, d, axes, out, precision="highest") for out in kept]
+        found = [_by_prediction(rows, predictions) for rows in readings]
+        if options := [each for each in found if each is not None]:
+            # Attention's scores can be read by query or by key. Only the first keeps together the
+            # errors that cancel in the softmax, which makes it the smaller.
+            stacked = jnp.stack(options)
+            sums, squares = stacked[jnp.square(stacked).sum(1).argmin()], jnp.zeros(())
+        else:
+            sums = jnp.zeros(predictions)
+            squares = jnp.stack([jnp.square(rows).sum() for rows in readings]).min()
+        return jnp.concatenate([sums, squares[None], is_reached[None]], dtype=jnp.float32)
 
     return lax.map(row, jnp.arange(len(candidates), dtype=jnp.int32))
-
-
-def _sink_row(how: _Projection, g: Array, d: Array, is_reached: Array) -> Array:
-    """g · d for each prediction; a sum of squares, for rows that belong to none; and a flag."""
-    axes = list(range(g.ndim))
-    readings = [
-        jnp.einsum(g, axes, d, axes, [a for a in axes if a not in features], precision="highest")
-        for features in how.features
-    ]
-    found = [_by_prediction(rows, how.predictions) for rows in readings]
-    if options := [each for each in found if each is not None]:
-        # Attention's scores can be read by query or by key. Only the first keeps together the
-        # errors that cancel in the softmax, which makes it the smaller.
-        stacked = jnp.stack(options)
-        sums, squares = stacked[jnp.square(stacked).sum(1).argmin()], jnp.zeros(())
-    else:
-        sums = jnp.zeros(how.predictions)
-        squares = jnp.stack([jnp.square(rows).sum() for rows in readings]).min()
-    return jnp.concatenate([sums, squares[None], is_reached[None]], dtype=jnp.float32)
 
 
 def _by_prediction(rows: Array, count: int) -> Array | None:
@@ -198,8 +175,9 @@ def predict(
 ) -> Array:
     """[layer, candidate] for a whole model. `run(observer)` gives its logits in float32."""
     logits = jax.eval_shape(lambda: run(None))
-    if not isinstance(logits, jax.ShapeDtypeStruct) or not _are_logits(logits):
-        found = f"an array {logits.dtype}{list(logits.shape)}" if hasattr(logits, "shape") else ""
+    is_array = isinstance(logits, jax.ShapeDtypeStruct)
+    if not (is_array and is_real(logits) and logits.ndim and logits.size and logits.shape[-1] > 1):
+        found = f"an array {logits.dtype}{list(logits.shape)}" if is_array else ""
         raise GfjaxError(
             "a KL needs a function that returns the logits alone, with the classes on the last "
             f"axis; this one returns {found or f'a {type(logits).__name__}'}"
@@ -208,17 +186,13 @@ def predict(
     cotangents = functools.partial(fisher_cotangents, key=key, draws=draws or draws_for(count))
     try:
         table, _ = pull_back(lambda o, _: run(o), None, cotangents, layers, candidates, count)
-    except (ValueError, NotImplementedError) as error:
-        if isinstance(error, GfjaxError) or not _NO_DERIVATIVE.search(str(error)):
-            raise
+    except GfjaxError:
+        raise
+    except (ValueError, NotImplementedError) as error:  # the forward pass has been traced above
         cause = str(error).partition(". ")[0]
         warn_of([f"the function has no backward pass, so every entry is measured: {cause}"])
         return jnp.full((len(layers), len(candidates)), jnp.nan)
     return jnp.stack([table[layer] for layer in layers])
-
-
-def _are_logits(x: jax.ShapeDtypeStruct) -> bool:
-    return x.ndim > 0 and x.shape[-1] > 1 and x.size > 0 and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 @jax.jit
@@ -310,15 +284,8 @@ def sensitivity(
     It takes `function`'s arguments, and can be jitted. If the first is a model of `gf.nn` layers,
     the layers are those of `set_policy`; else those of `gf.simulate`. Nothing is changed.
 
-    With g the gradient at a layer's result of the log-probability of labels that follow the
-    model's own predictions, and d the change in that result when the layer is rounded:
-
-        KL ≈ mean over predictions of (g · d)² / 2
-
-    One backward pass gives g for all layers, and each format costs one more matmul in each layer.
-    An entry above 0.05, where this no longer holds, is measured with a forward pass. So is a layer
-    that no gradient reaches, and up to six entries below 1e-6, which show how much float32's own
-    noise adds to their neighbours. An entry is Inf if the format gives Inf or NaN.
+    One backward pass serves all layers, and each format costs one more matmul in each layer.
+    Doubtful entries are measured instead. An entry is Inf if the format gives Inf or NaN.
 
     Args:
         function: As for `gf.simulate`. It returns logits, with the classes on the last axis.
@@ -353,10 +320,8 @@ def sensitivity(
 
         program = program_of(function, args, kwargs, weight_argnums)
         narrowest = min(named.values(), key=lambda quantizer: quantizer.format.bits)
-        plan, workload = (
-            program.plan(Policy(precision_of(role, narrowest))),
-            program.evidence.workload,
-        )
+        plan = program.plan(Policy(precision_of(role, narrowest)))
+        workload = program.evidence.workload
         layers = [name for name in plan.layers if has_role(workload.get(name, ()), role)]
         if not layers:
             raise GfjaxError(f"the function has no matmul for the role {role!r} to act on")

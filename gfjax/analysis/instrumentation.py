@@ -53,7 +53,6 @@ BACKWARD = {
 }
 Tallies = dict[str, dict[str, jax.Array]]  # by layer and by what is measured
 Facts = dict[str, dict[str, dict[str, jax.Array]]]  # by layer, by what is measured and by name
-Loss = Callable[..., Any]
 T = TypeVar("T")
 
 
@@ -124,7 +123,7 @@ class Telemetry(ByLayer):
 
 
 def telemetry(
-    loss_fn: Loss,
+    loss_fn: Callable[..., Any],
     policy: PolicyLike | Plan,
     *,
     time: float | jax.Array = 0.0,
@@ -137,15 +136,9 @@ def telemetry(
     It takes `loss_fn`'s arguments, and can be jitted. If the first is a model of `gf.nn` layers,
     the policy applies as in `set_policy`; else as in `gf.simulate`. Nothing is changed.
 
-    It returns {layer: {role: facts}}, with layers in running order. `outputs.backward` and
-    `arithmetic.backward` are those roles' cotangents. The facts are:
-
-    - `count`: how many values were rounded.
-    - `overflow`, `underflow`, `subnormal` and `nonfinite`: how many were too large, were rounded
-      to zero, became subnormal, or came out as Inf or NaN; each also as `overflow_share` and so on.
-    - `all_zero`: whether every value was zero already, as when a gradient underflows on its way.
-    - `sqnr_db`: 10 log10(Σ value² / Σ error²), which is NaN where there is no value but zero.
-    - `exponents`: bin i counts magnitudes from 2^(i - 127) up to twice that, after any scaling.
+    It returns {layer: {role: facts}}, with layers in running order. The facts are `count`,
+    `overflow`, `underflow`, `subnormal`, `nonfinite`, `overflow_share` and so on, `all_zero`,
+    `sqnr_db` and `exponents`. The manual's section on telemetry defines them.
 
     Args:
         loss_fn: Takes the model or its parameters first, and returns one number.
@@ -246,8 +239,9 @@ def in_use(vectors: Tallies, plan: Plan) -> Tallies:
     assert plan.evidence is not None
     kept = {}
     for layer, precisions in plan.layers.items():
-        # Under `simulate`, any layer may be charged with intermediate results.
-        useful = plan.evidence.roles[layer] | {"outputs", *["arithmetic"] * bool(plan.weights)}
+        useful = plan.evidence.roles[layer] | {"outputs"}
+        if plan.weights:  # under `simulate`, any layer may be charged with intermediate results
+            useful |= {"arithmetic"}
         shown = useful & {*SHORTHANDS["compute"], *(r for p in precisions for r in p.settings)}
         kept[layer] = {
             name: vectors[layer][name]

@@ -18,7 +18,7 @@ from gfjax.models.positions import Locality, Rope
 from gfjax.nn import Attention, Embed, LayerNorm, Linear, RMSNorm
 from gfjax.nn.attention import Cache, Op, Positions, Product, soft_cap
 from gfjax.nn.base import saved_for_backward
-from gfjax.nn.norms import OffsetRMSNorm
+from gfjax.nn.layers import OffsetRMSNorm
 from gfjax.nn.program import program_of
 from gfjax.policy.evidence import Evidence
 
@@ -260,8 +260,7 @@ class Transformer(Decoder):
     """Maps tokens [batch, time] to logits [batch, time, vocab].
 
     Its layers are `embed`, `blocks.N.attn.{norm,qkv,rope,scores,softmax,mix,out}`,
-    `blocks.N.mlp.{norm,up,gelu,down}`, `norm` and `head`. The residual sums take the `outputs`
-    role of `attn.out` and `mlp.down`. There are no biases, and the head is not tied.
+    `blocks.N.mlp.{norm,up,gelu,down}`, `norm` and `head`. It has no biases and no tied head.
 
     Args:
         vocab: The number of distinct tokens.

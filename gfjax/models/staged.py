@@ -127,12 +127,9 @@ def _block(block: Block, x: jax.Array) -> jax.Array:
     return block(x, len(x))
 
 
-def resolve(policy: Policy, checkpoint: Checkpoint) -> Resolved:
-    """For a forward pass. It needs no weights."""
-    return _resolve(policy, checkpoint.abstract)
-
-
-def _resolve(policy: Policy, decoder: Decoder) -> Resolved:
+def resolve(policy: Policy, model: Checkpoint | Decoder) -> Resolved:
+    """For a forward pass. It loads no weights."""
+    decoder = model if isinstance(model, Decoder) else model.abstract
     evidence = plan_evidence(decoder, min(decoder.decoder_config.context, 256))
     plan = Plan.of(policy, list(layers_of(decoder)), evidence=evidence, purpose=INFERENCE)
     refuse_stateful(stateful_rounders(row[-1] for row in plan.layers.values()), "an evaluation")
@@ -148,7 +145,7 @@ class StagedDecoder:
         self.decoder, self.windows = decoder, windows
 
     def resolve(self, policy: Policy) -> Resolved:
-        return _resolve(policy, self.decoder)
+        return resolve(policy, self.decoder)
 
     def with_weights(self, weights: Weights) -> Self:
         """It shares all the other weights."""
@@ -160,15 +157,11 @@ class StagedDecoder:
 
     def _with(self, **changes: object) -> Self:
         twin = copy.copy(self)
-        vars(twin).update(changes, decoder=self.decoder, _stages=self._stages)
+        vars(twin).update(changes, decoder=self.decoder, stages=self.stages)
         return twin
 
-    @property
-    def stage_count(self) -> int:
-        return len(self._stages)
-
     @functools.cached_property
-    def _stages(self) -> list[tuple[str, list[str], Part]]:
+    def stages(self) -> list[tuple[str, list[str], Part]]:
         """Each with its prefix, and the layers whose roundings it runs."""
         model = self.decoder
         ends = nnx.clone(model)
@@ -184,7 +177,7 @@ class StagedDecoder:
 
     def call(self, number: int, precisions: Precisions) -> tuple[str, Part, Precisions]:
         """A stage, with its prefix and its own part of the precisions."""
-        (rounders, stores), (prefix, layers, stage) = precisions, self._stages[number]
+        (rounders, stores), (prefix, layers, stage) = precisions, self.stages[number]
         own = {name: (rounders or {})[prefix + name] for name in layers}
         weights = self._weights if number else {}  # a look-up is no matmul
         paths = leaf_paths(stage.params) if stores or weights else ()
@@ -198,7 +191,7 @@ class StagedDecoder:
         return prefix, stage, Precisions(own, stored)
 
     def _calls(self, precisions: Precisions) -> Iterator[tuple[str, Part, Precisions]]:
-        return (self.call(number, precisions) for number in range(self.stage_count))
+        return (self.call(number, precisions) for number in range(len(self.stages)))
 
     def baseline(self, precisions: Precisions, window: int) -> Baseline:
         inputs = [self.windows[window]]
@@ -211,7 +204,8 @@ class StagedDecoder:
     ) -> jax.Array:
         """Given the window's float32 pass, it skips the stages before the first that differs."""
         calls = [(stage, own) for _, stage, own in self._calls(precisions)]
-        start, x = 0, self.windows[window]
+        start = 0
+        x: Any = self.windows[window]
         if float32:
             pairs = zip(calls, self._calls(float32.precisions), strict=True)
             same = [_are_equal(own, other) for (_, own), (*_, other) in pairs]
@@ -228,7 +222,7 @@ class StagedDecoder:
     ) -> dict[str, np.ndarray]:
         """Each layer's KL in each candidate, as `fisher.pull_back` gives it, from the head back."""
         later, found = key, dict[str, np.ndarray]()
-        stages = list(zip(self._stages, float32.inputs, strict=True))
+        stages = list(zip(self.stages, float32.inputs, strict=True))
         for (prefix, layers, stage), x in reversed(stages[1:]):  # the embedding has no matmul
             table, later = stage.pull_back(tuple(layers), draws, x, later, candidates)
             found |= {prefix + name: row for name, row in jax.device_get(table).items()}
@@ -303,7 +297,7 @@ class Pretrained(StagedDecoder):
             return self.checkpoint.sha256
         digest = hashlib.sha256(self.checkpoint.sha256.encode())
         for x in jax.tree.leaves(nnx.state(self._fine_tuned, nnx.Param)):
-            digest.update(np.ascontiguousarray(x))
+            digest.update(np.asarray(x).tobytes())
         return digest.hexdigest()
 
     @property

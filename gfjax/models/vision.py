@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -31,28 +31,13 @@ class VisionConfig(DecoderConfig):
 
     @staticmethod
     def of(
-        shape: tuple[int, ...],
-        outputs: int,
-        moments: MeansAndStds,
-        *,
-        layers: int,
-        width: int,
-        heads: int,
-        patch: int | None = None,
+        shape: tuple[int, ...], outputs: int, moments: MeansAndStds, **sizes: Any
     ) -> "VisionConfig":
-        patch = _checked_patch(shape, patch)
-        return VisionConfig(
-            vocab=outputs,
-            context=math.prod(side // patch for side in shape[:2]),
-            layers=layers,
-            width=width,
-            heads=heads,
-            hidden=4 * width,
-            rotary=0,
-            shape=shape,
-            patch=patch,
-            moments=moments,
-        )
+        """`sizes` has `layers`, `width` and `heads`, and may have `patch`."""
+        sizes["patch"] = _checked_patch(shape, sizes.get("patch"))
+        sizes["context"] = math.prod(side // sizes["patch"] for side in shape[:2])
+        sizes["hidden"] = 4 * sizes["width"]
+        return VisionConfig(vocab=outputs, rotary=0, shape=shape, moments=moments, **sizes)
 
     def locality(self, block: int) -> Locality:
         return Locality(causal=False)

@@ -2,10 +2,8 @@
 
 from gfjax.nn.attention import Attention
 from gfjax.nn.base import PrecisionState
-from gfjax.nn.delayed import AmaxHistory
-from gfjax.nn.gradient import value_and_grad
-from gfjax.nn.layers import Embed, Linear
-from gfjax.nn.norms import BatchNorm, LayerNorm, RMSNorm
+from gfjax.nn.delayed import AmaxHistory, value_and_grad
+from gfjax.nn.layers import BatchNorm, Embed, LayerNorm, Linear, RMSNorm
 from gfjax.nn.set_policy import set_policy
 
 __all__ = [

@@ -14,10 +14,9 @@ from jax.ad_checkpoint import checkpoint_name
 from gfjax import ops
 from gfjax.errors import GfjaxError
 from gfjax.nn.base import Layer, saved_for_backward
-from gfjax.nn.layers import Linear
-from gfjax.nn.norms import LayerNorm
+from gfjax.nn.layers import LayerNorm, Linear
 from gfjax.rounding.primitives import round_value
-from gfjax.transform.names import marked
+from gfjax.transform.model import MARK
 
 _LECUN = nnx.initializers.lecun_normal()
 # Stores new keys and values [batch, kv_heads, time, head size], and returns all that it holds.
@@ -80,7 +79,7 @@ class Product(Layer):
     def __call__(self, x: jax.Array, y: jax.Array) -> jax.Array:
         if self.rounders is not None:
             return self.round_output(self.contract(self.subscripts, x, y) * self.factor)
-        with marked(self._name):
+        with jax.named_scope(MARK + self._name):
             return jnp.einsum(self.subscripts, x, y, precision=lax.Precision.HIGHEST) * self.factor
 
 

@@ -19,6 +19,7 @@ from gfjax.rounding.primitives import round_both
 from gfjax.transform.model import Matrices, ObservedProduct
 
 SAVED_FOR_BACKWARD = "costly"
+_CLOCK = itertools.count()
 T = TypeVar("T")
 
 
@@ -41,25 +42,14 @@ class PrecisionState(nnx.Variable):
     """
 
 
+@dataclasses.dataclass(frozen=True)
 class CreationOrder:
     """When a layer was built, which gives layers their order: NNX sorts attributes by name.
 
     All instances compare equal, so that two models of one shape share their compiled code.
     """
 
-    _clock = itertools.count()
-
-    def __init__(self) -> None:
-        self.tick = next(self._clock)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, CreationOrder)
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __repr__(self) -> str:
-        return "CreationOrder()"
+    tick: int = dataclasses.field(compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +85,7 @@ class Layer(nnx.Module):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self._created = CreationOrder()
+        self._created = CreationOrder(next(_CLOCK))
         self.rounding: PrecisionState | None = nnx.data(None)
         self.history: AmaxHistory | None = nnx.data(None)
         self.sinks: Sinks | None = nnx.data(None)

@@ -1,9 +1,10 @@
 """Delayed scaling: each operand's scale comes from the largest magnitudes of earlier steps."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax.typing import ArrayLike
 
 from gfjax.errors import GfjaxError
 from gfjax.policy import Precision, Rounders
+from gfjax.policy.paths import dotted
 from gfjax.policy.precision import OPERANDS
 from gfjax.rounding.bits import SIGN, to_bits, to_float
 from gfjax.rounding.rounder import Tap
@@ -27,6 +29,7 @@ History = dict[str, jax.Array]
 UNUSED = -1.0
 Amaxes = dict[tuple[str, str], jax.Array]  # by layer and operand
 _RECORDING: ContextVar[tuple[object, Amaxes]] = ContextVar("recording")  # a trace, and its amaxes
+Result = TypeVar("Result")
 
 
 class AmaxHistory(nnx.Variable):
@@ -50,27 +53,14 @@ class Sinks(nnx.Variable):
     """
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[Amaxes]:
-    """Collects forward amaxes, which a sink misses where no cotangent comes back.
-
-    It gets none from inside a further transformation, such as a scan, whose values cannot leave it.
-    """
-    amaxes: Amaxes = {}
-    token = _RECORDING.set((_trace(), amaxes))
-    try:
-        yield amaxes
-    finally:
-        _RECORDING.reset(token)
-
-
-def _trace() -> object:
-    return get_opaque_trace_state(convention="nnx")
-
-
 def _record(sinks: Sinks, operand: str, amax: jax.Array) -> None:
+    """Keeps a forward amax, which a sink misses where no cotangent comes back.
+
+    It keeps none from inside a further transformation, such as a scan, which no value can leave.
+    """
     trace, amaxes = _RECORDING.get((None, {}))
-    if (path := sinks.get_metadata().get("path")) is not None and trace and trace == _trace():
+    path = sinks.get_metadata().get("path")
+    if path is not None and trace and trace == get_opaque_trace_state(convention="nnx"):
         amaxes[path, operand] = jnp.maximum(amaxes.get((path, operand), amax), amax)
 
 
@@ -151,3 +141,89 @@ def _refuse(x: jax.Array, rounder: object, axes: object) -> jax.Array:
         "this model has delayed scaling, whose history only gf.nn.value_and_grad updates; "
         "use it in place of nnx.grad or jax.grad"
     )
+
+
+def value_and_grad(
+    function: Callable[..., Result], *, has_aux: bool = False
+) -> Callable[..., tuple[Result, nnx.State]]:
+    """`nnx.value_and_grad` for a function whose first argument is the model.
+
+    It also records each delayed operand's largest magnitude, forward and backward. Where a layer
+    is used several times, the largest of them counts. Call it inside a jitted step: with delayed
+    scaling, each call outside one is compiled anew.
+
+    Args:
+        function: Takes the model and any other arguments, and returns the loss.
+        has_aux: Whether it returns (loss, anything else) instead.
+
+    Returns:
+        A function of the same arguments that returns (the result, the parameters' gradients).
+
+    >>> layer = gf.nn.Linear(2, 1, rngs=nnx.Rngs(0))
+    >>> gf.nn.set_policy(layer, gf.Quantizer("e4m3", scale="delayed"))
+    >>> loss, grads = gf.nn.value_and_grad(lambda m, x: m(x).sum())(layer, jnp.array([3.0, -7.0]))
+    >>> float(layer.history["activations"][0])
+    7.0
+    """
+
+    @functools.wraps(function)
+    def differentiated(model: nnx.Module, *args: object, **kwargs: object) -> Any:
+        if not _delayed(model):
+            plain = nnx.value_and_grad(lambda m, a, k: function(m, *a, **k), has_aux=has_aux)
+            return plain(model, args, kwargs)
+        # Cotangents combine by maximum only under `jit`. Arguments with no state stay outside it.
+        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=_has_state)
+
+        def whole(model: nnx.Module, nodes: dict[int, object]) -> Result:
+            merged = [nodes.get(i, x) for i, x in enumerate(leaves)]
+            args, kwargs = jax.tree.unflatten(structure, merged)
+            return function(model, *args, **kwargs)
+
+        nodes = {i: leaf for i, leaf in enumerate(leaves) if _has_state(leaf)}
+        return nnx.jit(functools.partial(_step, whole, has_aux))(model, nodes)
+
+    return differentiated
+
+
+def _has_state(node: object) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _delayed(model: nnx.Module) -> dict[str, Any]:
+    """The layers that have a history, by path."""
+    return {
+        dotted(path): module
+        for path, module in nnx.iter_modules(model)
+        if isinstance(getattr(module, "history", None), AmaxHistory)
+    }
+
+
+def _step(
+    function: Callable[..., Any], has_aux: bool, model: nnx.Module, nodes: object
+) -> tuple[Any, nnx.State]:
+    def watched(
+        model: nnx.Module, zeros: dict[str, dict[str, jax.Array]], nodes: object
+    ) -> tuple[jax.Array, tuple[object, Amaxes]]:
+        layers = _delayed(model)
+        for path, sinks in zeros.items():
+            layers[path].sinks = Sinks(as_maxima(sinks), path=path)
+        forward: Amaxes = {}
+        token = _RECORDING.set((get_opaque_trace_state(convention="nnx"), forward))
+        try:
+            result = function(model, nodes)
+        finally:
+            _RECORDING.reset(token)
+        for path in zeros:
+            layers[path].sinks = None
+        loss, aux = result if has_aux else (result, None)
+        return loss, (aux, forward)
+
+    histories = {path: layer.history.get_value() for path, layer in _delayed(model).items()}
+    zeros = jax.tree.map(lambda rows: jnp.zeros_like(rows[..., 0]), histories)
+    differentiated = nnx.value_and_grad(watched, argnums=(0, 1), has_aux=True)
+    (loss, (aux, forward)), (grads, amaxes) = differentiated(model, zeros, nodes)
+    for (path, name), amax in forward.items():
+        amaxes[path][name] = jnp.maximum(amaxes[path][name], amax)
+    for path, layer in _delayed(model).items():
+        layer.history.set_value(jax.tree.map(push_amax, layer.history.get_value(), amaxes[path]))
+    return (loss, aux) if has_aux else loss, grads

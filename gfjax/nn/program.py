@@ -74,14 +74,9 @@ class LayerProgram:
         return Evidence(roles, workload, uses, lookups=lookups, factors=factors)
 
     def plan(self, policy: Policy, purpose: Purpose = PASSES) -> Plan:
-        unreached = ("a matmul outside the gf.nn layers",) * self.has_bare_matmuls
-        plan = Plan.of(
-            policy,
-            list(self.evidence.roles),
-            evidence=self.evidence,
-            unreached=unreached,
-            purpose=purpose,
-        )
+        unreached = ("a matmul outside the gf.nn layers",) if self.has_bare_matmuls else ()
+        layers = list(self.evidence.roles)
+        plan = Plan.of(policy, layers, evidence=self.evidence, unreached=unreached, purpose=purpose)
         if purpose is not TRAINING:
             precisions = itertools.chain(*plan.layers.values())
             refuse_learned(stateful_rounders(precisions), "this function")

@@ -1,20 +1,12 @@
 """What a pass is, and what it runs on."""
 
 import dataclasses
-from collections.abc import (
-    Callable,
-    Collection,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gfjax.policy import Plan, Policy, Precision, Rounders, Rule
+from gfjax.policy import Plan, Policy, Rounders, Rule
 from gfjax.rounding.quantized import QuantizedArray
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.transform.model import Observer
@@ -36,7 +28,7 @@ class Quantization:
 class Options:
     rule: str | float = "max"  # of calibration
     # GPTQ takes the weights that this holds as they are, and adds those that it rounds.
-    cache: MutableMapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    cache: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     on_step: Callable[[float], None] = lambda share: None
 
 
@@ -79,8 +71,3 @@ def quantizers_of(rules: Iterable[Rule]) -> Iterator[tuple[str, Quantizer]]:
     """Each with its role."""
     for rule in rules:
         yield from ((k, v) for k, v in rule.precision.settings.items() if isinstance(v, Quantizer))
-
-
-def with_settings(rule: Rule, settings: Mapping[str, Any]) -> Rule:
-    scope: dict[str, Any] = {"depth": rule.depth, "time": rule.time, "optional": rule.optional}
-    return Rule(rule.layers, Precision(**settings), **scope)

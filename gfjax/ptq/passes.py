@@ -1,12 +1,29 @@
-"""The list of passes, and the loop that runs those which a policy needs."""
+"""The list of passes, the loop that runs them, and the two ways in which they reach a model."""
 
-from gfjax.policy import Policy, Rule
-from gfjax.ptq.base import ModelOnData, Options, Pass, Quantization, quantizers_of, with_settings
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.tree_util import Partial
+
+from gfjax.models.decoder import widened
+from gfjax.models.staged import Part, StagedDecoder, for_window
+from gfjax.optim.resolved import Precisions
+from gfjax.optim.stored import rounded_params
+from gfjax.policy import Plan, Policy, Precision, Rounders, Rule
+from gfjax.policy.paths import leaf_paths
+from gfjax.ptq.base import ModelOnData, Options, Params, Pass, Quantization, Stage, quantizers_of
 from gfjax.ptq.calibration import Calibrate
 from gfjax.ptq.gptq import Gptq
 from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.rounder import needs_key, with_key
+from gfjax.transform.model import Model, Observer
+from gfjax.transform.simulation import Program
 
 PASSES: list[Pass] = [Calibrate(), Gptq()]
+RoundersFor = Callable[[Plan], Mapping[str, Rounders]]
 
 
 def passes_for(policy: Policy) -> list[Pass]:
@@ -30,7 +47,96 @@ def without_data(policy: Policy) -> Policy:
         return quantizer
 
     def changed(rule: Rule) -> Rule:
-        roles = {role: stand_in(quantizer) for role, quantizer in quantizers_of([rule])}
-        return with_settings(rule, rule.precision.settings | roles)
+        roles: dict[str, Any] = {role: stand_in(each) for role, each in quantizers_of([rule])}
+        return dataclasses.replace(rule, precision=Precision(**rule.precision.settings | roles))
 
     return policy.with_rules(map(changed, policy.rules))
+
+
+def run_each(models: Iterable[Model], policy: Policy, rounders: RoundersFor) -> Plan:
+    for model in models:
+        plan = model.plan(policy)
+        jax.block_until_ready(model.run(rounders(plan), update=False))
+    return plan
+
+
+class OnArguments:
+    """Any function, traced for each batch. A stage runs all of it, and hears one block."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        self._programs = programs
+
+    def run(self, policy: Policy, rounders: RoundersFor) -> Plan:
+        return run_each(self._programs, policy, rounders)
+
+    def plan(self, policy: Policy) -> Plan:
+        return self._programs[0].plan(policy)
+
+    def stages(self, policy: Policy, params: Params, layers: Collection[str]) -> Iterator[Stage]:
+        first, calls = self._programs[0], []
+        compiled: dict[str, Callable[..., object]] = {}
+        for number, program in enumerate(self._programs):
+            rounders = program.plan(without_data(policy)).rounders(1.0, shared=False)
+            key = jax.random.key(number) if needs_key(rounders) else None
+            run = compiled.setdefault(program.code, functools.partial(_run_program, program))
+            inputs = program.call.with_weights(program.inputs, params)
+            calls.append(Partial(run, with_key(rounders, key), inputs))
+        own = {path: first.inputs[leaf] for leaf, path in first.call.weights.items()}
+        blocks = first.layout.blocks
+        for block in sorted({blocks[layer] for layer in layers}):
+            due = [layer for layer in layers if blocks[layer] == block]
+            yield Stage(due, "", {**own, **params}, calls)
+
+
+def _run_program(
+    program: Program,
+    rounders: Mapping[str, Rounders],
+    inputs: Sequence[jax.Array],
+    params: Params,
+    observer: Observer,
+) -> object:
+    inputs = program.call.with_weights(inputs, params)
+    return program.run(rounders, update=False, inputs=inputs, observer=observer)
+
+
+class OnWindows:
+    """A decoder. Each stage runs alone, on what the one before it gave."""
+
+    def __init__(self, decoder: StagedDecoder) -> None:
+        self._decoder = decoder
+
+    def plan(self, policy: Policy) -> Plan:
+        return self._decoder.resolve(policy).plan
+
+    def run(self, policy: Policy, rounders: RoundersFor) -> Plan:
+        plan = self.plan(policy)
+        precisions = Precisions(rounders(plan), {})
+        for window in range(len(self._decoder.windows)):
+            self._decoder.logits(precisions, window).block_until_ready()
+        return plan
+
+    def stages(self, policy: Policy, params: Params, layers: Collection[str]) -> Iterator[Stage]:
+        precisions = self._decoder.resolve(without_data(policy)).precisions(1.0)
+        decoder, left = self._decoder.with_weights(params), list(layers)
+        inputs: list[Any] = list(decoder.windows)
+        seeded = [for_window(precisions, window) for window in range(len(inputs))]
+        for number in range(len(decoder.stages)):
+            prefix, part, own = decoder.call(number, seeded[0])
+            names = {prefix + name for name in own.rounders or ()}
+            if due := [layer for layer in left if layer in names]:
+                stored = rounded_params(widened(part.params), own.stores)
+                by_path = dict(zip(leaf_paths(stored), jax.tree.leaves(stored), strict=True))
+                rounders = (decoder.call(number, each)[2].rounders for each in seeded)
+                given = zip(rounders, inputs, strict=True)
+                calls = [Partial(_run_part, part.with_params(by_path), *each) for each in given]
+                yield Stage(due, prefix, by_path, calls)
+            if not (left := [layer for layer in left if layer not in names]):
+                return
+            parts = (decoder.call(number, each) for each in seeded)
+            inputs = [part.run(own, x) for (_, part, own), x in zip(parts, inputs, strict=True)]
+
+
+def _run_part(
+    part: Part, rounders: Mapping[str, Rounders], x: jax.Array, params: Params, observer: Observer
+) -> object:
+    return part.with_params(params).apply(Precisions(rounders, {}), x, observer)

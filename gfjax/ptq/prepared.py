@@ -1,20 +1,27 @@
 """A checkpoint after the passes that a policy needs, as `eval` and `export` run it."""
 
+import contextlib
+import hashlib
+import io
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
-from gfjax.files import fingerprint
+import numpy as np
+
+from gfjax.errors import GfjaxError
+from gfjax.files import cache_folder, fingerprint, read_array, sha256_of, write_file
 from gfjax.models.staged import Pretrained, Weights, tokens_sha256
 from gfjax.optim.resolved import Precisions
 from gfjax.policy import Policy
 from gfjax.policy.export import policy_as_data
 from gfjax.ptq.base import Options
-from gfjax.ptq.batches import OnWindows
-from gfjax.ptq.cache import GptqCache
-from gfjax.ptq.passes import passes_for, run_passes, without_data
+from gfjax.ptq.passes import OnWindows, passes_for, run_passes, without_data
 
 # Raise it with any change that moves GPTQ's weights, or a forward pass.
 _VERSION = 2
+_MOST_BYTES = 2**31
 
 
 class Prepared(NamedTuple):
@@ -37,3 +44,52 @@ def prepare(policy: Policy, model: Pretrained, on_step: Callable[[float], None])
         found = run_passes(OnWindows(model), policy, options)
         policy, weights = found.policy, found.params
     return Prepared(policy, model.resolve(without_data(policy)).precisions(1.0), weights)
+
+
+class GptqCache(dict[str, np.ndarray]):
+    """By path, GPTQ's weights for one model, text and policy, in a folder of bounded size.
+
+    They are memory-mapped, unless they could not be stored. A file's name holds a hash of its
+    content, and a damaged one is left out. Commands that run at once need no lock: a file appears
+    whole, a mapped one outlives its removal, and whatever is missing is made again.
+    """
+
+    def __init__(self, key: str) -> None:
+        self._folder = cache_folder() / "gptq" / key
+        for file in self._folder.glob("*.*.npy"):
+            path = file.name.rsplit(".", 2)[0]
+            with contextlib.suppress(GfjaxError, OSError):  # a cache may be read-only
+                if file == self._file(path, sha256_of(file)):
+                    super().__setitem__(path, read_array(file))
+                    os.utime(file)
+                else:
+                    file.unlink()
+
+    def _file(self, path: str, sha256: str) -> Path:
+        return self._folder / f"{path}.{fingerprint([self._folder.name, path, sha256])}.npy"
+
+    def __setitem__(self, path: str, weight: np.ndarray) -> None:
+        content = io.BytesIO()
+        np.save(content, weight)
+        file = self._file(path, hashlib.sha256(content.getbuffer()).hexdigest())
+        with contextlib.suppress(GfjaxError, OSError):
+            write_file(file, content.getvalue())
+            weight = read_array(file)
+        super().__setitem__(path, weight)
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """Removes the other entries that were used longest ago. This one stays, however large."""
+        found = []
+        for folder, _, names in os.walk(self._folder.parent):
+            for file in (Path(folder, name) for name in names):
+                with contextlib.suppress(FileNotFoundError):  # another command has removed it
+                    facts = file.stat()
+                    found.append((facts.st_mtime_ns, facts.st_size, file))
+        excess = sum(size for _, size, _ in found) - _MOST_BYTES
+        for _, size, file in sorted(found):
+            if excess > 0 and file.parent != self._folder:
+                excess -= size
+                with contextlib.suppress(OSError):
+                    file.unlink()
+                    file.parent.rmdir()  # which only an empty folder allows

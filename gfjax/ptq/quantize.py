@@ -1,7 +1,7 @@
 """`quantize_model` and `calibrate`: the passes, on any model."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -11,13 +11,13 @@ from flax import nnx
 from gfjax.errors import GfjaxError, warn_of
 from gfjax.models.decoder import Decoder
 from gfjax.models.staged import StagedDecoder
+from gfjax.nn import Embed
 from gfjax.nn.program import program_of
 from gfjax.nn.set_policy import layers_of
 from gfjax.policy import Policy, PolicyLike, as_policy
 from gfjax.ptq.base import Options, Quantization
-from gfjax.ptq.batches import OnArguments, OnWindows, checked, run_each
 from gfjax.ptq.calibration import Calibration, check_rule
-from gfjax.ptq.passes import run_passes, without_data
+from gfjax.ptq.passes import OnArguments, OnWindows, run_each, run_passes, without_data
 from gfjax.rounding.quantized import QuantizedArray
 from gfjax.transform.calls import Argnums
 from gfjax.transform.simulation import Program
@@ -56,10 +56,8 @@ def quantize_model(
 
     Returns:
         The pair (params, policy), which `gf.simulate` runs as the quantized model. `params` is the
-        argument that holds the weights, or a copy of the module, or a tuple of several. The policy
-        has a number for each calibrated scale, and `fp32` for the weights that GPTQ has rounded.
-        The pair's `arrays` has those weights' `codes`, `scales` and `zeros`, by layer, in a list
-        with an entry for each expert or group of channels. Each has a method `decode`.
+        argument that holds the weights, or a copy of the module, or a tuple of several. The pair's
+        `arrays` has the `codes`, `scales` and `zeros` of GPTQ's weights, by layer.
 
     >>> model = lambda params, x: x @ params["dense"]["kernel"]
     >>> params = {"dense": {"kernel": jnp.array([[0.4], [0.4], [7.0]])}}
@@ -69,8 +67,9 @@ def quantize_model(
     >>> params["dense"]["kernel"].ravel().tolist()
     [0.0, 1.0, 7.0]
     """
-    policy, options, batches = as_policy(policy), Options(check_rule(rule)), list(checked(batches))
-    if isinstance(function, Decoder) and all(map(_is_tokens, batches)):
+    policy, options, batches = as_policy(policy), Options(check_rule(rule)), list(_checked(batches))
+    is_single = all(len(batch) == 1 and np.ndim(batch[0]) for batch in batches)
+    if isinstance(function, Decoder) and isinstance(function.embed, Embed) and is_single:
         windows = [row for (x,) in batches for row in np.reshape(x, (-1, np.shape(x)[-1]))]
         decoder = StagedDecoder(function, windows)
         warn_of(decoder.resolve(policy).plan.shortfalls())
@@ -89,8 +88,17 @@ def quantize_model(
     return QuantizedModel.of(first.call.weight_arguments(inputs), found)
 
 
-def _is_tokens(batch: Sequence[Any]) -> bool:
-    return len(batch) == 1 and np.ndim(batch[0]) > 0 and np.asarray(batch[0]).dtype.kind in "iu"
+def _checked(batches: Iterable[Sequence[Any]]) -> Iterator[Sequence[Any]]:
+    batch = None
+    for batch in batches:
+        if not isinstance(batch, tuple | list):
+            raise GfjaxError(
+                "each batch is a tuple of the function's arguments, such as (params, x); "
+                f"got {type(batch).__name__}"
+            )
+        yield batch
+    if batch is None:
+        raise GfjaxError("there are no batches; give at least one tuple of arguments")
 
 
 def calibrate(
@@ -111,9 +119,8 @@ def calibrate(
         f: Anything that `gf.simulate` accepts.
         policy: A `Policy`, a `Precision` or a bare format.
         batches: Tuples of the function's arguments. Use other data than you will score.
-        rule: What the format's largest value stands for. `max`: the largest magnitude. A
-            number, such as 99.9: that percentile of the magnitudes. `mse`: whichever gives the
-            least squared error. For `uintN`, each end of the range is chosen so.
+        rule: What the format's largest value stands for: `max`, the largest magnitude; a
+            percentile of the magnitudes, such as 99.9; or `mse`, for the least squared error.
         weight_argnums: As for `gf.simulate`.
 
     >>> model = lambda params, x: x @ params["dense"]["kernel"]
@@ -132,7 +139,7 @@ def calibrate(
     first: tuple[nnx.Module, ...] = ()
     if isinstance(f, nnx.Module) and layers_of(f):
         function, first = operator.call, (f,)
-    models = (program_of(function, (*first, *b), {}, weight_argnums) for b in checked(batches))
+    models = (program_of(function, (*first, *b), {}, weight_argnums) for b in _checked(batches))
     plan = run_each(models, calibration.policy, calibration.rounders)
     warn_of(plan.shortfalls())
     return calibration.finished(plan)

@@ -105,8 +105,9 @@ def _sweep(
     _, (slabs, by_slab) = lax.scan(round_slab, weight, jnp.arange(0, len(weight), rows))
     elements = lax.collapse(slabs, 0, 2)[:length]
     if scale is None or scale.is_given:
-        is_shifted = scale and isinstance(scales, Shifted)
-        return encode(elements + scales.zero if is_shifted else elements, format), None
+        if scale and isinstance(scales, Shifted):
+            elements += scales.zero
+        return encode(elements, format), None
     if by_slab is not None:
         scales = jax.tree.map(lambda s: s[:, 0] if s.ndim > 1 else s[0], by_slab)
     return encode_elements(elements, scales, blocks, scale, format)

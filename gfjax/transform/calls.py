@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from gfjax.errors import GfjaxError
 from gfjax.policy.paths import dotted, key_names, leaf_paths
 from gfjax.transform.jaxprs import is_inexact
-from gfjax.transform.values import Value, origin_of_input, origin_of_weight
+from gfjax.transform.values import Kind, Origin, Value, origin_of_input
 
 Argnums = int | Sequence[int]
 
@@ -172,10 +172,10 @@ def trace(
     weights = {
         i: path for i, path in enumerate(paths) if path is not None and is_inexact(arrays[i])
     }
-    operands = [
-        Value(x, (origin_of_weight if i in weights else origin_of_input)(x, i))
-        for i, x in enumerate(arrays)
-    ]
+    operands = [Value(x, origin_of_input(x, i)) for i, x in enumerate(arrays)]
+    for i in weights:
+        axes = tuple(range(len(np.shape(arrays[i]))))
+        operands[i] = Value(arrays[i], Origin(Kind.WEIGHT, i, axes=axes, is_whole=True))
     others = {
         i: "argument " + dotted(key_names(keyed[source][0][1:]))
         for i, source in enumerate(sources)

@@ -13,8 +13,8 @@ from pathlib import Path
 import jax
 from jax.extend.core import JaxprEqn
 
-from gfjax.transform.jaxprs import dtype_of, is_complex, is_inexact, opened, shape_of
-from gfjax.transform.primitives import computes
+from gfjax.transform.jaxprs import dtype_of, is_complex, opened, shape_of
+from gfjax.transform.primitives import computes, gives_floats
 from gfjax.transform.scope import Scope
 from gfjax.transform.values import Address, Kind, Origin
 
@@ -60,7 +60,7 @@ class Constants:
         steps = frozenset().union(*(origin.steps for origin in origins))
         if name in _JOINS:
             self._note_addends(eqn, origins)
-        if not any(is_inexact(var.aval) for var in eqn.outvars):
+        if not gives_floats(eqn):
             self._deciding |= steps
             return result
         if result.kind > Kind.POSITION:
@@ -75,8 +75,8 @@ class Constants:
         for origin, atom in zip(origins, eqn.invars, strict=True):
             if math.prod(shape_of(atom)) > 1 and not is_complex(atom.aval):
                 self.masks |= origin.steps
-                is_raw = origin.kind in (Kind.WEIGHT, Kind.ACTIVATION) and origin.leaf >= 0
-                self.addends.update([origin.leaf] if is_raw else [])
+                if origin.kind in (Kind.WEIGHT, Kind.ACTIVATION) and origin.leaf >= 0:
+                    self.addends.add(origin.leaf)
 
     def _note_angles(
         self, address: Address, eqn: JaxprEqn, origins: Sequence[Origin], steps: frozenset[Address]

@@ -1,19 +1,27 @@
-"""Control flow, rebuilt through JAX's public functions around a transformed body."""
+"""Equations that hold jaxprs, rebuilt through JAX's public functions around transformed bodies."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
 from gfjax.transform.constants import inside_jit
-from gfjax.transform.jaxprs import JaxprLike, is_inexact, opened, scan_counts
-from gfjax.transform.scope import Scope
+from gfjax.transform.jaxprs import JaxprLike, as_function, is_inexact, opened, scan_counts
+from gfjax.transform.scope import CustomRounders, Resolver, Scope
 from gfjax.transform.values import Address, Arrays, Kind, Origin, Value, arrays, tagged
 
 Run = Callable[[Scope, JaxprLike, Sequence[Value]], list[Value]]  # the interpreter
 _BODIES = ("jaxpr", "call_jaxpr", "call")
+Context = tuple[CustomRounders, jax.Array | np.uint32]  # and the noise's salt
+Function = Callable[[Context, list[Value]], Arrays]
+Enter = Callable[[Context, int], Scope]  # for the primal (0), forward (1) or backward (2) rule
 
 
 class Body:
@@ -79,7 +87,9 @@ def _scan(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[
     def step(carry: Arrays, inputs: tuple[jax.Array, Arrays]) -> tuple[Arrays, Arrays]:
         iteration, slices = inputs
         given = operands[:fixed] + tagged(carry + slices, origins)
-        results = body(scope.in_scan(params["length"], iteration), params["jaxpr"], given)
+        loops = {**scope.loops, scope.address: (params["length"], iteration)}
+        inner = dataclasses.replace(scope.salted(iteration), loops=loops)
+        results = body(inner, params["jaxpr"], given)
         return results[:carried], results[carried:]
 
     xs = jnp.arange(params["length"], dtype=jnp.int32), arrays(stacks)
@@ -133,7 +143,9 @@ def _shard_map(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> 
     axes = params["newly_manual_axes"]
 
     def on_shard(*given: jax.Array) -> tuple[jax.Array, ...]:
-        inner = scope.on_shard(tuple(sorted(axes, key=str)))
+        inner = scope
+        if axes and scope.resolver.stochastic:
+            inner = scope.salted(lax.axis_index(tuple(sorted(axes, key=str))))
         return tuple(body(inner, params["jaxpr"], tagged(given, [v.origin for v in operands])))
 
     mapped = jax.shard_map(
@@ -151,6 +163,104 @@ def _call(run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[
     return run(scope, next(eqn.params[key] for key in _BODIES if key in eqn.params), operands)
 
 
+def _custom(
+    wrap: Callable[..., Function], run: Run, scope: Scope, eqn: JaxprEqn, operands: list[Value]
+) -> list[Value]:
+    """A function with a derivative rule of its own. The rule is kept, and transformed in turn.
+
+    JAX traces a rule late, maybe after the caller's trace has ended. So a rule cannot close over
+    its rounders, which may be traced: they reach it as an argument, its `Context`.
+    """
+    rounders = scope.resolver.for_custom_call(scope)
+    if rounders is None:
+        inner = dataclasses.replace(scope, custom_call=scope.custom_call or scope.address)
+        return run(inner, eqn.params["call_jaxpr"], operands)
+    address, body, exact = scope.address, Body(run), scope.keeps_constants
+
+    def enter(context: Context, part: int) -> Scope:
+        return Scope(Resolver(*context[0]), (*address, part), salt=context[1], exact=exact)
+
+    def primal(context: Context, given: list[Value]) -> Arrays:
+        return body(enter(context, 0), eqn.params["call_jaxpr"], given)
+
+    context = (rounders, scope.salt)
+    # Under differentiation the primal may never run, and only it records the results' origins.
+    jax.eval_shape(primal, context, operands)
+    return tagged(wrap(primal, run, enter, eqn)(context, operands), body.origins)
+
+
+def _partial(eqn: JaxprEqn, active: Sequence[int], given: Arrays) -> Callable[..., Arrays]:
+    """The equation as a function of the operands at the `active` indices alone."""
+
+    def function(*changed: jax.Array) -> Arrays:
+        replaced = dict(zip(active, changed, strict=True))
+        return as_function(eqn)(*(replaced.get(i, x) for i, x in enumerate(given)))
+
+    return function
+
+
+def _no_tangent(x: jax.Array) -> np.ndarray:
+    return np.zeros(np.shape(x), jax.dtypes.float0)
+
+
+def _with_jvp(primal: Function, run: Run, enter: Enter, eqn: JaxprEqn) -> Function:
+    def rule(primals: Any, tangents: Any) -> tuple[Arrays, list[Any]]:
+        (context, given), dots = primals, arrays(tangents[1])
+        active = [
+            i for i, dot in enumerate(dots) if type(dot) is not SymbolicZero and is_inexact(dot)
+        ]
+
+        def original(xs: Arrays, ts: Arrays) -> tuple[Arrays, Arrays]:
+            ys, y_dots = jax.jvp(_partial(eqn, active, xs), [xs[i] for i in active], ts)
+            return ys, [dot for y, dot in zip(ys, y_dots, strict=True) if is_inexact(y)]
+
+        avals = [atom.aval for atom in eqn.invars]
+        jaxpr = jax.make_jaxpr(original)(avals, [avals[i] for i in active])
+        linear = [Value(dots[i], Origin(Kind.TANGENT)) for i in active]
+        results = iter(arrays(run(enter(context, 1), jaxpr, given + linear)))
+        ys = [next(results) for _ in eqn.outvars]
+        return ys, [next(results) if is_inexact(y) else _no_tangent(y) for y in ys]
+
+    function = jax.custom_jvp(primal)
+    function.defjvp(rule, symbolic_zeros=True)
+    return function
+
+
+def _with_vjp(primal: Function, run: Run, enter: Enter, eqn: JaxprEqn) -> Function:
+    avals = [atom.aval for atom in eqn.invars]
+    results: list[Any] = [var.aval for var in eqn.outvars]
+    active = [
+        i for i, aval in enumerate(avals) if i >= eqn.params["num_consts"] and is_inexact(aval)
+    ]
+    seen: dict[str, Any] = {}  # the structures that `forward` finds and `backward` needs
+
+    def forward(context: Context, given: list[Value]) -> tuple[Arrays, object]:
+        def original(xs: Arrays) -> object:
+            return jax.vjp(_partial(eqn, active, xs), *(xs[i] for i in active))
+
+        jaxpr, (_, pullback) = jax.make_jaxpr(original, return_shape=True)(avals)
+        kept = jax.tree.unflatten(jax.tree.structure(pullback), jaxpr.out_avals[len(results) :])
+        seen.update(pullback=kept, operands=jax.tree.structure((context, given)))
+        values = run(enter(context, 1), jaxpr, given)
+        return arrays(values[: len(results)]), (context, values[len(results) :])
+
+    def backward(residuals: tuple[Context, list[Value]], cotangents: Arrays) -> tuple[None, object]:
+        def original(pullback: Callable[..., object], real: Arrays) -> object:
+            rest = iter(real)
+            return pullback([next(rest) if is_inexact(y) else _no_tangent(y) for y in results])
+
+        jaxpr = jax.make_jaxpr(original)(seen["pullback"], list(filter(is_inexact, results)))
+        context, kept = residuals
+        linear = [Value(x, Origin(Kind.COTANGENT)) for x in cotangents if is_inexact(x)]
+        grads = dict(zip(active, arrays(run(enter(context, 2), jaxpr, kept + linear)), strict=True))
+        _, given = jax.tree.unflatten(seen["operands"], [None] * seen["operands"].num_leaves)
+        return None, [dataclasses.replace(v, array=grads.get(i)) for i, v in enumerate(given)]
+
+    function = jax.custom_vjp(primal)
+    function.defvjp(forward, backward)
+    return function
+
+
 CONTROL: dict[str, Callable[[Run, Scope, JaxprEqn, list[Value]], list[Value]]] = {
     "scan": _scan,
     "while": _while,
@@ -161,4 +271,6 @@ CONTROL: dict[str, Callable[[Run, Scope, JaxprEqn, list[Value]], list[Value]]] =
     **dict.fromkeys(("closed_call", "core_call", "eval_jaxpr"), _call),
     # Their rules and kernels promise the result of their bodies.
     **dict.fromkeys(("custom_vmap_call", "composite"), _call),
+    "custom_jvp_call": functools.partial(_custom, _with_jvp),
+    "custom_vjp_call": functools.partial(_custom, _with_vjp),
 }

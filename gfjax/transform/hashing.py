@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import re
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 
 from gfjax.display import full_repr
 from gfjax.transform.jaxprs import JaxprLike, equations, opened
@@ -33,14 +34,10 @@ def is_key(x: object) -> bool:
 
 class _Walk:
     def __init__(self) -> None:
-        self._known: dict[int, tuple[JaxprLike, str]] = {}  # each is held, so no id is used again
+        self.program = functools.cache(self._hash)  # a jaxpr that recurs is hashed once
 
-    def program(self, given: JaxprLike) -> str:
-        if id(given) not in self._known:
-            self._known[id(given)] = given, self._hash(*opened(given))
-        return self._known[id(given)][1]
-
-    def _hash(self, jaxpr: Jaxpr, constants: list[jax.Array]) -> str:
+    def _hash(self, given: JaxprLike) -> str:
+        jaxpr, constants = opened(given)
         numbers: dict[Var, int] = {}
 
         def atom(x: Var | Literal) -> object:
@@ -53,13 +50,11 @@ class _Walk:
         parts += [list(map(atom, row)) for row in (jaxpr.constvars, jaxpr.invars)]
         for eqn in jaxpr.eqns:
             operands, results = list(map(atom, eqn.invars)), list(map(atom, eqn.outvars))
-            parts.append((eqn.primitive.name, self._params(eqn), operands, results))
+            labels = _LABELS if list(jaxprs_in_params(eqn.params)) else ()
+            params = self._value({key: x for key, x in eqn.params.items() if key not in labels})
+            parts.append((eqn.primitive.name, params, operands, results))
         parts.append(list(map(atom, jaxpr.outvars)))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-    def _params(self, eqn: JaxprEqn) -> object:
-        labels = _LABELS if any(True for _ in jaxprs_in_params(eqn.params)) else ()
-        return self._value({key: x for key, x in eqn.params.items() if key not in labels})
 
     def _value(self, x: object) -> object:
         if isinstance(x, Jaxpr | ClosedJaxpr):

@@ -1,6 +1,5 @@
 """Evaluates a jaxpr, equation by equation, under the precisions that a resolver gives."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,32 +10,24 @@ from jax.typing import ArrayLike
 from gfjax.policy import Rounders
 from gfjax.transform.complex_products import COMPLEX_PRODUCTS, as_real_product
 from gfjax.transform.control import CONTROL
-from gfjax.transform.custom import CUSTOM
-from gfjax.transform.elementwise import operation
-from gfjax.transform.jaxprs import (
-    JaxprLike,
-    as_function,
-    dtype_of,
-    equations,
-    is_complex,
-    is_half,
-    is_inexact,
+from gfjax.transform.elementwise import as_written, operation
+from gfjax.transform.jaxprs import JaxprLike, is_complex, is_inexact, opened, widen, widen_dtype
+from gfjax.transform.origins import roles_of
+from gfjax.transform.primitives import (
+    PLAIN,
+    PRODUCTS,
+    SCALED_PRODUCTS,
+    describe,
+    gives_floats,
+    has_halves,
     is_learnable_rounding,
-    narrow,
-    opened,
-    widen,
-    widen_dtype,
+    is_plain,
 )
-from gfjax.transform.origins import follow, roles_of
-from gfjax.transform.primitives import COMPARE, COMPUTE, EXACT, PRODUCTS, SCALED_PRODUCTS
-from gfjax.transform.products import product, sizes_of, with_scales_applied
+from gfjax.transform.products import product, with_scales_applied
 from gfjax.transform.scope import Resolver, Scope, acts_inside
 from gfjax.transform.values import Arrays, Kind, Origin, Value, arrays, origin_of_constant, tagged
 
 Result = TypeVar("Result")
-_PLAIN = COMPUTE | EXACT | COMPARE
-_PLAIN_OR_JIT = _PLAIN | {"jit"}
-_NEVER_PLAIN = PRODUCTS | {"name"}
 
 
 def round_inside(
@@ -88,10 +79,7 @@ def run(scope: Scope, jaxpr: JaxprLike, operands: Sequence[Value]) -> list[Value
 
 def _equation(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     name = eqn.primitive.name
-    if has_halves := _has_halves(eqn):
-        scope.resolver.on_note("float16 and bfloat16 values and casts run as float32")
-    scope.resolver.on_equation(eqn)
-    operands = scope.resolver.operands_for(scope, operands)
+    operands = scope.resolver.on_equation(scope, eqn, operands)
     if name in PRODUCTS and _is_product(eqn, operands):
         if not is_complex(eqn.outvars[0].aval):
             return [product(scope, eqn, operands)]
@@ -101,32 +89,24 @@ def _equation(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]
             return _run_instead(as_real_product(eqn, doubled), scope, eqn, operands)
     if name in SCALED_PRODUCTS:
         return _run_instead(with_scales_applied(eqn), scope, eqn, operands)
-    if is_learnable_rounding(eqn):
-        return _as_written(scope, eqn, operands)
-    if name == "jit" and not scope.resolver.elementwise and _is_plain(eqn):
-        return _as_written(scope, eqn, operands)
-    if rule := CONTROL.get(name) or CUSTOM.get(name):
+    runs_whole = name == "jit" and not scope.resolver.elementwise and is_plain(eqn)
+    if runs_whole or is_learnable_rounding(eqn):
+        return as_written(scope, eqn, operands)
+    if rule := CONTROL.get(name):
         return rule(run, scope, eqn, operands)
     of_positions = name in PRODUCTS and not any(value.kind > Kind.POSITION for value in operands)
-    of_integers = name in PRODUCTS and not any(is_inexact(value.array) for value in operands)
-    if of_integers and any(value.kind > Kind.CONSTANT for value in operands):
-        scope.resolver.on_hidden_product(scope, _describe(eqn), math.prod(sizes_of(eqn)))
-    if name in _PLAIN or of_positions:
-        params = {k: _widened(v) for k, v in eqn.params.items()} if has_halves else eqn.params
+    if name in PLAIN or of_positions:
+        params = {k: _widened(v) for k, v in eqn.params.items()} if has_halves(eqn) else eqn.params
         return operation(scope, eqn, operands, params)
-    if _gives_floats(eqn):
-        scope.resolver.on_unreached(_describe(eqn))
-    return _as_written(scope, eqn, operands)
+    if gives_floats(eqn):
+        scope.resolver.on_unreached(describe(eqn))
+    return as_written(scope, eqn, operands)
 
 
 def _run_instead(
     function: Callable[..., jax.Array], scope: Scope, eqn: JaxprEqn, operands: list[Value]
 ) -> list[Value]:
     return run(scope, jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars)), operands)
-
-
-def _gives_floats(eqn: JaxprEqn) -> bool:
-    return any(is_inexact(var.aval) for var in eqn.outvars)
 
 
 def _is_product(eqn: JaxprEqn, operands: list[Value]) -> bool:
@@ -137,26 +117,6 @@ def _is_product(eqn: JaxprEqn, operands: list[Value]) -> bool:
         return True
     summed = eqn.params["dimension_numbers"][0][0]
     return any(jax.typeof(operands[0].array).shape[axis] > 1 for axis in summed)
-
-
-def _is_plain(eqn: JaxprEqn) -> bool:
-    """Whether a jitted function can run whole, as it would without a policy."""
-    return len(eqn.outvars) == 1 and all(
-        not _has_halves(each)
-        and each.primitive.name not in _NEVER_PLAIN
-        and (each.primitive.name in _PLAIN_OR_JIT or not _gives_floats(each))
-        for each in equations(eqn)
-    )
-
-
-def _has_halves(eqn: JaxprEqn) -> bool:
-    return any(is_half(getattr(atom.aval, "dtype", None)) for atom in (*eqn.invars, *eqn.outvars))
-
-
-def _as_written(scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-    origin = follow(scope, eqn, [value.origin for value in operands])
-    given = [narrow(x, atom.aval) for x, atom in zip(arrays(operands), eqn.invars, strict=True)]
-    return [Value(widen(result), origin) for result in as_function(eqn)(*given)]
 
 
 def _widened(param: object) -> object:
@@ -170,13 +130,3 @@ def _widened(param: object) -> object:
         return arrays(run(scope, param, tagged(given, [Origin(Kind.CONSTANT)] * len(given))))
 
     return jax.make_jaxpr(combine)(*(a.update(dtype=widen_dtype(a.dtype)) for a in avals)).jaxpr
-
-
-def _describe(eqn: JaxprEqn) -> str:
-    name = eqn.primitive.name
-    if name == "gfjax_dot":
-        return "a matmul that has a precision of its own"
-    detail = eqn.params.get("target_name") or eqn.params.get("name")
-    if name in PRODUCTS:
-        detail = " by ".join(str(dtype_of(atom.aval)) for atom in eqn.invars)
-    return f"{name} ({detail})" if isinstance(detail, str) else name

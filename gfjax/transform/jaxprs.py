@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from gfjax.rounding.primitives import round_learnable
 from gfjax.rounding.quantize import as_floats
 
 JaxprLike = Jaxpr | ClosedJaxpr
@@ -104,10 +103,3 @@ def narrow(x: jax.Array, aval: object) -> jax.Array:
 
 def widen_dtype(dtype: T) -> T | np.dtype:
     return np.dtype(np.float32) if is_half(dtype) else dtype
-
-
-def is_learnable_rounding(eqn: JaxprEqn) -> bool:
-    """Whether this is `gf.quantize` with an array of scales, or with widths that take gradients."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return False
-    return opened(eqn.params["call_jaxpr"])[0].debug_info.func_name == round_learnable.fun.__name__

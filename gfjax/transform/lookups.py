@@ -1,4 +1,4 @@
-"""Finds the tables that a program looks up, and rounds them in the role `embeddings`."""
+"""Finds the tables that a program looks up, which the role `embeddings` rounds."""
 
 import collections
 import re
@@ -10,13 +10,10 @@ from jax.extend.core import JaxprEqn
 
 from gfjax.policy.paths import parent
 from gfjax.rounding.blocks import Axes
-from gfjax.rounding.primitives import round_value
-from gfjax.rounding.quantize import as_floats
-from gfjax.rounding.rounder import Rounder
 from gfjax.transform.calls import Call
 from gfjax.transform.jaxprs import is_real, shape_of
 from gfjax.transform.scope import Matmul
-from gfjax.transform.values import Address, Kind, Origin, Value
+from gfjax.transform.values import Address, Kind, Origin
 
 # Nothing but its name tells a table that is added to activations from a bias.
 _POSITIONS = re.compile(r"(pos(?!t)|wpe)(?!.*\.(b|bias)$)", re.IGNORECASE)
@@ -36,6 +33,8 @@ class Lookups:
     def __init__(self, call: Call) -> None:
         self.picked: dict[Address, Lookup] = {}
         self.added: dict[int, Lookup] = {}  # tables of positions, by leaf: they are rounded whole
+        self.tables: dict[int, Lookup] = {}  # each one's first look-up
+        self.names: dict[int, str] = {}  # they are layers only for a policy that sets `embeddings`
         self._paths, self._given = call.weights, call.operands
 
     def note_operation(self, address: Address, eqn: JaxprEqn, origins: Sequence[Origin]) -> None:
@@ -67,7 +66,8 @@ class Lookups:
         is_named = _POSITIONS.search(self._paths[table.leaf])
         if (is_named or other.kind == Kind.LOOKED_UP) and self._is_table(table):
             leaf = self._given[table.leaf]
-            self.added[table.leaf] = Lookup(0, leaf.origin, _rows(np.ndim(leaf.array)))
+            *across, along = range(np.ndim(leaf.array))
+            self.added[table.leaf] = Lookup(0, leaf.origin, Axes((along,), tuple(across)))
 
     def _is_table(self, origin: Origin) -> bool:
         x = self._given[origin.leaf].array
@@ -77,29 +77,10 @@ class Lookups:
         """Leaves each table one place to be rounded, which no other matmul comes after."""
         self.added = {leaf: each for leaf, each in self.added.items() if leaf not in in_matmuls}
         self.picked = {at: x for at, x in self.picked.items() if x.origin.leaf not in self.added}
-
-    @property
-    def tables(self) -> dict[int, Lookup]:
-        """Each one's first look-up, by leaf."""
-        tables: dict[int, Lookup] = {}
         for lookup in (*self.picked.values(), *self.added.values()):
-            tables.setdefault(lookup.origin.leaf, lookup)
-        return tables
-
-    def names(self, in_matmuls: Collection[int]) -> dict[int, str]:
-        """Each table's name as a layer. As for a matmul, the final key stays only if it must."""
+            self.tables.setdefault(lookup.origin.leaf, lookup)
+        # As for a matmul, the final key stays in a table's name only if it must.
         paths = {leaf: self._paths[leaf] for leaf in {*in_matmuls, *self.tables}}
         counts = collections.Counter(map(parent, paths.values()))
         short = {leaf: parent(path) for leaf, path in paths.items() if counts[parent(path)] == 1}
-        return {leaf: short.get(leaf) or paths[leaf] or "weight" for leaf in self.tables}
-
-
-def _rows(rank: int) -> Axes:
-    return Axes((rank - 1,), tuple(range(rank - 1)))
-
-
-def rounded_table(table: Value, lookup: Lookup, rounder: Rounder | None) -> Value:
-    """All of it is rounded, so that its scales do not depend on the rows that are picked."""
-    if rounder is None:
-        return table
-    return Value(round_value(as_floats(table.array), rounder, axes=lookup.axes), table.origin)
+        self.names = {leaf: short.get(leaf) or paths[leaf] or "weight" for leaf in self.tables}

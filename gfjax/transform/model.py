@@ -11,6 +11,10 @@ from gfjax.policy.evidence import PASSES, Evidence, Purpose
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.rounder import Rounder
 
+# A `gf.nn` layer runs its matmul in `jax.named_scope(MARK + name)`, so that a trace gives it the
+# name that the layer has. The name OWNER is for a layer that uses its own weight again.
+MARK, OWNER = "gfjax_layer_", "owner"
+
 
 class Matrices(NamedTuple):
     """A product with a weight, as a matmul for each expert or group of channels."""

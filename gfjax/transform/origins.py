@@ -7,8 +7,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from gfjax.transform.constants import inside_jit
-from gfjax.transform.jaxprs import dtype_of, is_learnable_rounding, is_real, opened, shape_of
-from gfjax.transform.primitives import PASS, RESHAPE
+from gfjax.transform.jaxprs import dtype_of, is_real, opened, shape_of
+from gfjax.transform.primitives import PASS, RESHAPE, is_learnable_rounding
 from gfjax.transform.scope import Scope
 from gfjax.transform.values import Address, Kind, Origin, origin_of_constant
 
@@ -26,23 +26,12 @@ def follow(scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin]) -> Origin:
     if name == "jit" and len(eqn.outvars) == 1:
         return _through_jit(scope, eqn, origins)
     if name in _ROUNDINGS or is_learnable_rounding(eqn):  # the other operands are a format
-        return _rounded(origins[eqn.params.get("num_consts", 0)])
-    if name == "reduce_sum" and origins[0].factors:
-        scope.resolver.on_hidden_product(
-            scope, f"a multiply and a sum of {origins[0].factors}", _size(eqn.invars[0])
-        )
+        rounded = origins[eqn.params.get("num_consts", 0)]
+        return rounded._replace(is_whole=False, is_mask=False, factors="")
     result = _join(scope, eqn, origins)
     if name == "mul":
         result = result._replace(factors=_factors(eqn, origins))
-    if result.kind > Kind.WEIGHT:
-        for origin in origins:
-            if origin.kind == Kind.WEIGHT:
-                scope.resolver.on_weight_use(scope, origin)
     return scope.resolver.on_result(scope, eqn, origins, result)
-
-
-def _rounded(origin: Origin) -> Origin:
-    return origin._replace(is_whole=False, is_mask=False, factors="")
 
 
 def _through_jit(scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin]) -> Origin:

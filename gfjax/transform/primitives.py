@@ -5,7 +5,8 @@ One that gives floating-point results and is in no list here is reported as not 
 
 from jax.extend.core import JaxprEqn
 
-from gfjax.transform.jaxprs import is_complex, is_inexact
+from gfjax.rounding.primitives import round_learnable
+from gfjax.transform.jaxprs import dtype_of, equations, is_complex, is_half, is_inexact, opened
 
 
 def _names(text: str) -> frozenset[str]:
@@ -64,6 +65,7 @@ EXACT = (
         """
     )
 )
+PLAIN = COMPUTE | EXACT | COMPARE
 
 
 def computes(eqn: JaxprEqn) -> bool:
@@ -72,4 +74,39 @@ def computes(eqn: JaxprEqn) -> bool:
     if name in ("abs", "sign"):
         return is_complex(eqn.invars[0].aval)
     is_new = name in COMPUTE or name == "dot_general"
-    return is_new and any(is_inexact(var.aval) for var in eqn.outvars)
+    return is_new and gives_floats(eqn)
+
+
+def gives_floats(eqn: JaxprEqn) -> bool:
+    return any(is_inexact(var.aval) for var in eqn.outvars)
+
+
+def has_halves(eqn: JaxprEqn) -> bool:
+    return any(is_half(getattr(atom.aval, "dtype", None)) for atom in (*eqn.invars, *eqn.outvars))
+
+
+def is_plain(eqn: JaxprEqn) -> bool:
+    """Whether a jitted function can run whole, as it would without a policy."""
+    for each in equations(eqn):
+        name = each.primitive.name
+        is_known = name in PLAIN or name == "jit" or not gives_floats(each)
+        if has_halves(each) or name in PRODUCTS or name == "name" or not is_known:
+            return False
+    return len(eqn.outvars) == 1
+
+
+def describe(eqn: JaxprEqn) -> str:
+    name = eqn.primitive.name
+    if name == "gfjax_dot":
+        return "a matmul that has a precision of its own"
+    detail = eqn.params.get("target_name") or eqn.params.get("name")
+    if name in PRODUCTS:
+        detail = " by ".join(str(dtype_of(atom.aval)) for atom in eqn.invars)
+    return f"{name} ({detail})" if isinstance(detail, str) else name
+
+
+def is_learnable_rounding(eqn: JaxprEqn) -> bool:
+    """Whether this is `gf.quantize` with an array of scales, or with widths that take gradients."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    return opened(eqn.params["call_jaxpr"])[0].debug_info.func_name == round_learnable.fun.__name__

@@ -1,14 +1,14 @@
 """Where the interpreter is in a program, and the resolver that says which precision holds there."""
 
 import dataclasses
+import math
 import zlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn
 
 from gfjax.errors import warn_of
@@ -45,7 +45,12 @@ class Scope:
     @property
     def keeps_constants(self) -> bool:
         """Whether the equation here leaves what it computes from constants in float32."""
-        return self.exact or self.resolver.keeps_constants(self)
+        return self.exact or self.address in self.resolver.exact
+
+    @property
+    def iterations(self) -> int:
+        """How often the enclosing scans run the equation here."""
+        return math.prod(length for length, _ in self.loops.values())
 
     @property
     def innermost_loop(self) -> Address:
@@ -54,13 +59,6 @@ class Scope:
     def salted(self, number: jax.Array) -> "Scope":
         salt = scramble(jnp.asarray(self.salt) + jnp.uint32(number) + jnp.uint32(0x9E3779B9))
         return dataclasses.replace(self, salt=salt)
-
-    def in_scan(self, length: int, iteration: jax.Array) -> "Scope":
-        loops = {**self.loops, self.address: (length, iteration)}
-        return dataclasses.replace(self.salted(iteration), loops=loops)
-
-    def on_shard(self, axes: tuple[Hashable, ...]) -> "Scope":
-        return self.salted(lax.axis_index(axes)) if axes and self.resolver.stochastic else self
 
     def own_noise(self, tree: Tree, use: int = 0) -> Tree:
         """These rounders, drawing noise that no other equation draws."""
@@ -72,7 +70,7 @@ class Matmul(NamedTuple):
     work: Work
     origins: list[Origin]  # of its operands
     axes: tuple[Axes, Axes]  # of each, along which it is summed
-    mark: str  # see `names.marked`
+    eqn: JaxprEqn
 
     @property
     def weight_sides(self) -> list[int]:
@@ -92,6 +90,7 @@ class Resolver:
 
     needs_values = True  # or only their types
     observer: Observer | None = None
+    exact: Collection[Address] = ()  # equations that make angles, indices or booleans, or hold such
 
     def __init__(self, by_weight: Mapping[int, Rounders], rest: Rounders) -> None:
         self._by_weight, self._rest = dict(by_weight), rest
@@ -102,29 +101,21 @@ class Resolver:
         """The precision of the matmul at this place."""
         return self._by_weight.get(matmul.weight.leaf if matmul.weight else -1, self._rest)
 
-    def for_operation(self, scope: Scope) -> Rounders:
-        """The precision of any other operation."""
+    def for_operation(self, scope: Scope, cached: str = "") -> Rounders:
+        """The precision of any other operation, or of the KV cache's role that is `cached` here."""
         return self._rest
-
-    def for_cache(self, scope: Scope, role: str) -> Rounders:
-        """The precision in which a KV cache stores the keys or the values here."""
-        return self.for_operation(scope)
 
     def for_custom_call(self, scope: Scope) -> CustomRounders | None:
         """All that the function here and its derivative rule need. None to inline the function."""
         return self._by_weight, self._rest
 
-    def operands_for(self, scope: Scope, operands: list[Value]) -> list[Value]:
-        """Those of the equation here, with any table that it looks up rounded."""
-        return operands
-
-    def keeps_constants(self, scope: Scope) -> bool:
-        """Whether the equation here, or one inside it, makes angles, indices or booleans."""
-        return False
-
     def may_mask(self, scope: Scope) -> bool:
         """Whether the constant that is computed here may become a mask."""
         return True
+
+    def on_equation(self, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        """An equation is about to run. What is returned takes the operands' place."""
+        return operands
 
     def on_result(
         self, scope: Scope, eqn: JaxprEqn, origins: Sequence[Origin], result: Origin
@@ -135,21 +126,6 @@ class Resolver:
     def on_product(self, scope: Scope, matmul: Matmul, found: ObservedProduct) -> jax.Array:
         """For the `observer`. What is returned takes the result's place."""
         return found.result
-
-    def on_equation(self, eqn: JaxprEqn) -> None:
-        """An equation is about to run."""
-
-    def on_weight_use(self, scope: Scope, weight: Origin) -> None:
-        """A weight meets data, in something other than a matmul."""
-
-    def on_role(self, scope: Scope, role: str) -> None:
-        """An operation other than a matmul has something for this role to round."""
-
-    def on_hidden_product(self, scope: Scope, of: str, multiply_adds: int) -> None:
-        """Products are summed in a way that no role of a matmul reaches."""
-
-    def on_note(self, note: str) -> None:
-        """The program does not run quite as it was written."""
 
     def on_unreached(self, what: str) -> None:
         warn_of([f"the policy does not reach {what}: it runs unrounded"])

@@ -6,20 +6,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from gfjax.errors import GfjaxError, warn_of
 from gfjax.policy import Plan, Policy, PolicyLike, Rounders, as_policy
 from gfjax.policy.evidence import PASSES, TRAINING, Purpose
+from gfjax.rounding.primitives import round_value
+from gfjax.rounding.quantize import as_floats
 from gfjax.rounding.rounder import refuse_delayed, refuse_stateful, with_key
 from gfjax.transform.calls import Argnums, trace
-from gfjax.transform.findings import evidence_of, operations_by_layer
+from gfjax.transform.dry_run import DryRun, address_of
+from gfjax.transform.elementwise import with_mask_marked
 from gfjax.transform.hashing import program_hash
 from gfjax.transform.interpreter import run
-from gfjax.transform.layout import DryRun, address_of, lay_out
-from gfjax.transform.lookups import rounded_table
-from gfjax.transform.masks import with_mask_marked
+from gfjax.transform.layout import Layout
+from gfjax.transform.lookups import Lookup
 from gfjax.transform.model import ObservedProduct, Observer, stateful_rounders
-from gfjax.transform.names import with_aliases
 from gfjax.transform.scope import CustomRounders, Matmul, Resolver, Scope
 from gfjax.transform.values import Address, Arrays, Kind, Value, arrays
 
@@ -33,12 +35,12 @@ class LayerResolver(Resolver):
         self, program: "Program", rounders: Mapping[str, Rounders], observer: Observer | None
     ) -> None:
         super().__init__(dict(enumerate(rounders.values())), Rounders())
-        layout, found = program.layout, program.dry_run
+        self._layout, self._found, self._rounders = program.layout, program.dry_run, rounders
         self._paths, self.observer = program.call.weights, observer
-        self._layout, self._found, self._rounders = layout, found, rounders
-        self._exact = {at[: n + 1] for at in found.constants.exact for n in range(len(at))}
+        self.exact = {at[: n + 1] for at in self._found.constants.exact for n in range(len(at))}
+        tables = self._found.lookups.names.items()
         self._embeddings = {
-            leaf: rounders.get(name, Rounders()).embeddings for leaf, name in layout.tables.items()
+            leaf: rounders.get(name, Rounders()).embeddings for leaf, name in tables
         }
         self.elementwise |= any(self._embeddings.values())
 
@@ -46,18 +48,23 @@ class LayerResolver(Resolver):
         """The program's own, with tables of positions rounded and masks marked."""
         operands = list(operands)
         for leaf, lookup in self._found.lookups.added.items():
-            operands[leaf] = rounded_table(operands[leaf], lookup, self._embeddings[leaf])
+            operands[leaf] = self._rounded(operands[leaf], lookup)
         if any(each.arithmetic for each in self._rounders.values()):
             for leaf in self._found.constants.addends:
                 operands[leaf] = with_mask_marked(operands[leaf])
         return operands
 
-    def operands_for(self, scope: Scope, operands: list[Value]) -> list[Value]:
-        if (lookup := self._found.lookups.picked.get(scope.address)) is None:
-            return operands
-        operands, rounder = list(operands), self._embeddings[lookup.origin.leaf]
-        operands[lookup.side] = rounded_table(operands[lookup.side], lookup, rounder)
+    def on_equation(self, scope: Scope, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        if lookup := self._found.lookups.picked.get(scope.address):
+            operands = list(operands)
+            operands[lookup.side] = self._rounded(operands[lookup.side], lookup)
         return operands
+
+    def _rounded(self, table: Value, lookup: Lookup) -> Value:
+        """All of a table is rounded, so that its scales do not depend on the rows picked."""
+        if (rounder := self._embeddings[lookup.origin.leaf]) is None:
+            return table
+        return Value(round_value(as_floats(table.array), rounder, axes=lookup.axes), table.origin)
 
     def _layers_at(self, scope: Scope, address: Address) -> tuple[list[str], int | jax.Array]:
         stack = self._layout.stacks[address]
@@ -75,14 +82,10 @@ class LayerResolver(Resolver):
     def for_product(self, scope: Scope, matmul: Matmul) -> Rounders:
         return self._look_up(scope, address_of(scope, matmul.weight))
 
-    def for_operation(self, scope: Scope) -> Rounders:
-        owner = self._layout.owner(scope.address, scope.innermost_loop)
+    def for_operation(self, scope: Scope, cached: str = "") -> Rounders:
+        owner = self._layout.owner(scope.address, scope.innermost_loop, cached)
         first = next(iter(self._layout.blocks))
         return self._look_up(scope, owner) if owner else self._rounders[first]
-
-    def for_cache(self, scope: Scope, role: str) -> Rounders:
-        reader = self._layout.cache_reader(scope.address, role)
-        return self._look_up(scope, reader) if reader else self.for_operation(scope)
 
     def for_custom_call(self, scope: Scope) -> CustomRounders | None:
         inside = sorted(at for at in self._layout.stacks if at[:-1] == scope.address)
@@ -90,9 +93,6 @@ class LayerResolver(Resolver):
             return None  # it is inlined, since its derivative rule would hide its matmuls
         by_weight = {address[-1]: self._look_up(scope, address) for address in inside}
         return by_weight, by_weight[inside[0][-1]] if inside else self.for_operation(scope)
-
-    def keeps_constants(self, scope: Scope) -> bool:
-        return scope.address in self._exact
 
     def may_mask(self, scope: Scope) -> bool:
         return scope.address in self._found.constants.masks
@@ -122,9 +122,10 @@ class Program:
     ) -> None:
         self.call = trace(function, args, kwargs, weight_argnums)
         self.dry_run = DryRun(self.call)
-        self.layout = lay_out(self.dry_run, self.call.weights)
-        self.evidence = evidence_of(self.call, self.dry_run, self.layout, fallback)
-        self._operations = operations_by_layer(self.dry_run, self.layout)
+        matmuls = list(self.dry_run.matmuls.values())
+        self.layout = Layout(matmuls, self.dry_run.first_uses, self.call.weights)
+        self.evidence = self.dry_run.evidence(self.layout, fallback)
+        self._operations = self.dry_run.operations(self.layout)
 
     def plan(self, policy: Policy, purpose: Purpose = PASSES) -> Plan:
         layout, found = self.layout, self.dry_run
@@ -134,9 +135,10 @@ class Program:
             notes.append("positions' angles, and their sines and cosines, stay float32")
         if not layout.stacks:
             notes.append("there is no matmul, so only `arithmetic` and `accumulator` act")
-        rules, blocks = with_aliases(policy, layout.aliases), layout.blocks
+        rules, blocks = layout.with_aliases(policy), layout.blocks
         if rules.about(["embeddings"]).rules:
-            blocks = self._table_blocks() | blocks
+            paths, tables = self.call.weights, found.lookups.names.items()
+            blocks = {name: layout.weights[paths[leaf]][0][1] for leaf, name in tables} | blocks
         plan = Plan.of(
             rules,
             list(blocks),
@@ -152,10 +154,6 @@ class Program:
         refuse = refuse_delayed if purpose is TRAINING else refuse_stateful
         refuse(stateful_rounders(itertools.chain(*plan.layers.values())), "gf.simulate")
         return plan
-
-    def _table_blocks(self) -> dict[str, int]:
-        paths, weights = self.call.weights, self.layout.weights
-        return {name: weights[paths[leaf]][0][1] for leaf, name in self.layout.tables.items()}
 
     def run(
         self,
@@ -215,9 +213,6 @@ def simulate(
         time: step / steps. It may be traced.
         key: For stochastic rounding; it may be traced. Pass a fresh one at each step.
         weight_argnums: The arguments that hold weights. A module counts as argument 0.
-
-    Returns:
-        A function with the same arguments and results.
 
     >>> def model(params, x):
     ...     return x @ params["layer"]["kernel"]

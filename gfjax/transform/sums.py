@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from gfjax.adders.adder import Adder
 from gfjax.linalg.dot import stretch, sum_over
@@ -34,11 +34,11 @@ def is_sum(eqn: JaxprEqn) -> bool:
 
 def _only_adds(closed: Any) -> bool:
     """Whether a reduction's function adds each operand's two values, and does no more."""
-    jaxpr: Jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr = getattr(closed, "jaxpr", closed)
     added = {eqn.outvars[0]: eqn.invars for eqn in jaxpr.eqns if eqn.primitive.name == "add"}
     count = len(jaxpr.outvars)
     pairs = zip(jaxpr.outvars, jaxpr.invars[:count], jaxpr.invars[count:], strict=True)
-    return len(added) == count and all(added.get(y) in ([a, b], [b, a]) for y, a, b in pairs)  # type: ignore[call-overload]
+    return len(added) == count and all(added.get(y) in ([a, b], [b, a]) for y, a, b in pairs)
 
 
 def accumulated(scope: Scope, eqn: JaxprEqn, operands: list[Value], adder: Adder) -> Arrays | None:
@@ -108,7 +108,9 @@ def _windows(params: Params, adder: Adder, x: jax.Array, fill: float = 0) -> jax
 
 def _pool(params: Params, adder: Adder, x: jax.Array, *start: jax.Array) -> jax.Array:
     terms = _windows(params, adder, x)
-    return _sum_from(*start, terms, [x.ndim], adder) if start else sum_over(terms, [x.ndim], adder)
+    if start:
+        return _sum_from(start[0], terms, [x.ndim], adder)
+    return sum_over(terms, [x.ndim], adder)
 
 
 def _extreme(sign: int, params: Params, adder: Adder, x: jax.Array) -> jax.Array:

@@ -88,10 +88,6 @@ def tagged(results: Sequence[jax.Array], origins: Sequence[Origin]) -> list[Valu
     return [Value(x, origin) for x, origin in zip(results, origins, strict=True)]
 
 
-def origin_of_weight(x: object, leaf: int) -> Origin:
-    return Origin(Kind.WEIGHT, leaf, axes=tuple(range(len(np.shape(x)))), is_whole=True)  # type: ignore[call-overload]
-
-
 def origin_of_input(x: object, leaf: int) -> Origin:
     return Origin(Kind.ACTIVATION, leaf) if is_inexact(x) else Origin(Kind.POSITION)
 

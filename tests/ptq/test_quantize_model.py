@@ -9,6 +9,7 @@ from flax import linen, nnx
 from jax import lax
 
 import gfjax as gf
+from gfjax.models.vision import VisionConfig, VisionTransformer
 from gfjax.ptq import passes
 from gfjax.ptq.sweep import round_by_gptq
 from tests.support import assert_same_bits, normal, sweep
@@ -111,6 +112,14 @@ def test_a_module_comes_back_as_a_copy():
     copy, _ = gf.quantize_model(layer, POLICY, [(X[:12],), (X[12:],)])
     np.testing.assert_allclose(copy.kernel[...], gptq(W[0], X), atol=1e-5)
     assert_same_bits(layer.kernel[...], W[0])
+
+
+def test_integer_images_are_not_taken_for_tokens():
+    config = VisionConfig.of((4, 4), 3, ((0.0,), (16.0,)), layers=1, width=8, heads=2)
+    model, images = VisionTransformer(config, nnx.Rngs(0)), np.arange(32, dtype=np.uint8)
+    policy = gf.Rule("head", gf.Precision(weights=GPTQ))
+    found = gf.quantize_model(model, policy, [(images.reshape(2, 4, 4),)])
+    assert_same_bits(found.arrays["head"][0].decode(), found[0].head.kernel[...])
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_gptq_takes_each_layers_inputs_and_is_kept_for_a_repeated_command(folder
     expected = round_by_gptq(given[name].T, x.T @ x, quantizer).decode()
     np.testing.assert_allclose(found.T, expected, rtol=1e-4)
 
-    next((tmp_path / "cache/gptq").glob("*/blocks.1.*.npy")).write_bytes(b"cut off")
+    next((tmp_path / "cache/gptq").glob("*/blocks.1.mlp.down.*.npy")).write_bytes(b"cut off")
     assert scored(folder, GPTQ, **text)["loss"] == arm["loss"]
 
 
