@@ -161,7 +161,7 @@ UINT = gf.Precision(activations=gf.Quantizer("uint8", scale="calibrated"))
     [
         (lambda: gf.quantize(1.0, Q), "gf.calibrate"),
         (lambda: gf.simulate(model, gf.Precision(activations=Q))(*BATCHES[0]), "needs data"),
-        (lambda: gf.simulate(model, gf.Precision(weights=GPTQ))(*BATCHES[0]), "--calibration"),
+        (lambda: gf.simulate(model, gf.Precision(weights=GPTQ))(*BATCHES[0]), "calibration="),
         (lambda: gf.Precision(matmul=GPTQ), "`weights` alone"),
         (lambda: gf.Precision(params=Q), "use `weights`"),
         (lambda: gf.calibrate(model, "gf16", BATCHES), "nothing to calibrate"),
