@@ -16,7 +16,7 @@ import numpy as np
 import gfjax as gf
 from benchmarks.timing import Row, versus
 from experiments.common import MODELS, halves_of_shakespeare, in_blocks
-from gfjax.data.corpus import windows_of
+from gfjax.data.corpus import TextOptions
 from gfjax.evaluation.calibration_text import CALIBRATION_TOKENS
 from gfjax.models.pretrained import Checkpoint
 from gfjax.models.staged import Pretrained, resolve
@@ -29,7 +29,7 @@ UINT4, MXFP4 = gf.Quantizer("uint4", scale=gf.Scale(64)), gf.Quantizer("mxfp4")
 def timed(text: Path) -> Row:
     """It leaves mxfp4's weights in the cache."""
     checkpoint = Checkpoint(MODEL)
-    model = Pretrained(checkpoint, windows_of(checkpoint, text, CALIBRATION_TOKENS, None))
+    model = Pretrained(checkpoint, TextOptions(text, CALIBRATION_TOKENS).windows(checkpoint))
     float32 = resolve(gf.Policy(), checkpoint).precisions(1.0)
     model.logits(float32, 0).block_until_ready()
     times = [time.perf_counter()]

@@ -8,7 +8,7 @@ from scipy import stats
 
 from benchmarks.timing import Row
 from experiments.common import MODELS, shakespeare
-from gfjax.data.text_options import TextOptions
+from gfjax.data.corpus import TextOptions
 from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
 from gfjax.search.schedules import Schedule
 from gfjax.search.spaces import space_to_search

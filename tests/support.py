@@ -229,3 +229,9 @@ def matmul_types(traced, platform):
         assert left == right and result == ("f64" if left == "f64" else "f32"), line
         found.append(names[left, precision])
     return found
+
+
+def windows_of(checkpoint, text, tokens, context, *, spread=False, **options):
+    from gfjax.data.corpus import TextOptions
+
+    return TextOptions(text, tokens, context=context, **options).windows(checkpoint, spread=spread)

@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 from pathlib import Path
-from typing import NotRequired
+from typing import NamedTuple, NotRequired
 
 import numpy as np
 from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
@@ -153,43 +153,42 @@ def _check_length(name: str, total: int, split: int, context: int, val_fraction:
         )
 
 
-def windows_of(
-    checkpoint: Checkpoint,
-    path: PathLike,
-    tokens: int,
-    context: int | None,
-    *,
-    spread: bool = False,
-    bos: bool | None = None,
-    field: str | None = None,
-    dtype: str | None = None,
-) -> np.ndarray:
-    """The text's first windows, or windows evenly `spread` over it or over its long beginning.
+class TextOptions(NamedTuple):
+    """Under the names that `gf.runner.evaluate` has for them. None is what was not given."""
 
-    `path`, `bos`, `field` and `dtype` are as in a config's `data`.
-    """
-    first = checkpoint.bos if checkpoint.starts_with_bos(bos) else None
-    longest = checkpoint.decoder_config.context
-    tokens = check_count("`tokens=`", tokens, least=2)
-    context = min(256, longest, tokens) if context is None else context
-    context = check_count("`context=`", context, 2, longest)
-    if tokens < context:
-        raise GfjaxError(
-            f"{tokens} tokens do not fill a window of {context}; raise `tokens=` or lower "
-            "`context=`"
-        )
-    checkpoint.check_memory(checkpoint.stored_dtype, context)
-    wanted = max(tokens, _SPREAD_OVER) if spread else tokens
-    found = beginning_of(checkpoint, as_path(path), field, dtype, wanted)
-    starts = _starts(found, context, first)
-    if not len(starts):
-        raise GfjaxError(
-            f"{path} is shorter than one window: it has {len(found)} tokens, and a window "
-            f"{context}; use a longer text, or lower `context=`"
-        )
-    count = min(tokens // context, len(starts))
-    chosen = starts[np.arange(count) * len(starts) // count] if spread else starts[:count]
-    return _windows(found, chosen, context, first)
+    text: PathLike | None
+    tokens: int | None = None
+    field: str | None = None
+    dtype: str | None = None
+    context: int | None = None
+    bos: bool | None = None
+
+    def windows(self, checkpoint: Checkpoint, *, spread: bool = False) -> np.ndarray:
+        """The text's first windows, or windows evenly `spread` over it or its long beginning."""
+        path, tokens, field, dtype, context, bos = self
+        assert path is not None
+        first = checkpoint.bos if checkpoint.starts_with_bos(bos) else None
+        longest = checkpoint.decoder_config.context
+        tokens = check_count("`tokens=`", tokens, least=2)
+        context = min(256, longest, tokens) if context is None else context
+        context = check_count("`context=`", context, 2, longest)
+        if tokens < context:
+            raise GfjaxError(
+                f"{tokens} tokens do not fill a window of {context}; raise `tokens=` or lower "
+                "`context=`"
+            )
+        checkpoint.check_memory(checkpoint.stored_dtype, context)
+        wanted = max(tokens, _SPREAD_OVER) if spread else tokens
+        found = beginning_of(checkpoint, as_path(path), field, dtype, wanted)
+        starts = _starts(found, context, first)
+        if not len(starts):
+            raise GfjaxError(
+                f"{path} is shorter than one window: it has {len(found)} tokens, and a window "
+                f"{context}; use a longer text, or lower `context=`"
+            )
+        count = min(tokens // context, len(starts))
+        chosen = starts[np.arange(count) * len(starts) // count] if spread else starts[:count]
+        return _windows(found, chosen, context, first)
 
 
 def _starts(tokens: np.ndarray, length: int, bos: int | None) -> np.ndarray:
@@ -212,7 +211,3 @@ def beginning_of(
         return first_tokens(files, field, checkpoint, tokens)
     _scan(stored[:tokens], str(path), checkpoint)
     return np.array(stored[:tokens], np.int32)
-
-
-def check_forward_memory(checkpoint: Checkpoint, context: int) -> None:
-    checkpoint.check_memory(checkpoint.stored_dtype, context)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gfjax.data.corpus import beginning_of, check_forward_memory
-from gfjax.data.text_options import TextOptions
+from gfjax.data.corpus import TextOptions, beginning_of
 from gfjax.errors import GfjaxError, check_count, located, warn_of
 from gfjax.files import as_path
 from gfjax.models.pretrained import Checkpoint
@@ -54,7 +53,7 @@ def _windows(checkpoint: Checkpoint, path: Path, options: TextOptions) -> Calibr
     asked = check_count("`calibration_tokens=`", asked, least=2)
     context = min(256, longest, asked) if options.context is None else options.context
     context = check_count("`context=`", context, 2, longest)
-    check_forward_memory(checkpoint, context)
+    checkpoint.check_memory(checkpoint.stored_dtype, context)
     wanted = max(asked, context)
     text = beginning_of(checkpoint, path, options.field, options.dtype, wanted)
     added = asked // context if options.bos else 0

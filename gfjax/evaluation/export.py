@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from gfjax.data.text_options import TextOptions
+from gfjax.data.corpus import TextOptions
 from gfjax.errors import GfjaxError
 from gfjax.evaluation.calibration_text import calibration_windows, prepared
 from gfjax.evaluation.policies import CARRIED, FACTS, POLICY, exported_with, still_to_apply

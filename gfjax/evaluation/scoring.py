@@ -9,7 +9,7 @@ from flax import nnx
 
 from gfjax.analysis.instrumentation import first_nonfinite, in_use
 from gfjax.analysis.statistics import interval, is_equivalent, paired
-from gfjax.data.text_options import TextOptions
+from gfjax.data.corpus import TextOptions
 from gfjax.errors import GfjaxError, located
 from gfjax.evaluation.calibration_text import calibration_windows, check_apart, prepared
 from gfjax.evaluation.policies import BASELINE, exported_with, still_to_apply

@@ -10,7 +10,7 @@ from flax import nnx
 
 from gfjax.analysis.fisher import candidates_of, draws_for
 from gfjax.analysis.probes import mean_kl
-from gfjax.data.text_options import TextOptions
+from gfjax.data.corpus import TextOptions
 from gfjax.display import counted
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike

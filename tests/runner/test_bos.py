@@ -5,13 +5,14 @@ import json
 import numpy as np
 import pytest
 
-from gfjax.data.corpus import load_corpus, windows_of
+from gfjax.data.corpus import load_corpus
 from gfjax.data.schema import Data
 from gfjax.errors import GfjaxError
 from gfjax.models.pretrained import Checkpoint
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.store.runs import run_ids
 from tests.checkpoints import template, with_post_processor, write_checkpoint
+from tests.support import windows_of
 
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 # Each post-processor, and what it makes the start of "w5 w6 w7 w8".

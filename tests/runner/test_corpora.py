@@ -17,13 +17,14 @@ import pytest
 import zstandard
 
 from gfjax.data import documents, tokens
-from gfjax.data.corpus import load_corpus, windows_of
+from gfjax.data.corpus import load_corpus
 from gfjax.data.schema import Data
 from gfjax.errors import GfjaxError
 from gfjax.models.pretrained import Checkpoint
 from gfjax.runner.model.experiment import load_config
 from gfjax.runner.store.runs import run_ids
 from tests.checkpoints import write_checkpoint
+from tests.support import windows_of
 
 DOCUMENTS = [f"w{i} w{i + 9}\nφ\u2028😀 w{2 * i}" + "\n" * (i % 3) for i in range(12)]
 JOINED = "\n\n".join(DOCUMENTS)

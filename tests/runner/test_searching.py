@@ -13,12 +13,11 @@ import pytest
 import gfjax as gf
 from gfjax.analysis.probes import kl_divergence
 from gfjax.cli import main
-from gfjax.data.corpus import windows_of
 from gfjax.models.pretrained import Checkpoint
 from gfjax.models.staged import Pretrained, resolve
 from gfjax.search.function import Function
 from tests.checkpoints import write_checkpoint
-from tests.support import FIXED_TEXT, compilations, normal
+from tests.support import FIXED_TEXT, compilations, normal, windows_of
 
 SIZES = [(24, 40), (40, 16), (16, 56), (56, 12)]
 FORMATS = {"e5m2": 8, "e5m4": 10, "e5m7": 13, "gf16": 16}

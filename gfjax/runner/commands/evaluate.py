@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gfjax.data.text_options import TextOptions
+from gfjax.data.corpus import TextOptions
 from gfjax.errors import GfjaxError
 from gfjax.evaluation.policies import read_policies
 from gfjax.evaluation.scoring import Evaluation

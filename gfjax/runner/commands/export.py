@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from gfjax.data.text_options import TextOptions
+from gfjax.data.corpus import TextOptions
 from gfjax.errors import GfjaxError
 from gfjax.evaluation.export import Export, FineTune
 from gfjax.evaluation.policies import read_policy

@@ -23,13 +23,12 @@ from gfjax.runner.model.functions import recall_functions
 from gfjax.runner.model.learned import final_policy, learned_at
 from gfjax.runner.store.corrections import arm_corrections
 from gfjax.runner.store.folder import NUMERICS_VERSION, numerics_of, read_remade, write_json
-from gfjax.runner.store.metrics import columns_of
-from gfjax.runner.store.provenance import is_unchanged
+from gfjax.runner.store.metrics import columns_of, metric_rows
+from gfjax.runner.store.reuse import is_unchanged
 from gfjax.runner.store.runs import Manifest, RunStore, probe_id
-from gfjax.runner.training.constant import constant_loss
 from gfjax.runner.training.learning import formats_from
 from gfjax.runner.training.probes import Evaluator
-from gfjax.runner.training.summary import metric_rows, summarise
+from gfjax.runner.training.summary import constant_loss, summarise
 
 
 def report(

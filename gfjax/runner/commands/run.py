@@ -18,11 +18,10 @@ from gfjax.runner.devices import heed_sigterm, is_first, on_first
 from gfjax.runner.model.experiment import ConfigLike, load_config
 from gfjax.runner.model.functions import remember_functions
 from gfjax.runner.store.corrections import corrections_by_arm
-from gfjax.runner.store.provenance import traced
-from gfjax.runner.store.reuse import choose_runs, reuse_notes
+from gfjax.runner.store.metrics import Log
+from gfjax.runner.store.reuse import choose_runs, reuse_notes, traced
 from gfjax.runner.store.runs import Manifest, RunStore
 from gfjax.runner.store.tensorboard import EventWriter
-from gfjax.runner.training.log import Log
 from gfjax.runner.training.worker import Worker, jobs_of, prepare
 
 

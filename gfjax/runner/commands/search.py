@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from gfjax.data.text_options import TextOptions
+from gfjax.data.corpus import TextOptions
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike
 from gfjax.policy.export import policy_file

@@ -25,7 +25,6 @@ from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.task import CLASSIFY, LANGUAGE
-from gfjax.runner.store.metrics import metric_rows as metric_rows
 from gfjax.runner.store.runs import Manifest
 
 Runs = list[RunRecord | None]  # by seed; None if not finished

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from gfjax.runner.store.metrics import Log
-
-__all__ = ["Log"]
