@@ -22,6 +22,13 @@ def program_hash(jaxpr: JaxprLike) -> str:
     return _Walk().program(jaxpr)
 
 
+def rounding_kernels(jaxpr: ClosedJaxpr) -> list[str]:
+    """What gfjax's own primitives keep in tree structures, which `program_hash` passes over."""
+    inner = (each for eqn in jaxpr.eqns for each in equations(eqn))
+    ours = (eqn for eqn in inner if eqn.primitive.name.startswith("gfjax_"))
+    return [re.sub(r"0x[0-9a-f]+", "", full_repr(eqn.params)) for eqn in ours]
+
+
 def calls_python(jaxpr: ClosedJaxpr) -> bool:
     """Whether some of its values come from a callback, whose work no trace shows."""
     names = {inner.primitive.name for eqn in jaxpr.eqns for inner in equations(eqn)}

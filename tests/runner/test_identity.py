@@ -135,6 +135,21 @@ def test_a_change_to_what_is_trained_changes_the_id(project, change):
     assert identity(project) != before
 
 
+def test_a_factory_that_rounds_by_itself_gets_a_new_id_for_another_chip(project):
+    (project / "nets.py").write_text(
+        "import gfjax as gf\n"
+        "class make(gf.nn.Embed):\n"
+        "    def __init__(self, vocab, rngs, table): super().__init__(vocab, vocab, rngs=rngs)\n"
+        "    def __call__(self, tokens):\n"
+        "        precision = gf.Precision(matmul='bf16', accumulator='h100')\n"
+        "        return gf.matmul(super().__call__(tokens), self.embedding[...], precision)"
+    )
+    before = identity(project)
+    assert identity(project) == before
+    edit(project / "nets.py", "h100", "a100")
+    assert identity(project) != before
+
+
 def test_a_sum_that_a_layer_now_rounds_changes_the_id(project):
     (project / "nets.py").write_text(
         "import gfjax as gf\n"

@@ -31,7 +31,7 @@ from gfjax.runner.model.calling import call, refuse_linen_mode, remove_arguments
 from gfjax.runner.model.sources import Source
 from gfjax.runner.model.stacking import Stacking
 from gfjax.runner.model.task import LANGUAGE, Task, predict_in_own_units, weighted_by_variance
-from gfjax.transform.hashing import calls_python, is_key, program_hash
+from gfjax.transform.hashing import calls_python, is_key, program_hash, rounding_kernels
 from gfjax.transform.jaxprs import equations, widen
 from gfjax.transform.model import Model
 from gfjax.transform.simulation import Program
@@ -131,7 +131,8 @@ class Architecture(abc.ABC):
 
         given = self.outputs(batch), batched(self.example.targets, batch)
         jaxpr, own = jax.make_jaxpr(passes)(*given), self.task.own
-        return [program_hash(jaxpr), own and calls_python(jaxpr) and own.sources]
+        sources = own and calls_python(jaxpr) and own.sources
+        return [program_hash(jaxpr), sources, *rounding_kernels(jaxpr)]
 
     @functools.cached_property
     def source_identity(self) -> str:
@@ -380,11 +381,13 @@ class FactoryArchitecture(Architecture):
             plan = Plan.of(Policy(Precision(outputs="bf16")), list(layers_of(model)))
             return LayerProgram(call, model, inputs).run(plan.rounders(0.0))
 
+        given = self.shapes, batched(self.example.inputs, batch)
         with self._importing():
-            jaxpr = jax.make_jaxpr(passes)(self.shapes, batched(self.example.inputs, batch))
+            jaxpr = jax.make_jaxpr(passes)(*given)
+            own = jax.make_jaxpr(self._forward, 2)(*given, True) if self._on_layers else jaxpr
         layers = map(self.name_in_ids, self.plan(Policy()).layers)
         names = [sorted(self.shapes.params), sorted(self.shapes.rest), *layers]
-        return fingerprint([self._hash(jaxpr), names])
+        return fingerprint([self._hash(jaxpr), names, *rounding_kernels(own)])
 
     def _hash(self, jaxpr: ClosedJaxpr) -> object:
         sources = [self.source.identity, self.source.module_hashes()] if calls_python(jaxpr) else []
