@@ -82,12 +82,12 @@ def test_the_interval_is_scipys_paired_t_interval():
     result, theirs = gf.analysis.paired(a, b), stats.ttest_rel(b, a).confidence_interval(0.95)
     assert (result.low, result.high) == pytest.approx(tuple(theirs))
     verdicts = [gf.analysis.paired(a, b + shift).verdict for shift in (-9, 0, 9)]
-    assert verdicts == ["better", "within noise", "worse"]
+    assert verdicts == ["better", "inconclusive", "worse"]
 
 
 def test_paired_gives_no_verdict_that_the_runs_do_not_support():
     assert gf.analysis.paired([1.0], [2.0]) == (1, None, None, None)
-    assert gf.analysis.paired([1, 2], [1, 2]) == (0, 0, 0, "within noise")
+    assert gf.analysis.paired([1, 2], [1, 2]) == (0, 0, 0, "equivalent")
     assert gf.analysis.paired([1, 2, 3], [1, None, 3]) == (None, None, None, "diverged")
     assert gf.analysis.paired([1, NAN, 3], [1, 2, 3]) == (None, None, None, None)
     with pytest.raises(ValueError, match="each seed"):

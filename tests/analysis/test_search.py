@@ -150,7 +150,8 @@ def test_intervals_hold_zero_95_times_in_100_where_nothing_differs(seeds):
     rng = np.random.default_rng(seeds)
     shared = 2 + 0.01 * rng.standard_normal((4000, 1, seeds))
     pairs = shared + 0.001 * rng.standard_normal((4000, 2, seeds))
-    held = [gf.analysis.paired(a, b).verdict == "within noise" for a, b in pairs]
+    found = [gf.analysis.paired(a, b) for a, b in pairs]
+    held = [each.low <= 0 <= each.high for each in found]
     assert np.mean(held) == pytest.approx(0.95, abs=0.01)
     assert np.mean([upper_bound(b - a) >= 0 for a, b in pairs]) == pytest.approx(0.95, abs=0.01)
 
