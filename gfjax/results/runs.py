@@ -115,8 +115,18 @@ class Probe(BaseModel):
     gradient_sqnr_db: Finite
 
 
+class Trial(BaseModel):
+    """One of the points that `tune` tried."""
+
+    values: Point
+    loss: Finite  # None if it diverged
+
+
 class TrainedArm(BaseModel):
-    """Each list has an entry for each seed, which is None until that run has ended."""
+    """Each list has an entry for each of its seeds, which is None until that run has ended.
+
+    Its seeds are the first so many of the experiment's.
+    """
 
     status: Literal["ok", "incomplete", "diverged"]
     val_loss: list[Finite]
@@ -124,6 +134,10 @@ class TrainedArm(BaseModel):
     delta: Delta
     verdict: str | None
     equivalent: bool = False
+    open: bool = False  # more seeds could yet show on which side of the margin it lies
+    tuned: Point | None = None
+    tuning: list[Trial] = []
+    tuned_at_edge: list[str] = []  # the keys whose best value is their list's least or greatest
     weight_bytes: int | None = None
     accuracy: list[Finite] | None = OPTIONAL
     accuracy_delta: Delta | None = OPTIONAL
@@ -148,7 +162,7 @@ class TrainedArm(BaseModel):
 
     def gaps(self, baseline: "TrainedArm") -> list[float]:
         """Its loss minus the baseline's, for each seed that both have."""
-        pairs = zip(baseline.val_loss, self.val_loss, strict=True)
+        pairs = zip(baseline.val_loss, self.val_loss, strict=False)
         return [b - a for a, b in pairs if a is not None and b is not None]
 
 
@@ -157,6 +171,9 @@ class RunResults(BaseModel):
     task: str = TASK
     baseline: str
     seeds: list[int]
+    max_seeds: int | None = None  # None if their number is fixed
+    comparisons: int = 1  # how many intervals share the 5%
+    tune: dict[str, list[Any]] = {}
     margin: float = MARGIN
     constant_loss: Finite = OPTIONAL  # of the best constant prediction, unless the task is language
     beats_constant: bool | None = OPTIONAL  # whether the baseline does
