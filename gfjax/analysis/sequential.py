@@ -1,7 +1,7 @@
 """How strict each Student's t interval must be, if one looks again after every new value.
 
-These are repeated confidence intervals (Jennison and Turnbull, 1989) on Pocock's boundary: every
-look has the same nominal level, which is set so that the chance of any miss is the one wanted.
+These are repeated confidence intervals, as in rpact's `getRepeatedConfidenceIntervals`, on Pocock's
+boundary: every look has one nominal level, set so that the chance of any miss is the one wanted.
 
 That chance is integrated, not simulated. For normal values, take the angle whose tangent is
 t / √(n - 1). It says how far the n values lean towards a common sign, it is independent of their
