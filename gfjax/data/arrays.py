@@ -1,5 +1,6 @@
 """Examples in arrays `x` and `y`: their files, their split, and the batches that a seed draws."""
 
+import copy
 import hashlib
 import itertools
 import math
@@ -160,8 +161,27 @@ class Arrays:
         """Drawn with replacement, so that it depends on nothing but the seed and the step."""
         draws = np.random.PCG64([seed, step]).random_raw(size)
         chosen = (draws % np.uint64(self.facts["train_examples"])).astype(np.int64)
-        rows = chosen + self._skips.searchsorted(chosen, "right")
-        return self._records(self._xs[0], self._ys[0], rows)
+        return self._records(self._xs[0], self._ys[0], self._rows(chosen))
+
+    def _rows(self, training_examples: np.ndarray) -> np.ndarray:
+        return training_examples + self._skips.searchsorted(training_examples, "right")
+
+    def for_tuning(self) -> "Arrays":
+        """It keeps the standardisation of all training rows, and so the same model."""
+        total = self.facts["train_examples"]
+        if total < 2:
+            raise GfjaxError("`tune` holds out some training examples, and there is only one")
+        size = max(min(self.facts["held_out_examples"], total // 5), 1)
+        held = self._rows(_one_of_each_stretch(total, size))
+        scored = held[_one_of_each_stretch(size, min(size, len(self.held_out)))]
+        left_out = np.union1d(self._skips + np.arange(len(self._skips)), held)
+        tuning = copy.copy(self)
+        tuning._skips = left_out - np.arange(len(left_out))
+        tuning.held_out = self._records(self._xs[0], self._ys[0], scored)
+        tuning.facts = facts = self.facts.copy()
+        facts["train_examples"], facts["eval_examples"] = total - size, len(scored)
+        facts["held_out_examples"] = facts["tuning"] = size
+        return tuning
 
     def _records(self, x: _Column, y: _Column, rows: np.ndarray) -> np.ndarray:
         records, moments = np.empty(len(rows), self._record), self.facts.get("target_moments")

@@ -34,6 +34,7 @@ class CorpusFacts(TypedDict):
     held_out_tokens: int
     eval_tokens: int
     bos: NotRequired[int]  # the token that every window starts with
+    tuning: NotRequired[int]  # in a run of `tune`, the training tokens that it holds out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,28 @@ class Corpus:
         windows = _windows(self.train, starts, length, self.facts.get("bos"))
         release(self.train)
         return windows
+
+    def for_tuning(self) -> "Corpus":
+        length, total = self.held_out.shape[1], len(self.train)
+        size = max(min(self.facts["held_out_tokens"], total // 5), length)
+        if (split := total - size) < length:
+            raise GfjaxError(
+                f"`tune` holds out a part of the {total} training tokens, which takes "
+                f"{2 * length}; use a longer text, or lower model.context"
+            )
+        starts = _scored_starts(split, total, length - 1, len(self.held_out))
+        facts = self.facts.copy()
+        facts["train_tokens"], facts["eval_tokens"] = split, len(starts) * (length - 1)
+        facts["held_out_tokens"] = facts["tuning"] = size
+        windows = _windows(self.train, starts, length, facts.get("bos"))
+        return Corpus(self.train[:split], windows, facts)
+
+
+def _scored_starts(split: int, total: int, context: int, most: int) -> np.ndarray:
+    """Of windows that are spread evenly over the tokens after `split`."""
+    whole = (total - split - 1) // context
+    count = min(whole, most)
+    return split + np.arange(count) * whole // count * context
 
 
 def _windows(tokens: np.ndarray, starts: np.ndarray, length: int, bos: int | None) -> np.ndarray:
@@ -86,9 +109,7 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
         raise GfjaxError(f"{name} is empty; give a text file, or leave `data` out for the built-in")
     _check_length(name, len(tokens), split, context, data.val_fraction)
     sha256, vocab = _scan(tokens, name, checkpoint)
-    whole = (len(tokens) - split - 1) // context
-    count = min(whole, max(data.eval_tokens // context, 1))
-    starts = split + np.arange(count) * whole // count * context
+    starts = _scored_starts(split, len(tokens), context, max(data.eval_tokens // context, 1))
     facts: CorpusFacts = {
         "source": name,
         "sha256": sha256,
@@ -96,7 +117,7 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
         "alphabet": alphabet,
         "train_tokens": split,
         "held_out_tokens": len(tokens) - split,
-        "eval_tokens": count * context,
+        "eval_tokens": len(starts) * context,
     }
     if checkpoint and checkpoint.starts_with_bos(data.bos):
         facts["bos"] = checkpoint.bos

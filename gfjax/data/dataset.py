@@ -52,6 +52,7 @@ class ArrayFacts(TypedDict):
     target_moments: NotRequired[StoredMoments]  # of a regression
     target_sha256: NotRequired[str]  # of its targets in float64, as they are standardised
     table: NotRequired[TableFacts]
+    tuning: NotRequired[int]  # in a run of `tune`, the training examples that it holds out
 
 
 Facts = CorpusFacts | ArrayFacts
@@ -68,6 +69,10 @@ class Dataset(Protocol):
     def facts(self) -> Facts: ...
 
     def batch(self, seed: int, step: int, size: int) -> np.ndarray: ...
+
+    def for_tuning(self) -> "Dataset":
+        """The training data alone, with as much held out again, but at most a fifth of it."""
+        ...
 
 
 class Example(NamedTuple):

@@ -1,12 +1,14 @@
 """`report` and `load_model`: from a folder of runs to its probes, results and page, or a model."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
+from gfjax.analysis.sequential import FIRST_LOOK
 from gfjax.data.dataset import outputs_of
 from gfjax.errors import GfjaxError, unknown
 from gfjax.files import PathLike
@@ -25,10 +27,12 @@ from gfjax.runner.store.corrections import arm_corrections
 from gfjax.runner.store.folder import NUMERICS_VERSION, numerics_of, read_remade, write_json
 from gfjax.runner.store.metrics import columns_of, metric_rows
 from gfjax.runner.store.reuse import is_unchanged
-from gfjax.runner.store.runs import Manifest, RunStore, probe_id
+from gfjax.runner.store.runs import Manifest, Outcomes, RunStore, probe_id
 from gfjax.runner.training.learning import formats_from
 from gfjax.runner.training.probes import Evaluator
+from gfjax.runner.training.stopping import Stopping
 from gfjax.runner.training.summary import constant_loss, summarise
+from gfjax.runner.training.tuning import Choice, as_chosen, choose
 
 
 def report(
@@ -50,20 +54,20 @@ def report(
         export: As for `run`.
         progress: As for `run`.
         margin: As for `run`, for this report alone. By default the one that `run` had.
+            Under `seeds: auto`, neither it nor `baseline` changes which seeds each arm has.
 
     >>> gf.runner.report(folder)
     Traceback (most recent call last):
     gfjax.errors.GfjaxError: ... holds no experiment; name the folder that `gfjax run` wrote
     """
     sizes = None if resolve is None else [positive("`resolve=`", size) for size in resolve]
+    margin = None if margin is None else positive("`margin=`", margin)
     kinds = export_kinds(export)
     store, display = RunStore(folder), Progress(progress)
     store.experiment()
     with store.held(display.say):
         experiment, _ = stored_experiment(store)
-        if margin is not None:
-            experiment = dataclasses.replace(experiment, margin=positive("`margin=`", margin))
-        return shown(conclude(store, experiment, baseline, sizes, kinds, display))
+        return shown(conclude(store, experiment, baseline, margin, sizes, kinds, display))
 
 
 def load_model(folder: PathLike, arm: str | None = None, *, seed: int | None = None) -> nnx.Module:
@@ -94,14 +98,16 @@ def finished_run(
     store: RunStore, arm: str | None, seed: int | None
 ) -> tuple[Experiment, Manifest, str, RunRecord]:
     """With its id. By default, the first arm's first."""
-    experiment, manifest = stored_experiment(store)
+    experiment, manifest, _ = _as_it_stands(*stored_experiment(store), store.outcome)
     arm = next(iter(experiment.arms)) if arm is None else arm
     seed = experiment.seeds[0] if seed is None else seed
     if arm not in experiment.arms:
         raise unknown("arm", arm, experiment.arms)
-    if seed not in experiment.seeds:
-        raise GfjaxError(f"there is no seed {seed!r}; choose from {list(experiment.seeds)}")
-    run = manifest["runs"][arm][experiment.seeds.index(seed)]
+    if not (runs := manifest["runs"][arm]):
+        raise GfjaxError(f"{arm} has no final weights: it diverged at every point of `tune`")
+    if seed not in (seeds := list(experiment.seeds[: len(runs)])):
+        raise GfjaxError(f"there is no seed {seed!r} of {arm}; choose from {seeds}")
+    run = runs[seeds.index(seed)]
     if (outcome := store.outcome(run)) is None or outcome.status != "ok":
         cause = "diverged" if outcome else "is unfinished; run the config again"
         raise GfjaxError(f"{arm} has no final weights for seed {seed}: that run {cause}")
@@ -123,10 +129,24 @@ def stored_experiment(store: RunStore) -> tuple[Experiment, Manifest]:
     return experiment, manifest
 
 
+def _as_it_stands(
+    experiment: Experiment, manifest: Manifest, outcome: Outcomes
+) -> tuple[Experiment, Manifest, dict[str, Choice]]:
+    """With each arm at its tuned values, and with only the runs that it has or is due to have."""
+    manifest = manifest.copy()
+    if choices := choose(manifest, outcome):
+        experiment, manifest["runs"] = as_chosen(experiment, manifest, choices)
+        manifest["config"] = experiment.as_data()
+    if experiment.max_seeds:
+        manifest["runs"] = Stopping(experiment, manifest["runs"], outcome).due().runs
+    return experiment, manifest, choices
+
+
 def conclude(
     store: RunStore,
     experiment: Experiment,
     baseline: str | None,
+    margin: float | None,
     resolve: Sequence[float] | None,
     export: Collection[str],
     display: Progress,
@@ -134,15 +154,18 @@ def conclude(
     """The caller holds the folder, whose last experiment this is."""
     from gfjax.reports.html.run_page import run_page
 
-    manifest = store.experiment()
+    # Each is read once, or a run that another command ends meanwhile would seem an arm's last.
+    outcome = functools.cache(store.outcome)
+    experiment, manifest, choices = _as_it_stands(experiment, store.experiment(), outcome)
+    experiment = dataclasses.replace(experiment, margin=margin or experiment.margin)
     baseline = next(iter(experiment.arms)) if baseline is None else baseline
     if baseline not in experiment.arms:
         raise unknown("arm", baseline, experiment.arms)
-    records = {name: list(map(store.outcome, runs)) for name, runs in manifest["runs"].items()}
+    records = {name: list(map(outcome, runs)) for name, runs in manifest["runs"].items()}
     probes = _probe_all(experiment, manifest, baseline, store, display)
     architecture = experiment.architecture(outputs_of(manifest["data"]))
     constant = constant_loss(architecture, store.held_out())
-    results = summarise(experiment, manifest, baseline, records, probes, resolve, constant)
+    results = summarise(experiment, manifest, baseline, records, choices, probes, resolve, constant)
     rows = metric_rows(experiment, records)
     plans = {name: arm.plan for name, arm in experiment.arms.items()}
     summaries = {name: arm.summary() for name, arm in experiment.arms.items()}
@@ -163,23 +186,29 @@ def _probe_ids(manifest: Manifest, name: str, arm: Arm) -> list[str]:
 def _probe_all(
     experiment: Experiment, manifest: Manifest, baseline: str, store: RunStore, display: Progress
 ) -> dict[str, list[Probe]]:
-    """Each arm's probes of the baseline's final weights, for the seeds that have such weights."""
+    """Each arm's probes of the baseline's final weights, for the seeds that have such weights.
+
+    Automatic seeds are added for the loss's noise, so probes keep to the first three.
+    """
+    seeds = experiment.seeds[:FIRST_LOOK] if experiment.max_seeds else experiment.seeds
+    runs = {name: dict(zip(seeds, own, strict=False)) for name, own in manifest["runs"].items()}
     architecture = experiment.architecture(outputs_of(manifest["data"]))
     train = experiment.arms[baseline].train
     float32 = Arm.of(Policy(), architecture, train.model_copy(update={"loss_scale": None}))
     examples = store.held_out()
     names = {name: _probe_ids(manifest, name, arm) for name, arm in experiment.arms.items()}
     probes: dict[str, list[Probe]] = {name: [] for name in experiment.arms}
-    with display.bar("probes", len(experiment.seeds)) as advance:
-        for done, run in enumerate(manifest["runs"][baseline]):
+    with display.bar("probes", len(runs[baseline])) as advance:
+        for done, (seed, run) in enumerate(runs[baseline].items()):
             if (outcome := store.outcome(run)) is None or outcome.status != "ok":
                 continue
-            evaluator = Evaluator(architecture, examples, train.batch, experiment.seeds[done])
+            evaluator = Evaluator(architecture, examples, train.batch, seed)
             paths, formats = {}, {}
             for name, arm in experiment.arms.items():
-                ids, own_run = names[name], manifest["runs"][name][done]
+                ids, own_run = names[name], runs[name].get(seed)
                 if learned_at(arm.plan, 1.0):  # it is probed with what its own run learned
-                    if (own := store.outcome(own_run)) is None or own.status != "ok":
+                    own = store.outcome(own_run) if own_run else None
+                    if own is None or own.status != "ok":
                         continue
                     ids = [f"{each}-{own_run}" for each in ids]
                     formats[name] = final_numbers(own.learned)
@@ -203,7 +232,7 @@ def _samples(store: RunStore, experiment: Experiment, results: RunResults) -> di
     found = {}
     for name, arm in results.arms.items():
         i = next((i for i, step in enumerate(arm.diverged_at) if step), 0)
-        if sample := store.last_sample(arm.runs[i]):
+        if arm.runs and (sample := store.last_sample(arm.runs[i])):
             plan = experiment.arms[name].plan
             if arm.status == "ok" and (numbers := final_numbers(arm.learned[i])):
                 architecture = experiment.architecture(outputs_of(results.data))

@@ -15,14 +15,22 @@ from gfjax.results.runs import RunResults
 from gfjax.runner.commands.report import conclude
 from gfjax.runner.config.schema import export_kinds, positive, read_share
 from gfjax.runner.devices import heed_sigterm, is_first, on_first
-from gfjax.runner.model.experiment import ConfigLike, load_config
+from gfjax.runner.model.experiment import ConfigLike, Experiment, load_config
 from gfjax.runner.model.functions import remember_functions
 from gfjax.runner.store.corrections import corrections_by_arm
 from gfjax.runner.store.metrics import Log
 from gfjax.runner.store.reuse import choose_runs, reuse_notes, traced
 from gfjax.runner.store.runs import Manifest, RunStore
 from gfjax.runner.store.tensorboard import EventWriter
-from gfjax.runner.training.worker import Worker, jobs_of, prepare
+from gfjax.runner.training.tuning import (
+    as_chosen,
+    choose,
+    described,
+    trial_ids,
+    trials_of,
+    tuning_runs,
+)
+from gfjax.runner.training.worker import Worker, prepare
 
 
 def run(
@@ -48,6 +56,7 @@ def run(
         out: The folder to write to. By default `runs/` and the config's name.
         overrides: Changes such as `"train.steps=100"`.
         shard: `"I/N"` trains only every Nth run, beginning with run I, counted from 0.
+            With `seeds: auto` or `tune` it trains every Nth arm, and the baseline as it needs it.
         export: Any of `csv` and `tex` for the tables, and `svg` and `pdf` for the figures.
         progress: Whether to show progress on standard error.
         margin: The largest difference in the loss that does not matter. It takes the place of
@@ -90,12 +99,16 @@ def run(
         "config": experiment.as_data(),
         "model": architecture.source_identity,
         "data": dataset.facts,
-        "runs": ids,
+        "runs": ids | {name: [] for name in experiment.candidates},
         "sweeps": experiment.sweeps,
         "corrections": corrections_by_arm(experiment),
     }
     if architecture.is_traced:
         manifest["traced"] = traced(architecture)
+    if experiment.tune:
+        tuning_data = dataset.for_tuning()
+        facts = dataset.facts, tuning_data.facts
+        manifest["tuning"] = on_first(tuning_runs, store, experiment, *facts)
 
     def begin() -> None:
         with store.held(display.say):
@@ -108,27 +121,54 @@ def run(
         with store.held(display.say):
             store.begin(manifest, dataset.held_out)  # another config may have begun meanwhile
             stored = load_config(manifest["config"], facts=dataset.facts, loaded=experiment)
-            return conclude(store, stored, None, None, kinds, display)
+            return conclude(store, stored, None, None, None, kinds, display)
 
     on_first(begin)
     remember_functions(store.path)
     given = {"on_log": on_log, "tensorboard": events} if is_first() else {}
     sinks = {name: sink for name, sink in given.items() if sink is not None}
-    log = Log(experiment, ids, sinks, display.say)
-    jobs = jobs_of(experiment, ids)[index::count]
-    Worker(experiment, dataset, placement, store, display, log).finish(jobs)
+    is_adaptive = bool(experiment.max_seeds or experiment.tune)
+    names = _arms_of_shard(experiment, index, count) if is_adaptive else list(experiment.arms)
+    chosen = experiment
+    if experiment.tune:
+        trials = trials_of(experiment)
+        tuner = Worker(trials, tuning_data, placement, store, display, Log(trials, {}, display.say))
+        tuner.finish(trial_ids(manifest, names))
+        choices = on_first(choose, manifest, store.outcome)
+        chosen, ids = as_chosen(experiment, manifest, choices)
+        for name in names:
+            if name in choices and (values := choices[name].tuned):
+                display.say(f"Tuned {name}: {described(values)}")
+    log = Log(chosen, sinks, display.say)
+    worker = Worker(chosen, dataset, placement, store, display, log)
+    ids = {name: ids[name] for name in names}
+    if experiment.max_seeds:
+        worker.finish_open(ids)
+    else:
+        worker.finish(ids, slice(None) if is_adaptive else slice(index, None, count))
     results = on_first(end)
-    if events and log.is_feeding("tensorboard"):
+    # Another shard may have begun runs since, which these results do not name.
+    may_grow = is_adaptive and any(arm.status == "incomplete" for arm in results.arms.values())
+    if events and log.is_feeding("tensorboard") and not may_grow:
         events.finish(_runs_with_rows(results))
     if log.failure:
         raise log.failure
     return shown(results)
 
 
+def _arms_of_shard(experiment: Experiment, index: int, count: int) -> list[str]:
+    """Which runs an arm needs depends on its earlier ones, so a shard takes whole arms.
+
+    All shards have the baseline, and so none depends on another. Spare ones help with an arm.
+    """
+    baseline, *others = experiment.arms
+    return [baseline, *others[index % max(len(others), 1) :: count]]
+
+
 def _runs_with_rows(results: RunResults) -> list[tuple[str, int]]:
     return [
         (name, seed)
         for name, arm in results.arms.items()
-        for seed, step in zip(results.seeds, arm.diverged_at, strict=True)
+        for seed, step in zip(results.seeds, arm.diverged_at, strict=False)
         if step != 1
     ]

@@ -7,6 +7,7 @@ from gfjax.errors import GfjaxError, located, unknown
 from gfjax.files import as_path
 from gfjax.policy.syntax import names_file
 from gfjax.policy.yaml import parse_yaml
+from gfjax.runner.config.seeds import AUTO
 
 _TEXT_KEYS = (
     "data.path",
@@ -36,6 +37,11 @@ def apply_override(config: dict[str, Any], override: str) -> None:
             config["model"] = {
                 k: v for k, v in config["model"].items() if k in ("context", "pretrained")
             }
+        if key == "seeds":  # the keys that went with the config's own may have no meaning now
+            if value != AUTO:
+                config.pop("max_seeds", None)
+            if isinstance(value, list):
+                config.pop("first_seed", None)
         _assign(config, key.split("."), _from_working_folder(key, value), ())
 
 

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from flax import nnx
@@ -15,11 +15,12 @@ from gfjax.data.dataset import ArrayFacts, Example, Facts
 from gfjax.data.schema import Data
 from gfjax.errors import GfjaxError, located, nearest, unknown
 from gfjax.files import PathLike, as_path, bundled
+from gfjax.policy import Policy
 from gfjax.policy.export import policy_as_data
 from gfjax.policy.policy import Syntax
 from gfjax.policy.syntax import check_keys
 from gfjax.policy.yaml import MAX_DEPTH, read_yaml
-from gfjax.results.runs import MARGIN, Sweeps
+from gfjax.results.runs import MARGIN, Point, Sweeps
 from gfjax.runner.config.overrides import apply_override
 from gfjax.runner.config.schema import (
     ARRAY_KEYS,
@@ -32,7 +33,9 @@ from gfjax.runner.config.schema import (
     is_function,
     positive,
 )
+from gfjax.runner.config.seeds import SEED_KEYS, read_seeds, seeds_as_data
 from gfjax.runner.config.sweeps import expand
+from gfjax.runner.config.tune import Tune, points_of, read_tune, setting
 from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.functions import anchored_function, name_for
@@ -41,8 +44,15 @@ from gfjax.runner.model.task import LANGUAGE, TASKS, Task, task_of
 from gfjax.sections import Section, read_section
 
 ConfigLike = PathLike | Mapping[str, object]
-KEYS = ("data", "model", "train", "mesh", "seeds", "formats", "arms", "margin", "task")
-MAX_SEEDS, MAX_RUNS = 10_000, 100_000
+KEYS = ("data", "model", "train", "mesh", *SEED_KEYS, "tune", "formats", "arms", "margin", "task")
+MAX_RUNS = 100_000
+
+
+class Candidate(NamedTuple):
+    """An arm at one of the points that `tune` tries."""
+
+    values: Point
+    arm: Arm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,34 +67,55 @@ class Experiment:
     origin: Source
     mesh: Mesh
     syntax: Syntax  # which knows the config's own formats
-    seeds: tuple[int, ...]
+    seeds: tuple[int, ...]  # all that may be run
+    max_seeds: int | None  # None if every arm runs them all
     train: Train  # before any arm changes it
-    arms: dict[str, Arm]
+    own_settings: dict[str, dict[str, object]]  # each arm's changes to that
+    arms: dict[str, Arm]  # one that is still to be tuned has its first candidate
+    tune: Tune
+    candidates: dict[str, list[Candidate]]  # of the arms that are still to be tuned
+    batches: frozenset[int]  # the sizes of every arm and candidate
     sweeps: Sweeps
     margin: float | None  # by default it follows the loss, unless that is in nats
 
+    @property
+    def comparisons(self) -> int:
+        """How many intervals share the 5%."""
+        return max(len(self.arms) - 1, 1) if self.max_seeds else 1
+
+    def variants(self) -> list[tuple[str, Arm]]:
+        """The arms and all their candidates, each with the arm's name."""
+        tried = [(name, arm) for name, each in self.candidates.items() for _, arm in each]
+        return [*self.arms.items(), *tried]
+
     def architecture(self, outputs: int, *other_batches: int) -> Architecture:
-        batches = {arm.train.batch for arm in self.arms.values()}.union(other_batches)
+        batches = self.batches.union(other_batches)
         sizes = tuple(sorted(batches)) if self.origin.is_factory or self.task.own else ()
         return Architecture.of(
             self.origin, self.task, self.example._replace(outputs=outputs), sizes
         )
 
     def as_data(self) -> dict[str, Any]:
-        """The resolved config: every default and format spelt out. It reads back as a config."""
+        """The resolved config: every default and format spelt out. It reads back as a config.
+
+        Until the arms are tuned, their settings stay as given, since defaults follow tuned ones.
+        """
         foreign = ARRAY_KEYS if self.task is LANGUAGE else TEXT_KEYS
+        tuning: dict[str, object] = {}
+        trains = {name: arm.train.model_dump(exclude_none=True) for name, arm in self.arms.items()}
+        if self.candidates:
+            tuning = {"train": self.train.model_dump(exclude_none=True), "tune": self.tune}
+            trains = self.own_settings
         return {
             **({} if self.task is LANGUAGE else {"task": self.task.name}),
             "data": self.data.model_dump(exclude_none=True, exclude=foreign["data"]),
             "model": self.model.model_dump(exclude_none=True, exclude=foreign["model"]),
             **({"mesh": self.mesh.model_dump()} if self.mesh.data > 1 else {}),
-            "seeds": list(self.seeds),
+            **seeds_as_data(self.seeds, self.max_seeds),
+            **tuning,
             **({"margin": self.margin} if self.margin != _default_margin(self.task) else {}),
             "arms": {
-                name: {
-                    "policy": policy_as_data(arm.plan.policy),
-                    "train": arm.train.model_dump(exclude_none=True),
-                }
+                name: {"policy": policy_as_data(arm.plan.policy), "train": trains[name]}
                 for name, arm in self.arms.items()
             },
         }
@@ -126,16 +157,13 @@ def load_config(
         train = read_section(Train, raw.get("train"), "train")
         given_mesh = {"data": raw["mesh"]} if type(raw.get("mesh")) is int else raw.get("mesh")
         mesh = read_section(Mesh, given_mesh, "mesh")
-        seeds = _seeds(raw.get("seeds", 3))
+        seeds, max_seeds = read_seeds(raw)
+        tune = read_tune(raw["tune"]) if "tune" in raw else {}
         syntax = Syntax(folder=folder).with_formats(raw.get("formats"))
         if not needs_arms:
             raw.setdefault("arms", {"fp32": "fp32"})
         given, sweeps = expand(raw.get("arms"))
-        if len(given) * len(seeds) > MAX_RUNS:
-            raise GfjaxError(
-                f"{len(given):,} arms with {len(seeds):,} seeds are more than the limit of "
-                f"{MAX_RUNS:,} runs; split the experiment up"
-            )
+        _check_size(len(given), len(seeds), tune)
         # The loss is loaded first, since a factory keeps track of what is imported after it.
         task = loaded.task if loaded else task_of(task_name)
         margin = positive("margin", raw["margin"]) if "margin" in raw else _default_margin(task)
@@ -149,9 +177,15 @@ def load_config(
             known = arrays.facts if arrays else cast(ArrayFacts, facts)
             example = Example.of_arrays(known)
             train = train.for_table(known["train_examples"]) if data.target else train
-        arms = _arms(given, syntax, Architecture.of(origin, task, example), train)
-        for arm in arms.values():
-            _check_mesh(mesh, arm.train)
+        architecture = Architecture.of(origin, task, example)
+        own_settings, by_arm = {}, {}
+        for key, arm in given.items():
+            policy, own_settings[key] = _read_arm(key, arm, syntax)
+            by_arm[key] = _candidates(key, policy, own_settings[key], tune, architecture, train)
+        every = [candidate for each in by_arm.values() for candidate in each]
+        _check_tuned(tune, every)
+        for _, variant in every:
+            _check_mesh(mesh, variant.train)
         return Experiment(
             name=name,
             source=source,
@@ -164,8 +198,13 @@ def load_config(
             mesh=mesh,
             syntax=syntax,
             seeds=seeds,
+            max_seeds=max_seeds,
             train=train,
-            arms=arms,
+            own_settings=own_settings,
+            arms={key: each[0].arm for key, each in by_arm.items()},
+            tune=tune,
+            candidates={key: each for key, each in by_arm.items() if each[0].values},
+            batches=frozenset(variant.train.batch for _, variant in every),
             sweeps=sweeps,
             margin=margin,
         )
@@ -230,6 +269,16 @@ def _check_kind(task: str, **sections: Section) -> None:
                 )
 
 
+def _check_size(arms: int, seeds: int, tune: Tune) -> None:
+    points = math.prod(map(len, tune.values()))
+    if arms * seeds * points > MAX_RUNS:
+        tuned = f" at {points:,} points of `tune`" if tune else ""
+        raise GfjaxError(
+            f"{arms:,} arms with {seeds:,} seeds{tuned} are more than the limit of "
+            f"{MAX_RUNS:,} runs; split the experiment up"
+        )
+
+
 def _check_mesh(mesh: Mesh, train: Train) -> None:
     if train.batch % mesh.data:
         raise GfjaxError(
@@ -266,44 +315,49 @@ def _find(path: Path) -> Path:
     return names[path.name]
 
 
-def _seeds(given: object) -> tuple[int, ...]:
-    seeds = list(range(given)) if type(given) is int and given <= MAX_SEEDS else given
-    if not (
-        isinstance(seeds, list)
-        and 1 <= len(seeds) <= MAX_SEEDS
-        and all(type(seed) is int and 0 <= seed < 2**31 for seed in seeds)
-    ):
+def _read_arm(name: str, arm: object, syntax: Syntax) -> tuple[Policy, dict[str, object]]:
+    """Its policy, and its own training settings, which beat those of its policy files."""
+    if not name.strip() or not name.isprintable():
+        raise GfjaxError(f"arms: the name {name!r} is blank or has control characters")
+    changes: object = {}
+    from_files: dict[str, object] = {}
+    with located(f"arms.{name}"):
+        if isinstance(arm, dict) and arm.keys() & {"policy", "train"}:
+            check_keys(arm, ("policy", "train", "for"))
+            if "policy" not in arm:
+                raise GfjaxError("with `train`, write {policy: gf16, train: {lr: 5e-4}}")
+            arm, changes = arm["policy"], arm.get("train") or {}
+        policy = dataclasses.replace(syntax, train=from_files).policy(arm)
+    if not isinstance(changes, dict):
+        keys = ", ".join(Train.model_fields)
+        raise GfjaxError(f"arms.{name}.train: expected keys, such as {keys}; got {changes!r}")
+    return policy, from_files | changes
+
+
+def _candidates(
+    name: str,
+    policy: Policy,
+    own: dict[str, object],
+    tune: Tune,
+    architecture: Architecture,
+    train: Train,
+) -> list[Candidate]:
+    """An arm that is not tuned has one, with no values."""
+    candidates = []
+    for point in points_of(tune, own, train):
+        changes = own | {setting(key): value for key, value in point.items()}
+        foreign = foreign_options(changes.get("optimizer", train.optimizer))
+        place = f"arms.{name} under `tune`: train" if point else f"arms.{name}.train"
+        settings = read_section(Train, train.model_dump(exclude=set(foreign)) | changes, place)
+        values = {key: getattr(settings, setting(key)) for key in point}
+        with located(f"arms.{name}"):
+            candidates.append(Candidate(values, Arm.of(policy, architecture, settings)))
+    return candidates
+
+
+def _check_tuned(tune: Tune, candidates: list[Candidate]) -> None:
+    if idle := tune.keys() - {key for values, _ in candidates for key in values}:
         raise GfjaxError(
-            f"seeds: expected a count from 1 to {MAX_SEEDS:,}, or a list of whole numbers from 0 "
-            f"to 2^31 - 1; got {given!r}"
+            f"tune: no arm would try {min(idle)}, since each sets it itself or has an optimizer "
+            "without it; leave it out"
         )
-    if len(set(seeds)) < len(seeds):
-        raise GfjaxError(f"seeds: {given} repeats a seed, which would narrow the intervals falsely")
-    return tuple(seeds)
-
-
-def _arms(
-    given: dict[str, object], syntax: Syntax, architecture: Architecture, train: Train
-) -> dict[str, Arm]:
-    arms = {}
-    for name, arm in given.items():
-        if not name.strip() or not name.isprintable():
-            raise GfjaxError(f"arms: the name {name!r} is blank or has control characters")
-        changes: object = {}
-        from_files: dict[str, object] = {}
-        with located(f"arms.{name}"):
-            if isinstance(arm, dict) and arm.keys() & {"policy", "train"}:
-                check_keys(arm, ("policy", "train", "for"))
-                if "policy" not in arm:
-                    raise GfjaxError("with `train`, write {policy: gf16, train: {lr: 5e-4}}")
-                arm, changes = arm["policy"], arm.get("train") or {}
-            policy = dataclasses.replace(syntax, train=from_files).policy(arm)
-        if isinstance(changes, dict):
-            # An arm's own settings beat its policy files', which beat the config's.
-            changes = from_files | changes
-            foreign = foreign_options(changes.get("optimizer", train.optimizer))
-            changes = train.model_dump(exclude=set(foreign)) | changes
-        own = read_section(Train, changes, f"arms.{name}.train")
-        with located(f"arms.{name}"):
-            arms[name] = Arm.of(policy, architecture, own)
-    return arms

@@ -65,7 +65,7 @@ def _curves_of(outcome: Outcome) -> Curves:
 def metric_rows(experiment: Experiment, records: dict[str, list[RunRecord | None]]) -> list[Row]:
     rows: list[Row] = []
     for arm, runs in records.items():
-        for seed, run in zip(experiment.seeds, runs, strict=True):
+        for seed, run in zip(experiment.seeds, runs, strict=False):
             if run is not None:
                 rows += _rows(experiment, arm, seed, _curves_of(run), 0, None)
     return rows
@@ -80,7 +80,6 @@ class Log:
     def __init__(
         self,
         experiment: Experiment,
-        ids: Mapping[str, list[str]],
         sinks: Mapping[str, Callable[[Row], object]],
         say: Callable[[str], None],
     ) -> None:
@@ -88,9 +87,15 @@ class Log:
         self.failure: Exception | None = None
         # For each run, the last step that was given of each arm and seed that it serves.
         self._given: dict[str, dict[tuple[str, int], int]] = {}
+        self._expected: set[tuple[str, int]] = set()
+
+    def expect(self, ids: Mapping[str, list[str]]) -> None:
+        """Only these runs, and those of earlier calls, have rows."""
         for arm, runs in ids.items():
-            for seed, run in zip(experiment.seeds, runs, strict=True):
-                self._given.setdefault(run, {})[arm, seed] = 0
+            for seed, run in zip(self._experiment.seeds, runs, strict=False):
+                if (arm, seed) not in self._expected:
+                    self._expected.add((arm, seed))
+                    self._given.setdefault(run, {})[arm, seed] = 0
 
     def is_feeding(self, sink: str) -> bool:
         return sink in self._sinks
@@ -100,7 +105,7 @@ class Log:
 
     def reach(self, run: str, step: int | None, curves: Curves) -> None:
         """Gives the rows until this step, or without one, all those of a run that has ended."""
-        if not self._sinks:
+        if not self.wants(run):
             return
         for (arm, seed), first in self._given[run].items():
             for row in _rows(self._experiment, arm, seed, curves, first, step):
@@ -109,7 +114,7 @@ class Log:
 
     def end(self, run: str, outcome: Outcome) -> None:
         self.reach(run, None, _curves_of(outcome))
-        del self._given[run]
+        self._given.pop(run, None)
 
     def _feed(self, row: Row) -> None:
         for name, sink in list(self._sinks.items()):

@@ -11,10 +11,11 @@ from gfjax.data.dataset import Facts
 from gfjax.files import fingerprint
 from gfjax.results.runs import environment
 from gfjax.runner.config.schema import Train, is_function
+from gfjax.runner.config.seeds import read_seeds
 from gfjax.runner.model.architecture import Architecture
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.store.folder import NUMERICS_VERSION, numerics_of, read_remade
-from gfjax.runner.store.runs import OUTSIDE_IDS, Manifest, RunStore, Traced, run_ids
+from gfjax.runner.store.runs import OUTSIDE_IDS, Ids, Manifest, RunStore, Traced, run_ids
 
 _PLACES = ("path", "url", "sha256", "factory", "pretrained")  # what counts is what they hold
 # JAX's settings that show in the trace of any model.
@@ -24,7 +25,7 @@ _SETTINGS = (
 )
 
 
-def choose_runs(store: RunStore, experiment: Experiment, data: Facts) -> dict[str, list[str]]:
+def choose_runs(store: RunStore, experiment: Experiment, data: Facts) -> Ids:
     """Their ids, by arm and seed. A stored run that was only validated more often serves."""
     ids = {name: run_ids(experiment, data, arm) for name, arm in experiment.arms.items()}
     stored, wanted = store.run_names(), {run for runs in ids.values() for run in runs}
@@ -59,8 +60,8 @@ def reuse_notes(store: RunStore, experiment: Experiment, new: Manifest) -> Itera
     earlier = old.get("runs", {}) if numerics_of(old) == NUMERICS_VERSION else {}
     by_cause: dict[str, list[str]] = {}
     for name in filter(earlier.__contains__, new["runs"]):
-        before = dict(zip(old["config"]["seeds"], earlier[name], strict=True))
-        pairs = zip(map(before.get, experiment.seeds), new["runs"][name], strict=True)
+        before = _by_purpose(old, name)
+        pairs = ((before.get(purpose), run) for purpose, run in _by_purpose(new, name).items())
         lost = (was for was, run in pairs if was not in (None, run) and run not in stored)
         if any(store.run_folder(str(was)).exists() for was in lost):
             by_cause.setdefault("; ".join(_changes(old, new, name)), []).append(name)
@@ -77,6 +78,14 @@ def reuse_notes(store: RunStore, experiment: Experiment, new: Manifest) -> Itera
             f"Stored runs of {_arms(unwatched)} have no telemetry, so the report lacks their range "
             "plots. To get those, train in another folder."
         )
+
+
+def _by_purpose(manifest: Mapping[str, Any], arm: str) -> dict[object, str]:
+    """An arm's runs by seed, or if it is tuned, a trial for each of its candidates."""
+    if points := manifest.get("tuning", {}).get(arm):
+        return {fingerprint(point["values"]): point["trials"][0] for point in points}
+    seeds, _ = read_seeds(manifest["config"])
+    return dict(zip(seeds, manifest["runs"][arm], strict=True))
 
 
 def _arms(names: list[str]) -> str:
@@ -121,13 +130,19 @@ def _model_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[s
 
 def _batches(manifest: Mapping[str, Any]) -> set[int]:
     """The sizes that a factory's model was traced with."""
-    return {arm["train"]["batch"] for arm in manifest["config"]["arms"].values()}
+    config = manifest["config"]
+    tuned = config.get("tune", {}).get("train.batch", ())
+    return {_train(config, arm)["batch"] for arm in config["arms"]}.union(tuned)
+
+
+def _train(config: Mapping[str, Any], arm: str) -> dict[str, Any]:
+    return config.get("train", {}) | config["arms"][arm]["train"]
 
 
 def _settings(config: Mapping[str, Any], arm: str) -> dict[str, object]:
     """Those that bear on a run's id, by their dotted keys."""
     sections = {name: config.get(name, {}) for name in ("data", "model", "mesh")}
-    sections["train"] = config["arms"][arm]["train"]
+    sections["train"] = _train(config, arm)
     task = config.get("task", "language")
     return {"task": "a loss of your own" if is_function(task) else task} | {
         f"{section}.{key}": value

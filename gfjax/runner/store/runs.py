@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
@@ -14,7 +14,7 @@ from gfjax.files import PathLike, fingerprint, read_array, replacing
 from gfjax.optim.resolved import Resolved
 from gfjax.policy import Precision
 from gfjax.policy.export import roles_as_data
-from gfjax.results.runs import RunRecord, Sweeps
+from gfjax.results.runs import Point, RunRecord, Sweeps
 from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.task import LANGUAGE
@@ -23,10 +23,12 @@ from gfjax.runner.store.corrections import arm_corrections, experiment_correctio
 from gfjax.runner.store.folder import NUMERICS_VERSION, Folder, read_remade, write_json
 
 T = TypeVar("T")
+Ids = dict[str, list[str]]  # of runs, by arm and seed
+Outcomes = Callable[[str], RunRecord | None]  # by id, as `RunStore.outcome` gives them
 OUTSIDE_IDS = ("log_every", "checkpoint_every", "telemetry_every")  # of the training settings
 _HASHED_FACTS = (
     *("sha256", "train_tokens", "eval_tokens", "bos"),
-    *("train_examples", "eval_examples", "outputs", "target_sha256"),
+    *("train_examples", "eval_examples", "outputs", "target_sha256", "tuning"),
 )
 
 
@@ -39,15 +41,24 @@ class Traced(TypedDict):
     modules: dict[str, str]  # the source of each that the factory imported, by name
 
 
+class TuningRuns(TypedDict):
+    """The ids for one of an arm's candidates."""
+
+    values: Point
+    trials: list[str]  # the runs that try it
+    runs: list[str]  # the arm's runs if it is chosen
+
+
 class Manifest(TypedDict):
     """What the last command asked for."""
 
     name: str
-    config: dict[str, object]  # resolved
+    config: dict[str, Any]  # resolved
     model: str  # its `source_identity`
     traced: NotRequired[Traced]  # for a factory, or a loss of the user's own
     data: Facts
-    runs: dict[str, list[str]]  # their ids, by arm and seed
+    runs: Ids  # for all seeds that may be run. An arm that is tuned has them in `tuning`.
+    tuning: NotRequired[dict[str, list[TuningRuns]]]
     sweeps: Sweeps
     corrections: NotRequired[dict[str, list[str]]]  # those in each arm's ids
 
@@ -72,7 +83,7 @@ class RunStore(Folder):
         name = _digest(held_out)
         with replacing(self.path / "held-out" / f"{name}.npy") as scratch:
             np.save(scratch, held_out)
-        self.record({**manifest, "held_out": name}, without=["traced"])
+        self.record({**manifest, "held_out": name}, without=["traced", "tuning"])
 
     def held_out(self) -> np.ndarray:
         path = self._root / "held-out" / f"{(self.manifest() or {})['held_out']}.npy"

@@ -1,14 +1,15 @@
 """From an experiment's stored runs to its results: each arm against the baseline, seed by seed."""
 
+import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from gfjax.analysis.statistics import Paired, is_equivalent, paired, seeds_needed
+from gfjax.analysis.statistics import Paired, is_open, paired, seeds_needed, verdict
 from gfjax.data.dataset import as_arrays, outputs_of
 from gfjax.reports.training import finding, mean_of, remarks
 from gfjax.results.runs import (
@@ -26,6 +27,8 @@ from gfjax.runner.model.arm import Arm
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.task import CLASSIFY, LANGUAGE
 from gfjax.runner.store.runs import Manifest
+from gfjax.runner.training.stopping import margin_of
+from gfjax.runner.training.tuning import Choice
 
 Runs = list[RunRecord | None]  # by seed; None if not finished
 _RESOLVE = (0.1, 0.01, 0.001)  # as multiples of `Example.loss_unit`
@@ -36,34 +39,43 @@ def summarise(
     manifest: Manifest,
     baseline: str,
     records: dict[str, Runs],
+    choices: dict[str, Choice],
     probes: dict[str, list[Probe]],
     sizes: Sequence[float] | None,
     constant: float | None,
 ) -> RunResults:
     architecture = experiment.architecture(outputs_of(manifest["data"]))
     unit = experiment.example.loss_unit
-    losses = [run.val_loss for run in records[baseline] if run and run.val_loss is not None]
-    loss = statistics.fmean(losses or [0])
-    margin = experiment.margin or unit * _relative_margin(loss / unit)
+    by_baseline = [run.val_loss if run else None for run in records[baseline]]
+    losses = [loss for loss in by_baseline if loss is not None]
+    margin = margin_of(experiment, by_baseline)
+    rule = functools.partial(
+        paired, margin=margin, max_seeds=experiment.max_seeds, comparisons=experiment.comparisons
+    )
     sizes = [unit * size for size in _RESOLVE] if sizes is None else sizes
     has_learned = None
     if losses and constant is not None:
         # A model that ignores its inputs may beat the constant by up to 1% by chance.
-        has_learned = loss < constant - MARGIN * abs(constant)
+        has_learned = statistics.fmean(losses) < constant - MARGIN * abs(constant)
     arms, by_seed = {}, TrainedArm.model_fields.keys() & Outcome.model_fields.keys() - {"status"}
     for name, runs in records.items():
         own = experiment.arms[name]
         arm = Arm.of(own.plan.policy, architecture, own.train)  # with the true vocabulary
-        statuses = {run.status for run in runs if run}
-        difference, gaps = _difference(records[baseline], runs)
+        difference, gaps = _difference(records[baseline], runs, rule)
+        judged = difference.verdict
+        if judged == "equivalent" and has_learned is False:  # no margin then shows it harmless
+            judged = verdict(difference.low, difference.high, margin=-math.inf)
+        has_failed = _has_diverged(runs) or _has_diverged(records[baseline])
+        is_undecided = difference.mean is None or is_open(difference, margin)
         wanted = sizes if difference.verdict and gaps and name != baseline else ()
-        delta = Delta.of(difference)
         lists: dict[str, Any] = {key: [getattr(run, key, None) for run in runs] for key in by_seed}
         arms[name] = TrainedArm(
-            status="diverged" if "diverged" in statuses else "ok" if all(runs) else "incomplete",
-            delta=delta,
-            verdict=difference.verdict,
-            equivalent=is_equivalent(delta.low, delta.high, margin) and has_learned is not False,
+            status="diverged" if _has_diverged(runs) else "ok" if all(runs) else "incomplete",
+            delta=Delta.of(difference),
+            verdict=judged,
+            equivalent=judged == "equivalent",
+            open=is_undecided and not has_failed and name != baseline,
+            **(choices[name]._asdict() if name in choices else {}),
             seeds_needed={f"{size:g}": seeds_needed(gaps, size) for size in wanted},
             kl=mean_of([probe.kl for probe in probes[name]]),
             output_mse=mean_of([probe.output_mse for probe in probes[name]]),
@@ -77,7 +89,7 @@ def summarise(
         if experiment.task is CLASSIFY:
             arms[name].accuracy = [run.accuracy if run else None for run in runs]
             arms[name].accuracy_delta = Delta.of(
-                _difference(records[baseline], runs, "accuracy")[0]
+                _difference(records[baseline], runs, rule, "accuracy")[0]
             )
     finished = [run for runs in records.values() for run in runs if run]
     environments = [Environment(versions=run.versions, device=run.device) for run in finished]
@@ -85,7 +97,10 @@ def summarise(
         name=manifest["name"],
         task=experiment.task.name,
         baseline=baseline,
-        seeds=list(experiment.seeds),
+        seeds=list(experiment.seeds[: max(map(len, records.values()))]),
+        max_seeds=experiment.max_seeds,
+        comparisons=experiment.comparisons,
+        tune=experiment.tune,
         margin=margin,
         constant_loss=constant,
         beats_constant=has_learned,
@@ -100,20 +115,22 @@ def summarise(
     return results
 
 
-def _relative_margin(loss: float) -> float:
-    """1% of the loss, as 0.01 nats are 1% of a perplexity."""
-    return float(f"{MARGIN * abs(loss):.2g}") or MARGIN
+def _has_diverged(runs: Runs) -> bool:
+    """An arm has no runs if it diverged at every point of `tune`."""
+    return not runs or any(run and run.status == "diverged" for run in runs)
 
 
-def _difference(baseline: Runs, runs: Runs, of: str = "val_loss") -> tuple[Paired, list[float]]:
+def _difference(
+    baseline: Runs, runs: Runs, rule: Callable[..., Paired], of: str = "val_loss"
+) -> tuple[Paired, list[float]]:
     """Over the seeds that both sides have finished. Any divergence leaves no figure."""
-    if any(run and run.status == "diverged" for run in runs):
+    if _has_diverged(runs):
         return Paired(None, None, None, "diverged"), []
     losses = ([getattr(run, of, None) for run in side] for side in (baseline, runs))
-    pairs = [(a, b) for a, b in zip(*losses, strict=True) if a is not None and b is not None]
-    if not pairs or any(run and run.status == "diverged" for run in baseline):
+    pairs = [(a, b) for a, b in zip(*losses, strict=False) if a is not None and b is not None]
+    if not pairs or _has_diverged(baseline):
         return Paired(None, None, None, None), []
-    return paired(*zip(*pairs, strict=True)), [b - a for a, b in pairs]
+    return rule(*zip(*pairs, strict=True)), [b - a for a, b in pairs]
 
 
 def constant_loss(architecture: Architecture, held_out: np.ndarray) -> float | None:

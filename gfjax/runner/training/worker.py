@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gfjax.data.corpus import load_corpus
@@ -17,15 +17,18 @@ from gfjax.models.memory import available
 from gfjax.policy.cost import multiply_adds
 from gfjax.policy.export import policy_as_data, policy_file
 from gfjax.progress import Progress
+from gfjax.reports.tables import listed
 from gfjax.results.runs import Outcome, environment, final_numbers
+from gfjax.runner.config.seeds import SEED_KEYS
 from gfjax.runner.devices import Placement, Steps, complete, on_first, width_for
 from gfjax.runner.model.experiment import Experiment
 from gfjax.runner.model.learned import final_policy
 from gfjax.runner.model.task import CLASSIFY, LANGUAGE, Task
 from gfjax.runner.store.folder import locked
 from gfjax.runner.store.metrics import Curves, Log
-from gfjax.runner.store.runs import RunStore
+from gfjax.runner.store.runs import Ids, RunStore
 from gfjax.runner.training.loop import TrainingRun, drive, lane_of
+from gfjax.runner.training.stopping import Stopping
 
 # Parameters, gradients and moments; and the copy of them that lets a divergence be traced.
 _COPIES = {"adamw": 8, "sgd": 6}
@@ -35,7 +38,7 @@ def prepare(experiment: Experiment) -> tuple[Dataset, Placement]:
     """Reads the data, and checks what depends on it or on the machine."""
     with located(experiment.source):
         placement = Placement(experiment.mesh)
-        for name, arm in experiment.arms.items():
+        for name, arm in experiment.variants():
             with located(f"arms.{name}"):
                 arm.check_loss_scale()
         with located("data"):
@@ -55,7 +58,7 @@ def _check_memory(experiment: Experiment, outputs: int) -> None:
     """It counts only what is certain, so a model that passes may still run out."""
     architecture, mesh, limit = experiment.architecture(outputs), experiment.mesh, available()
     count = sum(math.prod(x.shape) for x in architecture.shapes.params.values())
-    trains = (arm.train for arm in experiment.arms.values())
+    trains = (arm.train for _, arm in experiment.variants())
     for batch, seeds, optimizer in {(t.batch, t.vmap_seeds or 1, t.optimizer) for t in trains}:
         state = 4 * _COPIES[optimizer] * count / (mesh.data if mesh.shard_params else 1)
         # One map of attention. Where that is too much, even tracing the model would not fit.
@@ -82,15 +85,15 @@ class Job(NamedTuple):
     runs: dict[int, str]  # by seed
 
 
-def jobs_of(experiment: Experiment, ids: dict[str, list[str]]) -> list[Job]:
+def jobs_of(experiment: Experiment, ids: Ids) -> list[Job]:
     """Seed by seed, so that an experiment stopped early still has pairs."""
     jobs: dict[tuple[str, int], Job] = {}
     taken, seen = Counter[tuple[str, int]](), set()
     for i, seed in enumerate(experiment.seeds):
-        for name, arm in experiment.arms.items():
-            if (run := ids[name][i]) not in seen:
+        for name, runs in ids.items():
+            if runs and (run := runs[i]) not in seen:
                 seen.add(run)
-                lane = name, lane_of(arm, seed)
+                lane = name, lane_of(experiment.arms[name], seed)
                 jobs.setdefault((name, taken[lane]), Job(name, {})).runs[seed] = run
                 taken[lane] += 1
     return list(jobs.values())
@@ -117,27 +120,63 @@ class Worker:
         self._initial_weights = functools.lru_cache(1)(self._architecture.initial_weights)
         self._config, self._done, self._total = self.experiment.as_data(), 0, 0
 
-    def finish(self, jobs: list[Job]) -> None:
+    def finish(self, ids: Ids, share: slice = slice(None)) -> None:
+        """Trains these runs, or a share of their jobs."""
+        jobs = jobs_of(self.experiment, ids)[share]
+        runs = [run for job in jobs for run in job.runs.values()]
+        missing = self._unfinished(jobs)
+        count = sum(len(job.runs) for job in missing)
+        if stored := len(runs) - count:
+            self.display.say(f"Reusing {stored} stored run(s); {count} to train.")
+        self.log.expect(ids)
+        self._complete(missing, runs)
+
+    def finish_open(self, ids: Ids) -> None:
+        """Adds a seed at a time to each arm that is still open, and to the first, the baseline.
+
+        A job of batched seeds trains whole, since its empty lanes would cost as much.
+        """
+        stopping, reached = Stopping(self.experiment, ids, self.store.outcome), None
+        job_of = {run: job for job in jobs_of(self.experiment, ids) for run in job.runs.values()}
+        while (due := on_first(stopping.due)).runs != reached:
+            runs = [run for own in due.runs.values() for run in own]
+            if reached is None and (stored := len({*runs} - {*due.lacking})):
+                self.display.say(f"Reusing {stored} stored run(s).")
+            if due.open:
+                count, most = (
+                    max(len(due.runs[name]) for name in due.open),
+                    len(self.experiment.seeds),
+                )
+                self.display.say(
+                    f"Still open, at {count} of up to {most} seeds: {listed(due.open)}"
+                )
+            self.log.expect(due.runs)
+            jobs = [job_of[run] for run in dict.fromkeys(due.lacking)]
+            self._complete(self._unfinished(jobs), runs)
+            reached = due.runs
+
+    def _unfinished(self, jobs: list[Job]) -> list[Job]:
+        return [job for job in on_first(lambda: list(map(self._missing, jobs))) if job.runs]
+
+    def _complete(self, jobs: list[Job], logged: list[str]) -> None:
         """What another command is training is left for last, and then waited for."""
-        missing = [job for job in on_first(lambda: list(map(self._missing, jobs))) if job.runs]
-        self._total = sum(len(job.runs) for job in missing)
-        if stored := sum(len(job.runs) for job in jobs) - self._total:
-            self.display.say(f"Reusing {stored} stored run(s); {self._total} to train.")
-        self._log_stored(jobs)
+        self._total = self._done + sum(len(job.runs) for job in jobs)
+        self._log_stored(logged)
         waiting = functools.partial(self.display.say, "Waiting for a run of another command")
         with self.display.bar("all runs", self._total) as advance:
+            advance(self._done, "")
 
             def steps(job: Job, on_wait: Callable[[], None] | None) -> Steps:
                 with contextlib.ExitStack() as locks:
                     yield from self._train(on_first(self._claim, job, locks, on_wait))
                 advance(self._done, "")
 
-            complete((steps(job, None) for job in missing), self._width())
-            complete(steps(job, waiting) for job in missing)
-        self._log_stored(jobs)  # those that another command has trained meanwhile
+            complete((steps(job, None) for job in jobs), self._width())
+            complete(steps(job, waiting) for job in jobs)
+        self._log_stored(logged)  # those that another command has trained meanwhile
 
-    def _log_stored(self, jobs: list[Job]) -> None:
-        for run in filter(self.log.wants, (run for job in jobs for run in job.runs.values())):
+    def _log_stored(self, runs: Iterable[str]) -> None:
+        for run in filter(self.log.wants, runs):
             if outcome := self.store.outcome(run):
                 self.log.end(run, outcome)
 
@@ -196,7 +235,8 @@ class Worker:
 
     def _record(self, job: Job, seed: int, outcome: Outcome, seconds: float) -> None:
         own = {"seeds": [seed], "arms": {job.arm: self._config["arms"][job.arm]}}
-        record = {"config": self._config | own, "data": self.dataset.facts, **environment()}
+        shared = {key: value for key, value in self._config.items() if key not in SEED_KEYS}
+        record = {"config": shared | own, "data": self.dataset.facts, **environment()}
         if outcome.learned and outcome.status == "ok":
             policy = final_policy(
                 self.experiment.arms[job.arm].plan, final_numbers(outcome.learned)
