@@ -153,7 +153,8 @@ def test_results_print_the_terminals_table_and_finding(capsys):
     results = stored("run")
     print_table(*results_table(results)[:3])
     head, _, *rows = capsys.readouterr().out.splitlines()
-    expected = [head, *rows, "", results.finding, *results.remarks]
+    margin = "The margin is 0.01 nats per token."
+    expected = [head, *rows, "", results.finding, margin, *results.remarks]
     assert list(map(str.split, repr(shown(results)).splitlines())) == list(map(str.split, expected))
 
 
@@ -175,7 +176,7 @@ def test_a_thousand_arms_are_brief():
     results = stored("run")
     results.arms |= {f"arm{i}": results.arms["mixed"] for i in range(1000)}
     results.remarks, results.finding = results.remarks * 1000, results.finding * 1000
-    assert len(repr(shown(results))) < 6000 and "991 more remarks" in repr(shown(results))
+    assert len(repr(shown(results))) < 6000 and "992 more remarks" in repr(shown(results))
 
 
 def ruamel_text(data, kind):

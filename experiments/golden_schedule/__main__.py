@@ -28,7 +28,7 @@ def draw(trained: Arms, scored: Scored, figure: Figure) -> None:
     names = {f"{name}, {trained[name].bits:.2g} bits": name for name in (*SCHEDULES, "searched")}
     cells = {(row, "loss minus float32's"): loss_cell(trained[name]) for row, name in names.items()}
     heat_map(left, cells, list(names), ["loss minus float32's"], LOSSES)
-    left.set_title("Training\n(brackets: within noise; ?: inconclusive)")
+    left.set_title("Training\n(brackets: equivalent; ?: inconclusive)")
     models: dict[str, Arms | dict[str, ScoredArm]] = {"our transformer": trained, **scored}
     cells = {
         (name, model): kl_cell(arms[name]) for model, arms in models.items() for name in SCHEDULES

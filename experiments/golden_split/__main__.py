@@ -41,9 +41,7 @@ def draw(arms: Arms, figure: Figure) -> None:
             for name, label in labels.items()
         }
         heat_map(axes, cells, ROLES, list(labels.values()), LOSSES)
-        axes.set_title(
-            f"{bits} bits: loss minus float32's. Brackets: within noise. ?: inconclusive."
-        )
+        axes.set_title(f"{bits} bits: loss minus float32's. Brackets: equivalent. ?: inconclusive.")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def draw(trained: Arms, scored: Scored, figure: Figure) -> None:
     left, right = figure.subplots(1, 2)
     cells = {(role, f): loss_cell(trained[f"{role} {f}"]) for role in TRAINED for f in FORMATS}
     heat_map(left, cells, TRAINED, FORMATS, LOSSES)
-    left.set_title("Training: loss minus float32's\n(brackets: within noise; ?: inconclusive)")
+    left.set_title("Training: loss minus float32's\n(brackets: equivalent; ?: inconclusive)")
     rows = {f"{model}, {role}": (model, role) for role in SCORED for model in scored}
     cells = {}
     for row, (model, role) in rows.items():

@@ -27,7 +27,7 @@ def accuracy_cell(arm: TrainedArm) -> Cell:
 def draw(trained: dict[str, Arms], figure: Figure) -> None:
     panels = {
         "Accuracy on held-out images": (accuracy_cell, (0.005, 1)),
-        "Loss minus float32's\n(within noise), inconclusive?": (loss_cell, LOSSES),
+        "Loss minus float32's\n(equivalent), inconclusive?": (loss_cell, LOSSES),
         "KL from float32, on fixed weights": (kl_cell, None),
     }
     names = list(trained["CNN"])

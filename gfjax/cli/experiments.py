@@ -1,6 +1,7 @@
 """The commands of the runner, which is imported late, to keep `--help` quick."""
 
 import contextlib
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -76,14 +77,27 @@ def _call(name: str, options: dict[str, Any]) -> dict[str, Any]:
         return getattr(runner, name)(**given)
 
 
-def _print_results(results: Any, as_json: bool, *, seeds: bool = False) -> None:
+def _command(words: Sequence[str], options: Mapping[str, Any]) -> str:
+    """As a shell takes it. Each option is under its parameter's name, and None if not given."""
+    words = ["gfjax", *words]
+    for name, given in options.items():
+        flag = "policy" if name == "policies" else name.replace("_", "-")
+        if isinstance(given, bool):
+            words.append(f"--{flag}" if given else f"--no-{flag}")
+        elif given is not None:
+            for value in given if isinstance(given, list) else [given]:
+                words += [f"--{flag}", str(value)]
+    return shlex.join(words)
+
+
+def _print_results(results: Any, as_json: bool, again: str = "", *, seeds: bool = False) -> None:
     from gfjax.reports.display import view_of
     from gfjax.reports.training import seeds_table
 
     if as_json:
         print(to_json(results))
         return
-    table, *sentences = view_of(results.typed)
+    table, *sentences = view_of(results.typed, again)
     assert not isinstance(table, str)
     print_table(*table)
     if seeds and (needed := seeds_table(results.typed)):
@@ -115,12 +129,15 @@ def run(
 ) -> None:
     """Train under each arm's formats, and show what each costs. A repeated command resumes."""
     options = dict(locals())
+    from gfjax.reports.display import with_auto_seeds
     from gfjax.runner import devices
 
     devices.join(coordinator, process)
     results = _call("run", options)
     if devices.is_first():
-        _print_results(results, as_json)
+        kept = {key: options[key] for key in ("out", "margin", "tensorboard")}
+        again = _command(["run", config, *with_auto_seeds(overrides or ())], kept)
+        _print_results(results, as_json, again)
 
 
 def plan(config: Config, overrides: Overrides = None, as_json: JsonFlag = False) -> None:
@@ -179,7 +196,14 @@ def evaluate(
             "NAME=POLICY gives it a name.",
         ),
     ] = None,
-    tokens: Annotated[int, Option(help="At most so many, from the text's start.")] = 4096,
+    tokens: Annotated[
+        str,
+        Option(
+            metavar="N|auto",
+            help="At most so many, from the text's start. auto adds windows until each policy "
+            "has its verdict.",
+        ),
+    ] = "4096",
     context: Context = None,
     out: Annotated[Path | None, Option(help="A folder for results.json and report.html.")] = None,
     margin: Margin = None,
@@ -197,7 +221,12 @@ def evaluate(
 ) -> None:
     """Score a pretrained model under each policy, against float32."""
     policies = policies or []
-    _print_results(_call("evaluate", locals()), as_json)
+    options = dict(locals())
+    with contextlib.suppress(ValueError):  # `evaluate` refuses any word but auto
+        options["tokens"] = int(tokens)
+    kept = {key: x for key, x in options.items() if key not in ("model", "as_json")}
+    again = _command(["eval", model], kept | {"tokens": "auto"})
+    _print_results(_call("evaluate", options), as_json, again)
 
 
 def export_weights(

@@ -8,7 +8,8 @@ import numpy as np
 from flax import nnx
 
 from gfjax.analysis.instrumentation import first_nonfinite, in_use
-from gfjax.analysis.statistics import interval, is_equivalent, paired
+from gfjax.analysis.sequential import FIRST_LOOK
+from gfjax.analysis.statistics import Paired, interval, is_open, paired
 from gfjax.data.corpus import TextOptions
 from gfjax.errors import GfjaxError, located
 from gfjax.evaluation.calibration_text import calibration_windows, check_apart, prepared
@@ -30,6 +31,7 @@ from gfjax.results.telemetry import Sample, as_sample
 Scores = dict[str, list[float]]  # the loss, KL and top-1 agreement in each window
 NOTABLE_KL = 0.01  # from here on, the cause is looked for
 SAMPLE_TOKENS = 32
+_FEWEST_WINDOWS = 32  # that settle a policy. Fewer may all miss the passages that it harms most.
 _LARGEST = {"loss": math.inf, "kl": math.inf, "top1": 1.0}  # none is below 0
 
 
@@ -44,6 +46,8 @@ class Evaluation:
         calibration: TextOptions,
         prompt: str | None,
         display: Progress,
+        *,
+        is_auto: bool = False,
     ) -> None:
         self._text, self._prompt, self._display = text, prompt, display
         self._bos = bos = checkpoint.starts_with_bos(text.bos)
@@ -64,7 +68,9 @@ class Evaluation:
             self._to_apply[name] = still_to_apply(policy, self._applied)
             display.warn(name, resolved.plan)
         windows = text.windows(checkpoint)
-        self._model = Pretrained(checkpoint, windows)
+        self._model = Pretrained(checkpoint, _shuffled(windows) if is_auto else windows)
+        self._max_windows = max(len(windows), FIRST_LOOK) if is_auto else None
+        self._comparisons = max(len(policies) - 1, 1) if is_auto else 1
         calibration = calibration._replace(context=windows.shape[1], bos=bos)
         self._seen = calibration_windows(checkpoint, calibration, self._to_apply.values())
         if self._seen:
@@ -76,7 +82,7 @@ class Evaluation:
         for name, policy in self._to_apply.items():
             with located(f"policy {name!r}"):
                 arms[name] = prepared(name, policy, model, self._seen, self._display)
-        scores = self._scores(arms)
+        scores = self._scores(arms, margin)
         scored = {name: self._summary(name, scores, margin) for name in arms}
         samples = {}
         with self._display.bar("causes", len(arms)) as advance:
@@ -95,7 +101,7 @@ class Evaluation:
                     with contextlib.suppress(NonFiniteLogitsError):
                         found.sample = _continuation(own, arm.precisions, self._prompt_tokens)
 
-        windows = np.asarray(model.windows)
+        windows = np.asarray(model.windows)[: len(scores[BASELINE]["loss"])]
         results = EvalResults(
             name=model.checkpoint.name,
             model=model.checkpoint.name,
@@ -106,6 +112,8 @@ class Evaluation:
             source_bytes=model.source_bytes,
             exported=bool(self._applied.rules),
             windows=len(windows),
+            max_windows=self._max_windows,
+            comparisons=self._comparisons,
             context=windows.shape[1],
             tokens=windows.size,
             sha256=tokens_sha256(windows),
@@ -116,7 +124,7 @@ class Evaluation:
         )
         return results, samples
 
-    def _scores(self, arms: dict[str, Prepared]) -> dict[str, Scores]:
+    def _scores(self, arms: dict[str, Prepared], margin: float) -> dict[str, Scores]:
         scores: dict[str, Scores] = {name: {} for name in arms}
         with self._display.bar("windows", len(self._model.windows)) as advance:
             for i in range(len(self._model.windows)):
@@ -125,15 +133,47 @@ class Evaluation:
                     advance(i, name)
                     for key, value in found.items():
                         scores[name].setdefault(key, []).append(value)
+                if self._max_windows is not None and i + 1 >= _FEWEST_WINDOWS:
+                    arms = self._still_open(arms, scores, margin)
+                    if len(arms) == 1:
+                        break
         return scores
+
+    def _still_open(
+        self, arms: dict[str, Prepared], scores: dict[str, Scores], margin: float
+    ) -> dict[str, Prepared]:
+        """With the baseline."""
+        kept = {
+            name: arm
+            for name, arm in arms.items()
+            if name == BASELINE or is_open(self._difference(name, scores, margin), margin)
+        }
+        for name in arms:
+            if name not in kept:
+                self._display.log(f"{name}: settled after {len(scores[name]['loss'])} windows")
+        return kept
+
+    def _difference(self, name: str, scores: dict[str, Scores], margin: float) -> Paired:
+        losses = scores[name]["loss"]
+        baseline = scores[BASELINE]["loss"][: len(losses)]
+        return paired(baseline, losses, margin, self._max_windows, self._comparisons)
+
+    def _bounded(self, key: str, values: list[float]) -> list[float | None]:
+        """The mean and its interval, less the part that no such figure can lie in."""
+        found = interval(values, self._max_windows, self._comparisons)
+        return [x and float(np.clip(x, 0, _LARGEST[key])) for x in found]
 
     def _summary(self, name: str, scores: dict[str, Scores], margin: float) -> ScoredArm:
         own, plan, size = scores[name], self.plans[name], self._sizes[name]
         finite = bool(np.isfinite(own["loss"]).all())
-        spans = {key: _bounded(key, row) if finite else [None] * 3 for key, row in own.items()}
+        spans = {key: self._bounded(key, row) if finite else [None] * 3 for key, row in own.items()}
+        delta, baseline = self._difference(name, scores, margin), scores[BASELINE]["loss"]
+        if finite and len(own["loss"]) < len(baseline) and np.isfinite(baseline).all():
+            # Windows differ far more than policies do, so means over unlike ones would mislead.
+            pairs = zip(self._bounded("loss", baseline), delta[:3], strict=True)
+            spans["loss"] = [None if a is None or b is None else max(a + b, 0) for a, b in pairs]
         with np.errstate(over="ignore"):
             spans["perplexity"] = [None if x is None else float(np.exp(x)) for x in spans["loss"]]
-        delta = paired(scores[BASELINE]["loss"], own["loss"])
         at_the_end = [0] * (len(plan.starts) - 1) + [1]
         return ScoredArm(
             status="ok" if finite else "diverged",
@@ -142,7 +182,8 @@ class Evaluation:
             top1=spans["top1"][0],
             perplexity=spans["perplexity"][0],
             verdict=delta.verdict,
-            equivalent=is_equivalent(delta.low, delta.high, margin),
+            equivalent=delta.verdict == "equivalent",
+            open=name != BASELINE and is_open(delta, margin),
             weight_bytes=size,
             delta=Delta.of(delta),
             intervals={key: Interval(low=low, high=high) for key, (_, low, high) in spans.items()},
@@ -161,9 +202,10 @@ def _continuation(pretrained: Pretrained, arm: Precisions, prompt: np.ndarray) -
     return whole.removeprefix(checkpoint.text_of(prompt))
 
 
-def _bounded(key: str, values: list[float]) -> list[float | None]:
-    """The mean and its interval, less the part that no such figure can lie in."""
-    return [x and float(np.clip(x, 0, _LARGEST[key])) for x in interval(values)]
+def _shuffled(windows: np.ndarray) -> np.ndarray:
+    """Neighbours are alike, and a text drifts. Shuffled, the first few are a fair sample."""
+    # NumPy promises that a bit generator's raw stream never changes.
+    return windows[np.argsort(np.random.PCG64(0).random_raw(len(windows)), kind="stable")]
 
 
 def _kl_by_kind(

@@ -1,12 +1,15 @@
 """What the commands return to Python: the dict of results.json, which prints as its table."""
 
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gfjax.analysis.display import DisplayedDict
 from gfjax.display import Rows, View
-from gfjax.reports.evaluation import basis_lines, eval_table, sample_lines
+from gfjax.files import PathLike
+from gfjax.reports.evaluation import basis_lines, eval_table, needs_more_tokens, sample_lines
 from gfjax.reports.searches import estimate_notes, search_table, sensitivity_table
-from gfjax.reports.training import results_table
+from gfjax.reports.training import basis_line, needs_more_seeds, results_table
 from gfjax.results.runs import RunResults
 from gfjax.results.scores import AnyResults, EvalResults, SearchResults, as_dict
 
@@ -15,26 +18,56 @@ class Results(DisplayedDict):
     """Once it is changed, the table would no longer be true, so it prints as a dict."""
 
     typed: AnyResults | None = None
+    again = ""  # the call that would settle an inconclusive table
 
     def _view(self) -> View:
         try:
-            return view_of(self.typed) if self.typed and self == as_dict(self.typed) else []
+            is_intact = self.typed and self == as_dict(self.typed)
+            return view_of(self.typed, self.again) if self.typed and is_intact else []
         except (TypeError, ValueError):  # an array has taken the place of a list
             return []
 
 
-def shown(results: AnyResults) -> dict[str, Any]:
+def shown(results: AnyResults, again: str = "") -> dict[str, Any]:
     content = Results(as_dict(results))
-    content.typed = results
+    content.typed, content.again = results, again
     return content
 
 
-def view_of(results: AnyResults) -> View:
-    """The table that a command prints, and the sentences under it."""
+def with_auto_seeds(overrides: Sequence[str]) -> list[str]:
+    return [each for each in overrides if each.partition("=")[0].strip() != "seeds"] + [
+        "seeds=auto"
+    ]
+
+
+def run_again(
+    config: PathLike | Mapping[str, object],
+    out: PathLike | None,
+    overrides: Sequence[str],
+    margin: float | None,
+) -> str:
+    """The same call of `run`, with automatic seeds."""
+    arguments = ["config" if isinstance(config, Mapping) else repr(os.fspath(config))]
+    if out is not None:
+        arguments.append(repr(os.fspath(out)))
+    arguments.append(f"overrides={with_auto_seeds(overrides)}")
+    if margin is not None:
+        arguments.append(f"margin={margin}")
+    return f"gf.runner.run({', '.join(arguments)})"
+
+
+def view_of(results: AnyResults, again: str = "") -> View:
+    """The table that a command prints, and the sentences under it.
+
+    `again` is the command or call that adds seeds or tokens, for where a verdict needs them.
+    """
+    advice = ["To go on to a verdict:", f"  {again}"] if again else []
     if isinstance(results, RunResults):
-        table, remarks = results_table(results), results.remarks
+        table, remarks = results_table(results), [basis_line(results), *results.remarks]
+        remarks = advice + remarks if needs_more_seeds(results) else remarks
     elif isinstance(results, EvalResults):
         table, remarks = eval_table(results), basis_lines(results)
+        remarks = advice + remarks if needs_more_tokens(results) else remarks
         remarks += [] if results.prompt is None else ["", *sample_lines(results)]
     elif isinstance(results, SearchResults):
         table, remarks = search_table(results), estimate_notes(results.sensitivity)

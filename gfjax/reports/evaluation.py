@@ -1,9 +1,23 @@
 """An evaluation's results in sentences and a table, for both the terminal and the page."""
 
+from collections.abc import Iterator
+
 from gfjax.analysis.statistics import INCONCLUSIVE
 from gfjax.display import counted
-from gfjax.reports.tables import ReportTable, cell, inconclusive, listed, shown_verdict, span, where
-from gfjax.results.scores import EvalResults
+from gfjax.reports.tables import (
+    ReportTable,
+    Terms,
+    by_chance,
+    cell,
+    equivalent,
+    inconclusive,
+    listed,
+    margin_note,
+    span,
+    still_open,
+    where,
+)
+from gfjax.results.scores import MAX_AUTO_TOKENS, EvalResults
 
 
 def eval_finding(results: EvalResults) -> str:
@@ -14,9 +28,37 @@ def eval_finding(results: EvalResults) -> str:
         elif name != results.baseline and arms[results.baseline].status == "ok":
             moved = f"{name} moves the loss by {arm.delta.mean:+.2g} (KL {cell(arm.kl, '.2g')})"
             sentences.append(f"{moved}{_cause(arm.kl_by_kind)}.")
-    if unclear := [name for name, arm in arms.items() if shown_verdict(arm) == INCONCLUSIVE]:
-        sentences.append(inconclusive(unclear, results.baseline, results.margin, "tokens"))
+    sentences += _verdicts(results)
     return " ".join(sentences) or f"In float32 the loss is {arms[results.baseline].loss:.4f}."
+
+
+def _having(results: EvalResults, verdict: str) -> list[str]:
+    return [
+        n for n, arm in results.arms.items() if n != results.baseline and arm.verdict == verdict
+    ]
+
+
+def needs_more_tokens(results: EvalResults) -> bool:
+    """Whether `tokens="auto"` could settle what a fixed number of them has not."""
+    return results.max_windows is None and bool(_having(results, INCONCLUSIVE))
+
+
+def _verdicts(results: EvalResults) -> Iterator[str]:
+    baseline, margin = results.baseline, results.margin
+    others = {name: arm for name, arm in results.arms.items() if name != baseline}
+    for verdict in ("worse", "better"):
+        if names := _having(results, verdict):
+            yield f"{listed(names)} {'is' if len(names) == 1 else 'are'} {verdict} than {baseline}."
+    if names := _having(results, "equivalent"):
+        yield equivalent(names, baseline, margin)
+    if needs_more_tokens(results):
+        yield inconclusive(_having(results, INCONCLUSIVE), baseline, margin, "tokens")
+    if results.max_windows is None:
+        yield from by_chance(sum(arm.delta.low is not None for arm in others.values()))
+    elif spent := {name: arm.delta for name, arm in others.items() if arm.open}:
+        is_limit = results.tokens + results.context > MAX_AUTO_TOKENS
+        end = f"the limit of {MAX_AUTO_TOKENS:,} tokens" if is_limit else "the end of the text"
+        yield still_open(spent, baseline, margin, f"At {end}")
 
 
 def _cause(by_kind: dict[str, float | None] | None) -> str:
@@ -34,11 +76,21 @@ def _cause(by_kind: dict[str, float | None] | None) -> str:
     return f"; the cause is {listed(named)}"
 
 
+def _table_note(results: EvalResults) -> str:
+    is_sequential = results.max_windows is not None
+    return margin_note(results.margin, Terms.of("language"), is_sequential=is_sequential)
+
+
 def basis_lines(results: EvalResults) -> list[str]:
     """What the figures rest on."""
     windows = f"{counted(results.windows, 'window')} of {results.context}"
     bos = "each starts with the BOS token" if results.bos else "no BOS token was added"
-    lines = [f"The text gave {results.tokens:,} tokens, in {windows}; {bos}."]
+    lines = [_table_note(results), f"The text gave {results.tokens:,} tokens, in {windows}; {bos}."]
+    if results.max_windows is not None:
+        lines.append(
+            "The windows were taken in a random order. Where a policy needed fewer than "
+            f"{results.baseline}, its loss is {results.baseline}'s plus its Δ loss."
+        )
     if seen := results.calibration:
         lines.append(f"The calibration took {seen.tokens:,} tokens of {seen.text}.")
     size, wide = results.source_bytes, results.arms[results.baseline].weight_bytes
@@ -66,15 +118,17 @@ def sample_lines(results: EvalResults) -> list[str]:
 def eval_table(results: EvalResults) -> ReportTable:
     rows, records = [], []
     for name, arm in results.arms.items():
+        windows = len(arm.by_window["loss"])
         row = {
             "policy": name,
             "bits/operand": f"{arm.bits:.3g}",
             "bits/parameter": cell(arm.bits_per_parameter, ".3g"),
             "MB": cell(arm.weight_bytes and arm.weight_bytes / 1e6, ".4g"),
+            **({} if results.max_windows is None else {"windows": str(windows)}),
             "loss": cell(arm.loss, ".5f"),
             "Δ loss": cell(arm.delta.mean, "+.5f"),
             "95% interval": span(arm.delta.low, arm.delta.high, "+.5f"),
-            "verdict": shown_verdict(arm),
+            "verdict": arm.verdict or "–",
             "perplexity": cell(arm.perplexity, ".4g"),
             "KL": cell(arm.kl, ".2e"),
             "KL interval": span(arm.intervals["kl"].low, arm.intervals["kl"].high, ".1e"),
@@ -90,5 +144,6 @@ def eval_table(results: EvalResults) -> ReportTable:
             | {"delta": arm.delta.mean, "low": arm.delta.low, "high": arm.delta.high}
             | {"verdict": row["verdict"], "equivalent": None if is_baseline else arm.equivalent}
             | {"weight_bytes": arm.weight_bytes, "bits_per_parameter": arm.bits_per_parameter}
+            | {"margin": results.margin, "windows": windows}
         )
-    return ReportTable.of(rows, records, text=("policy", "verdict"))
+    return ReportTable.of(rows, records, ("policy", "verdict"), _table_note(results))

@@ -7,9 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gfjax.analysis.statistics import verdict
-from gfjax.results.runs import Location, TrainedArm
-from gfjax.results.scores import ScoredArm
+from gfjax.results.runs import Delta, Location
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -37,16 +35,19 @@ class ReportTable(NamedTuple):
     rows: Sequence[Sequence[str]]
     left: Sequence[int]  # the columns that hold text
     records: Sequence[Mapping[str, object]]  # with every digit
+    footnote: str = ""  # for LaTeX, where the table stands alone
 
     @staticmethod
     def of(
         rows: Sequence[Mapping[str, str]],
         records: Sequence[Mapping[str, object]],
         text: Collection[str],
+        footnote: str = "",
     ) -> "ReportTable":
         """From rows that name each cell's column. The columns in `text` hold no numbers."""
         left = [i for i, column in enumerate(rows[0]) if column in text]
-        return ReportTable(list(rows[0]), [list(row.values()) for row in rows], left, records)
+        cells = [list(row.values()) for row in rows]
+        return ReportTable(list(rows[0]), cells, left, records, footnote)
 
     def as_csv(self) -> str:
         keys = list(dict.fromkeys(key for record in self.records for key in record))
@@ -65,7 +66,10 @@ class ReportTable(NamedTuple):
         sides = "".join("l" if i in self.left else "r" for i in every)
         head = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", line(self.columns, every)]
         body = [line(row, self.left) for row in self.rows]
-        return "\n".join([*head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+        foot = [r"\bottomrule"]
+        if self.footnote:
+            foot.append(rf"\multicolumn{{{len(sides)}}}{{l}}{{{self.footnote.translate(_LATEX)}}}")
+        return "\n".join([*head, r"\midrule", *body, *foot, r"\end{tabular}", ""])
 
 
 class Terms(NamedTuple):
@@ -106,10 +110,6 @@ def _as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-def shown_verdict(arm: TrainedArm | ScoredArm) -> str:
-    return verdict(arm.delta.low, arm.delta.high, arm.equivalent) or arm.verdict or "–"
-
-
 def cell(value: float | None, pattern: str) -> str:
     return "–" if value is None else format(value, pattern)
 
@@ -124,12 +124,50 @@ def listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
+def margin_note(margin: float, terms: Terms, *, is_sequential: bool) -> str:
+    together = " The intervals hold together, at 95%." if is_sequential else ""
+    return f"The margin is {terms.amount(f'{margin:g}')}.{together}"
+
+
+def equivalent(names: list[str], baseline: str, margin: float) -> str:
+    return (
+        f"{listed(names)} {'is' if len(names) == 1 else 'are'} equivalent to {baseline}: "
+        f"any difference is within the margin of {margin:g}."
+    )
+
+
 def inconclusive(names: list[str], baseline: str, margin: float, samples: str) -> str:
+    """After a fixed number of `seeds` or `tokens`."""
     subject = "is inconclusive: its" if len(names) == 1 else "are inconclusive: each one's"
     return (
         f"{listed(names)} {subject} interval against {baseline} holds both zero and differences "
-        f"above the margin of {margin:g}. More {samples} would narrow it."
+        f"beyond the margin of {margin:g}. To narrow it, {samples}=auto adds {samples} as needed."
     )
+
+
+def still_open(deltas: Mapping[str, Delta], baseline: str, margin: float, when: str) -> str:
+    """What is known of the arms that were open when no more could be measured."""
+    either = (
+        f"{when}, {listed(list(deltas))} may still be either within the margin of {margin:g} or "
+        "beyond it"
+    )
+    known = {n: (d.low, d.high) for n, d in deltas.items() if not (d.low is None or d.high is None)}
+    if not known:
+        return f"{either}."
+    if len(known) > MOST_NAMED:
+        known = {"each": (min(a for a, _ in known.values()), max(b for _, b in known.values()))}
+    ranges = [f"{name} differs by {span(*ends, '+.2g')}" for name, ends in known.items()]
+    return f"{either}: against {baseline}, {listed(ranges)}."
+
+
+def by_chance(intervals: int) -> list[str]:
+    """Of intervals that each stand alone, where they are many."""
+    if intervals <= MOST_NAMED:
+        return []
+    return [
+        f"Each interval stands alone: if none of the {intervals} arms differed, chance alone would "
+        f"give up to {intervals / 20:g} findings of worse or better, on average."
+    ]
 
 
 def where(first: Location | None) -> str:

@@ -8,11 +8,14 @@ from gfjax.reports.tables import (
     MOST_NAMED,
     ReportTable,
     Terms,
+    by_chance,
     cell,
+    equivalent,
     inconclusive,
     listed,
-    shown_verdict,
+    margin_note,
     span,
+    still_open,
     where,
 )
 from gfjax.results.runs import Delta, Point, RunResults, TrainedArm, label
@@ -33,6 +36,14 @@ def _first_divergence(arm: TrainedArm) -> int:
     return min(step for step in arm.diverged_at if step)
 
 
+def _divergence(arm: TrainedArm) -> str:
+    if not arm.diverged_at:
+        return "diverged at every value that was tried"
+    failed, step = sum(map(bool, arm.diverged_at)), _first_divergence(arm)
+    first = where(arm.diverged_in[arm.diverged_at.index(step)])
+    return f"diverged in {failed} of {len(arm.diverged_at)} runs, first at step {step}{first}"
+
+
 def finding(results: RunResults, unit: float) -> str:
     """What the experiment found, in plain sentences. `unit` is `Example.loss_unit`."""
     baseline, arms, margin = results.baseline, results.arms, results.margin
@@ -46,8 +57,7 @@ def finding(results: RunResults, unit: float) -> str:
             sentences.append(f"{len(gaps)} arms are {verdict} than {baseline}, by {sizes}.")
             continue
         sentences += [
-            f"{name} is {verdict} than {baseline} by {terms.amount(f'{gap:.2g}')}"
-            + (f", which is within the margin of {margin:g}." if arms[name].equivalent else ".")
+            f"{name} is {verdict} than {baseline} by {terms.amount(f'{gap:.2g}')}."
             for name, gap in gaps.items()
         ]
     diverged = [name for name, arm in others.items() if arm.status == "diverged"]
@@ -55,15 +65,15 @@ def finding(results: RunResults, unit: float) -> str:
         sentences.append(f"{len(diverged)} arms diverged.")
     for name, arm in arms.items():
         if arm.status == "diverged" and (name == baseline or not is_many):
-            failed, total = sum(map(bool, arm.diverged_at)), len(arm.diverged_at)
-            first = arm.diverged_in[arm.diverged_at.index(_first_divergence(arm))]
             ending = ", so no arm can be compared with it" if name == baseline and others else ""
-            sentences.append(
-                f"{name} diverged in {failed} of {total} runs, first at step "
-                f"{_first_divergence(arm)}{where(first)}{ending}."
-            )
-    sentences += [*_undecided(results, unit), *_accuracies(baseline, others)]
-    if lone := [n for n, a in others.items() if a.verdict is None and a.delta.mean is not None]:
+            sentences.append(f"{name} {_divergence(arm)}{ending}.")
+    if alike := [name for name, arm in others.items() if arm.verdict == "equivalent"]:
+        sentences.append(equivalent(alike, baseline, margin))
+    sentences += [*_undecided(results, unit), *_accuracies(baseline, others), *_edges(results)]
+    if results.max_seeds is None:
+        sentences += by_chance(sum(arm.delta.low is not None for arm in others.values()))
+    lone = [n for n, a in others.items() if a.verdict is None and a.delta.mean is not None]
+    if lone and results.max_seeds is None:
         sentences.append(
             f"One seed gives no interval, so there is no verdict on {listed(lone)} against "
             f"{baseline}: that takes two or more."
@@ -82,22 +92,40 @@ def _not_learned(results: RunResults) -> str:
     )
 
 
+def needs_more_seeds(results: RunResults) -> bool:
+    """Whether `seeds: auto` could settle what a fixed number of them has not."""
+    others = (arm for name, arm in results.arms.items() if name != results.baseline)
+    is_unclear = any(arm.verdict == INCONCLUSIVE for arm in others)
+    return is_unclear and results.max_seeds is None and results.beats_constant is not False
+
+
 def _undecided(results: RunResults, unit: float) -> Iterator[str]:
-    """Of the arms whose interval holds zero."""
     baseline, arms, margin = results.baseline, results.arms, results.margin
-    verdicts = {name: shown_verdict(arm) for name, arm in arms.items() if name != baseline}
-    if alike := [name for name, verdict in verdicts.items() if verdict == "within noise"]:
-        yield (
-            f"{listed(alike)} {'ends' if len(alike) == 1 else 'end'} within noise of {baseline}: "
-            f"these runs cannot tell them apart, and rule out a difference above {margin:g}."
-        )
-    unclear = [name for name, verdict in verdicts.items() if verdict == INCONCLUSIVE]
-    if unclear and results.beats_constant is not False:
+    others = {name: arm for name, arm in arms.items() if name != baseline}
+    unclear = [name for name, arm in others.items() if arm.verdict == INCONCLUSIVE]
+    if needs_more_seeds(results):
         yield inconclusive(unclear, baseline, margin, "seeds")
+    ended = {name: arm for name, arm in others.items() if arm.open and arm.status == "ok"}
+    if ended and results.max_seeds is not None:
+        # A report with another margin or baseline may reopen an arm that had stopped early.
+        is_spent = all(len(arm.gaps(arms[baseline])) == results.max_seeds for arm in ended.values())
+        when = f"At max_seeds={results.max_seeds}" if is_spent else "On the seeds so far"
+        yield still_open({name: arm.delta for name, arm in ended.items()}, baseline, margin, when)
     for name in unclear:
         if min(each := arms[name].gaps(arms[baseline])) > _PLAIN_GAP * unit:
             gaps = f"{min(each):.2g} to {max(each):.2g}"
             yield f"With every seed, {name} ends {gaps} above {baseline}."
+
+
+def _edges(results: RunResults) -> Iterator[str]:
+    """However many they are, the arms are named, since the table does not mark them."""
+    for key in results.tune:
+        if names := [name for name, arm in results.arms.items() if key in arm.tuned_at_edge]:
+            named = listed(names) if len(names) <= MOST_NAMED else ", ".join(names)
+            yield (
+                f"The best {key} of {named} lies at the edge of its list, so a better one may lie "
+                "beyond it; widen the list."
+            )
 
 
 def _accuracies(baseline: str, others: Arms) -> Iterator[str]:
@@ -140,6 +168,18 @@ def remarks(arms: Arms) -> list[str]:
     return sentences
 
 
+def table_note(results: RunResults) -> str:
+    is_sequential = results.max_seeds is not None
+    return margin_note(results.margin, Terms.of(results.task), is_sequential=is_sequential)
+
+
+def basis_line(results: RunResults) -> str:
+    """What the table rests on."""
+    if len({len(arm.val_loss) for arm in results.arms.values() if arm.status == "ok"}) < 2:
+        return table_note(results)
+    return f"{table_note(results)} Each loss is a mean over the arm's own seeds, so compare Δ loss."
+
+
 def results_table(results: RunResults) -> ReportTable:
     # Enough places to show the narrowest interval, which may span a few millionths.
     finest = min(filter(None, (arm.delta.reach for arm in results.arms.values())), default=1)
@@ -152,16 +192,19 @@ def results_table(results: RunResults) -> ReportTable:
     for name, arm in results.arms.items():
         is_baseline = name == results.baseline
         delta = Delta() if is_baseline else arm.delta
-        verdict = "baseline" if is_baseline else shown_verdict(arm)
+        verdict = "baseline" if is_baseline else arm.verdict or "–"
         losses = [loss for loss in arm.val_loss if loss is not None]
         if arm.status == "diverged":
-            verdict = f"diverged at step {_first_divergence(arm)}"
+            when = f"step {_first_divergence(arm)}" if arm.diverged_at else "every value"
+            verdict = f"diverged at {when}"
         elif arm.status == "incomplete":
             lacking = f"{arm.val_loss.count(None)} of {len(arm.val_loss)} runs missing"
             verdict = f"incomplete: {lacking}" if verdict == "–" else f"{verdict}, {lacking}"
         loss = statistics.fmean(losses) if arm.status == "ok" else None
         point: Point = next((arms[name] for arms in results.sweeps.values() if name in arms), {})
         accuracy_record, accuracy_cells = _accuracy_columns(arm, is_baseline)
+        tuned = {key: (arm.tuned or {}).get(key) for key in results.tune}
+        seeds = sum(map(bool, arm.diverged_at)) + len(losses)
         records.append(
             {"arm": name, "status": arm.status, "bits": arm.bits, "val_loss": loss}
             | {"delta": delta.mean, "low": delta.low, "high": delta.high, "verdict": verdict}
@@ -171,11 +214,15 @@ def results_table(results: RunResults) -> ReportTable:
             | {"equivalent": None if is_baseline else arm.equivalent}
             | {"weight_bytes": arm.weight_bytes}
             | accuracy_record
+            | {"margin": results.margin, "seeds": seeds}
+            | {f"tuned.{key}": value for key, value in tuned.items()}
         )
         rows.append(
             {
                 "arm": name,
                 "bits": f"{arm.bits:.3g}",
+                **{key: "–" if value is None else label(value) for key, value in tuned.items()},
+                **({} if results.max_seeds is None else {"seeds": str(seeds)}),
                 "val loss": cell(loss, plain),
                 "Δ loss": cell(delta.mean, signed),
                 "95% interval": span(delta.low, delta.high, signed),
@@ -185,7 +232,7 @@ def results_table(results: RunResults) -> ReportTable:
                 "grad dB": cell(arm.gradient_sqnr_db, ".1f"),
             }
         )
-    return ReportTable.of(rows, records, text=("arm", "verdict"))
+    return ReportTable.of(rows, records, ("arm", "verdict"), table_note(results))
 
 
 def _accuracy_columns(

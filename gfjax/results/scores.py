@@ -8,6 +8,7 @@ from gfjax.files import SCHEMA
 from gfjax.results.runs import MARGIN, TASK, Delta, Environment, Finite, Location, RunResults
 
 Measure = Literal["kl", "loss"]
+MAX_AUTO_TOKENS = 2**17  # the most that `tokens="auto"` scores
 
 
 class Interval(BaseModel):
@@ -23,6 +24,7 @@ class ScoredArm(BaseModel):
     perplexity: Finite
     verdict: str | None
     equivalent: bool = False
+    open: bool = False  # more windows could yet show on which side of the margin it lies
     weight_bytes: int | None = None
     delta: Delta
     intervals: dict[str, Interval]
@@ -51,7 +53,9 @@ class EvalResults(Environment):
     calibration: CalibrationText | None = None
     source_bytes: int | None = None  # of the weights, as the checkpoint stores them
     exported: bool = False  # whether the checkpoint is an export, whose baseline is rounded too
-    windows: int
+    windows: int  # the baseline's, which has the most
+    max_windows: int | None = None  # None if their number is fixed
+    comparisons: int = 1  # how many intervals share the 5%
     context: int
     tokens: int
     sha256: str

@@ -36,10 +36,7 @@ class Attempt(NamedTuple):
 
     schedule: Schedule
     values: Sequence[float]  # on each unseen window, seed or input
-
-    @property
-    def bound(self) -> float:
-        return upper_bound(self.values)
+    bound: float  # on their mean. A search's bounds hold together, with 95% confidence.
 
 
 @dataclasses.dataclass
@@ -70,16 +67,25 @@ class Search:
             self._try(allocation.cheapest(self._bits, self.scan.table(), allowance * factor))
         self._polish(allowance)
         self._confirm(allowance)
-        for choice in self._passed():  # a single format that looks cheaper gets its chance
-            if len(set(choice)) == 1 and not self._is_beaten(self.schedule(choice)):
+        for choice in self._single_formats():  # one that looks cheaper gets its chance
+            if not self._is_beaten(self.schedule(choice)):
                 self._attempt(choice)
         met = [attempt for attempt in self.attempts if attempt.bound <= self.budget]
         return met[-1] if met else min(self.attempts, key=lambda attempt: attempt.bound)
 
     def _attempt(self, choice: Choice) -> float:
         self._try(choice)
-        self.attempts.append(Attempt(self.schedule(choice), self.verify(self.schedule(choice))))
-        return self.attempts[-1].bound
+        values = self.verify(self.schedule(choice))
+        bound = upper_bound(values, len(self.attempts), self._most_attempts())
+        self.attempts.append(Attempt(self.schedule(choice), values, bound))
+        return bound
+
+    def _most_attempts(self) -> int:
+        """The first, each step back and each single format that passed, as known beforehand."""
+        return 1 + _MAX_STEPS_BACK + len(self._single_formats())
+
+    def _single_formats(self) -> list[Choice]:
+        return [choice for choice in self._passed() if len(set(choice)) == 1]
 
     def _is_beaten(self, schedule: Schedule) -> bool:
         """Whether it has been verified, or one with no more bits has held."""
@@ -150,10 +156,12 @@ class Search:
         """Verifies the cheapest that passed, and steps back to safer ones while they miss."""
         missed: list[Choice] = []
         choice = next(iter(self._passed()), None) or self._cheapest(0)
-        while choice not in missed:
-            if (bound := self._attempt(choice)) <= self.budget:
+        while choice not in missed and len(missed) <= _MAX_STEPS_BACK:
+            if self._attempt(choice) <= self.budget:
                 return
             missed.append(choice)
+            # The step must be long enough for a later look, which is stricter than the first.
+            bound = upper_bound(self.attempts[-1].values, 1, self._most_attempts())
             step = max(self.budget / bound, 1 / 8) * 0.95 ** len(missed) ** 2
             allowance = min(allowance, allocation.total(self.scan.table(), choice)) * step
             choice = self._step_back(missed, step, allowance)

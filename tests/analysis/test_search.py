@@ -102,6 +102,38 @@ def test_it_steps_back_until_the_unseen_data_agrees():
     assert len(found.attempts) == 2
 
 
+def exceeded_share(noise, count, searches):
+    """Of searches of a model whose damage is known, those that report a bound below it.
+
+    `noise(rng, count)` has mean 0, and is in budgets. Each schedule draws its own.
+    """
+    space, damage = space_of(LAYERS[:4], formats=FORMATS[:5]), degradation_of(LAYERS[:4])
+    exceeded = 0
+    for seed in range(searches):
+        rng = np.random.default_rng(seed)
+        budget = 10 ** rng.uniform(-3.5, -1.5)
+
+        def verify(schedule, rng=rng, budget=budget):
+            return list(damage(schedule) + budget * noise(rng, count))
+
+        _, winner = search(space, damage, budget, verify=verify)
+        exceeded += damage(winner.schedule) > winner.bound
+    return exceeded / searches
+
+
+@pytest.mark.slow
+def test_a_search_that_steps_back_exceeds_its_bound_at_most_once_in_twenty():
+    assert exceeded_share(lambda rng, count: rng.standard_normal(count), 5, 400) <= 0.05
+
+
+def test_the_bounds_of_the_longest_search_share_the_five_percent():
+    space, degradation = space_of(LAYERS[:8]), degradation_of(LAYERS[:8])
+    values = 0.0101 + 1e-6 * np.array([-1, 0, 1])
+    found, _ = search(space, degradation, 1e-2, verify=lambda s: values)
+    levels = [stats.t(2, values.mean(), stats.sem(values)).sf(a.bound) for a in found.attempts]
+    assert len(levels) > 7 and 0.045 < sum(levels) < 0.050001
+
+
 def test_where_nothing_meets_the_budget_the_closest_is_the_safest():
     space, degradation = space_of(LAYERS, formats=FORMATS[:2]), degradation_of(LAYERS)
     _, closest = search(space, degradation, 1e-9)

@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import jax
 import ml_dtypes
@@ -123,9 +124,42 @@ def test_named_arms_score_windows_that_start_with_bos_and_continue_a_prompt(tmp_
 def test_a_difference_that_few_windows_cannot_bound_is_inconclusive(hot, capsys):
     sizes = ("--tokens", "32", "--context", "16", "--policy", "gf16")
     printed = command(capsys, hot[0], *sizes)[1]
-    assert printed.count("inconclusive") == 2 and "within noise" not in printed
+    assert printed.count("inconclusive") == 2 and "The margin is 0.01 nats per token." in printed
+    (again,) = (shlex.split(line) for line in printed.splitlines() if "gfjax eval" in line)
+    with pytest.raises(SystemExit):
+        main([*again[1:], "--json"])
+    more = json.loads(capsys.readouterr().out)
+    assert (list(more["arms"]), more["context"]) == (["fp32", "gf16"], 16)
+    assert more["max_windows"] == len(TEXT.split()) // 16
     arm = json.loads(command(capsys, hot[0], *sizes, "--margin", "99", "--json")[1])["arms"]["gf16"]
-    assert (arm["verdict"], arm["equivalent"]) == ("within noise", True)
+    assert (arm["verdict"], arm["equivalent"]) == ("equivalent", True)
+
+
+def test_automatic_tokens_go_only_to_open_policies_and_sample_the_whole_text(hot, tmp_path):
+    """The text's first half is one word over and over, and so tells nothing of the second."""
+    words = [3] * 480 + list(np.random.default_rng(0).integers(0, 39, 480))
+    (text := tmp_path / "text.txt").write_text(" ".join(f"w{word}" for word in words))
+
+    def evaluate(tokens, margin):
+        policies = {"same": "fp32", "gf16": "gf16", "nan": "fp16"}
+        options = {"tokens": tokens, "context": 16, "margin": margin, "progress": False}
+        return gf.runner.evaluate(hot[0], text, policies, **options)
+
+    whole = evaluate(960, 0.01)["arms"]
+    truth = whole["gf16"]["delta"]["mean"]
+    found = evaluate("auto", abs(truth))  # on the margin, so that no count can settle it
+    base, same, gf16, nan = found["arms"].values()
+    assert [len(arm["by_window"]["loss"]) for arm in (base, same, gf16, nan)] == [60, 32, 60, 32]
+    assert sorted(base["by_window"]["loss"]) == sorted(whole["fp32"]["by_window"]["loss"])
+    assert 10 < len(set(same["by_window"]["loss"])) < 24
+    assert (same["verdict"], same["open"], same["loss"]) == ("equivalent", False, base["loss"])
+    assert (nan["verdict"], gf16["open"]) == ("diverged", True)
+    losses = base["by_window"]["loss"], gf16["by_window"]["loss"]
+    expected = gf.analysis.paired(*losses, abs(truth), max_seeds=60, comparisons=3)
+    assert (*gf16["delta"].values(), gf16["verdict"]) == expected
+    assert "At the end of the text, gf16 may still be either" in found["finding"]
+    assert "windows" in repr(found).splitlines()[0] and "hold together" in repr(found)
+    assert evaluate("auto", 99)["tokens"] == 32 * 16
 
 
 @pytest.mark.parametrize(
@@ -133,6 +167,7 @@ def test_a_difference_that_few_windows_cannot_bound_is_inconclusive(hot, capsys)
     [
         (["--context", "33"], "context must be a whole number from 2 to 32"),
         (["--tokens", "8", "--context", "16"], "do not fill a window"),
+        (["--tokens", "all"], "--tokens is a whole number, or auto"),
         (["--policy", "gf61"], "did you mean 'gf16'"),
         (["--policy", "{layers: blocks.7, matmul: gf16}"], "matches no layer"),
         (["--policy", "fp8-delayed"], "no state to keep it in"),

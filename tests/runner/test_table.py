@@ -55,9 +55,27 @@ def test_a_row_has_its_own_runs_figures_and_its_arms(tmp_path):
 
 def test_a_verdict_reads_the_interval_against_the_margin(tmp_path):
     results, rows = edited(tmp_path, "config-search/verification")
-    assert [rows()[arm, 0]["verdict"] for arm in ("fp32", "found")] == ["baseline", "within noise"]
+    assert [rows()[arm, 0]["verdict"] for arm in ("fp32", "found")] == ["baseline", "equivalent"]
     results["margin"] = 0.001
     assert rows()["found", 0]["verdict"] == "inconclusive"
+
+
+def test_an_earlier_releases_verdict_is_judged_afresh(tmp_path):
+    results, rows = edited(tmp_path, "config-search/verification")
+    small = {"mean": 0.002, "low": 0.001, "high": 0.003}
+    results["arms"]["found"] |= {"delta": small, "verdict": "worse"}
+    assert (rows()["found", 0]["verdict"], rows()["found", 0]["equivalent"]) == ("equivalent", True)
+    results["beats_constant"] = False
+    assert (rows()["found", 0]["verdict"], rows()["found", 0]["equivalent"]) == ("worse", False)
+
+
+def test_an_arm_has_rows_for_its_own_seeds_with_its_tuned_value(tmp_path):
+    results, rows = edited(tmp_path, "config-search/verification")
+    results["arms"]["found"] |= {"val_loss": [2.5], "tuned": {"train.lr": 0.125}}
+    assert list(rows()) == [("fp32", 0), ("fp32", 1), ("found", 0)]
+    assert rows()["found", 0]["tuned.train.lr"] == 0.125
+    results["arms"]["found"] = {"val_loss": [], "verdict": "diverged"}
+    assert rows()["found", None]["status"] == rows()["found", None]["verdict"] == "diverged"
 
 
 def test_sweep_variables_and_an_array_tasks_figures_are_columns(tmp_path):

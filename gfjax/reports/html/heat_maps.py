@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from gfjax.analysis.statistics import INCONCLUSIVE
 from gfjax.reports.html.page import Drawing, short
 from gfjax.reports.searches import degradation_text
-from gfjax.reports.tables import Terms, shown_verdict
+from gfjax.reports.tables import Terms
 from gfjax.results.runs import FormatCurve, Point, RunResults, TrainedArm, label
 from gfjax.results.scores import RoleScan, ScoredArm
 
@@ -82,10 +82,12 @@ def draw_sweep(results: RunResults, number: int, points: dict[str, Point]) -> Dr
             cells = {place: read(results.arms[name]) for name, place in places.items()}
             heat_map(axes, cells, rows, columns, span)
             axes.set(title=title, xlabel=across, ylabel=", ".join(down))
-        if any(shown_verdict(results.arms[name]) == INCONCLUSIVE for name in places):
-            panels[0].set_xlabel(f"{across}  (? marks an inconclusive difference)")
+        legend = f"Brackets: equivalent, within ±{results.margin:g}"
+        if any(results.arms[name].verdict == INCONCLUSIVE for name in places):
+            legend += ". ?: inconclusive"
+        panels[0].set_xlabel(f"{across}\n{legend}")
 
-    height, width = grid[0] * (1.1 + 0.34 * len(rows)), max(9.5, 2 + 0.6 * len(columns))
+    height, width = grid[0] * (1.25 + 0.34 * len(rows)), max(9.5, 2 + 0.6 * len(columns))
     return Drawing(f"sweep-{number}", height, draw, width)
 
 
@@ -96,9 +98,9 @@ def loss_cell(arm: TrainedArm) -> Cell:
     if mean is None:
         return Cell(None, "missing" if arm.status == "incomplete" else "–")
     text = format(mean, "+.2g" if abs(mean) >= 1e-4 or not mean else "+.0e")
-    if shown_verdict(arm) == INCONCLUSIVE:
-        return Cell(mean, f"{text}?")
-    return Cell(mean, text if arm.verdict in ("worse", "better") else f"({text})")
+    if arm.verdict == "equivalent":
+        return Cell(mean, f"({text})")
+    return Cell(mean, text if arm.verdict in ("worse", "better") else f"{text}?")
 
 
 def kl_cell(arm: TrainedArm | ScoredArm) -> Cell:

@@ -16,8 +16,8 @@ from gfjax.reports.html import ranges
 from gfjax.reports.html.heat_maps import draw_learned, draw_sweep
 from gfjax.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, plain_ticks, short
 from gfjax.reports.tables import Terms, where
-from gfjax.reports.training import results_table, seeds_table
-from gfjax.results.runs import RunResults
+from gfjax.reports.training import basis_line, results_table, seeds_table
+from gfjax.results.runs import RunResults, label
 from gfjax.results.telemetry import RunSample
 
 _DASHES = ("-", "--", ":", "-.")
@@ -53,7 +53,10 @@ def run_page(
         Drawing("curves", 3.4 + legend, lambda figure: _curves(figure, results, rows)),
         Drawing("probes", tall, lambda figure: _probes(figure, results)),
     ]
+    if results.tune:
+        drawings.append(Drawing("tuning", 3.6 + legend, lambda figure: _tuning(figure, results)))
     values = {
+        "basis": basis_line(results),
         "summaries": summaries,
         "model": model,
         "terms": Terms.of(results.task),
@@ -66,6 +69,15 @@ def run_page(
 
 def _colour(results: RunResults, name: str) -> str:
     return COLOURS[list(results.arms).index(name) % len(COLOURS)]
+
+
+def _dashes(index: int) -> Any:
+    return _DASHES[(index + index // len(COLOURS)) % len(_DASHES)]
+
+
+def _legend(figure: Figure, lines: list[Any], results: RunResults) -> None:
+    names, columns = [short(name) for name in results.arms], _legend_columns(results)
+    figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False)
 
 
 def _legend_columns(results: RunResults) -> int:
@@ -87,15 +99,17 @@ def _differences(figure: Figure, results: RunResults) -> None:
             axes.hlines(row, arm.delta.low, arm.delta.high, color=colour, linewidth=2)
         axes.plot(arm.delta.mean, row, "o", color=colour)
         reaches.append(arm.delta.reach)
-    label = f"validation loss minus {short(results.baseline)}'s, in {Terms.of(results.task).unit}"
+    title = f"validation loss minus {short(results.baseline)}'s, in {Terms.of(results.task).unit}"
     reaches = [reach for reach in reaches if reach]
     if reaches and max(reaches) > 30 * min(reaches):
         linear = 10.0 ** math.floor(math.log10(max(min(reaches), max(reaches) / 1e5)))
         axes.set_xscale("symlog", linthresh=linear)
-        label += f" (logarithmic beyond ±{linear:g})"
+        title += f" (logarithmic beyond ±{linear:g})"
     plain_ticks(axes)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_xlabel(label)
+    axes.set_xlim(axes.get_xlim())  # which a wide margin must not stretch
+    axes.axvspan(-results.margin, results.margin, color="#f0f0f0", zorder=0)
+    axes.set_xlabel(title)
     arm_axis(axes, names)
 
 
@@ -116,7 +130,7 @@ def _curves(figure: Figure, results: RunResults, rows: list[Row]) -> None:
                 steps,
                 [statistics.fmean(curves[name][step]) for step in steps],
                 color=_colour(results, name),
-                linestyle=_DASHES[(i + i // len(COLOURS)) % len(_DASHES)],
+                linestyle=_dashes(i),
                 marker="" if column == "train_loss" else "o",
                 markersize=3,
                 linewidth=1.4,
@@ -126,8 +140,37 @@ def _curves(figure: Figure, results: RunResults, rows: list[Row]) -> None:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         else:
             _scale_losses(axes, results)
-    labels, columns = [short(name) for name in results.arms], _legend_columns(results)
-    figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False)
+    _legend(figure, lines, results)
+
+
+def _tuning(figure: Figure, results: RunResults) -> None:
+    panels = figure.subplots(1, len(results.tune), sharey=True, squeeze=False)[0]
+    for axes, (key, values) in zip(panels, results.tune.items(), strict=True):
+        is_ratio = all(type(value) in (int, float) and value > 0 for value in values)
+        values = sorted(values) if all(type(v) in (int, float) for v in values) else values
+        places = values if is_ratio else list(range(len(values)))
+        lines: list[Any] = []
+        for i, (name, arm) in enumerate(results.arms.items()):
+            colour, losses = _colour(results, name), []
+            for place, value in zip(places, values, strict=True):
+                tried = [trial.loss for trial in arm.tuning if trial.values.get(key) == value]
+                losses.append(min((loss for loss in tried if loss is not None), default=math.nan))
+                if tried and math.isnan(losses[-1]):
+                    top = 0.97 - 0.04 * (i % len(COLOURS))
+                    axes.plot(place, top, "x", color=colour, transform=axes.get_xaxis_transform())
+                elif arm.tuned and arm.tuned.get(key) == value:
+                    axes.plot(place, losses[-1], "o", color=colour, fillstyle="none", markersize=11)
+            lines += axes.plot(
+                places, losses, "o", color=colour, linestyle=_dashes(i), markersize=4
+            )
+        axes.set(xscale="log" if is_ratio else "linear", xlabel=key)
+        plain_ticks(axes)
+        axes.set_xticks(places, map(label, values))
+    panels[0].set_ylabel(f"loss, in {Terms.of(results.task).unit}")
+    losses = [trial.loss for arm in results.arms.values() for trial in arm.tuning if trial.loss]
+    if losses and 0 < 3 * min(losses) < max(losses):  # or one that blows up flattens the others
+        panels[0].set_yscale("log")
+    _legend(figure, lines, results)
 
 
 def _scale_losses(axes: Axes, results: RunResults) -> None:
@@ -142,9 +185,9 @@ def _scale_losses(axes: Axes, results: RunResults) -> None:
         top = axes.set_ylim(0.9 * lowest, 2 * own[0])[1]
         pairs = zip(results.arms, curves, strict=True)
         if hidden := [short(name) for name, curve in pairs if len(curve) and curve[-1] > top]:
-            label = hidden[0] if len(hidden) == 1 else f"{len(hidden)} arms"
+            which = hidden[0] if len(hidden) == 1 else f"{len(hidden)} arms"
             style: dict[str, Any] = {"ha": "right", "va": "top", "style": "italic"}
-            axes.annotate(f"↑ ending above: {label}", (0.98, 0.98), xycoords=axes, **style)
+            axes.annotate(f"↑ ending above: {which}", (0.98, 0.98), xycoords=axes, **style)
 
 
 def _probes(figure: Figure, results: RunResults) -> None:

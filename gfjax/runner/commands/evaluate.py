@@ -1,7 +1,7 @@
 """`evaluate`: a pretrained model's loss under each policy, and where the damage comes from."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from gfjax.data.corpus import TextOptions
 from gfjax.errors import GfjaxError
@@ -13,6 +13,7 @@ from gfjax.progress import Progress
 from gfjax.reports.display import shown
 from gfjax.reports.evaluation import eval_finding
 from gfjax.results.runs import MARGIN
+from gfjax.results.scores import MAX_AUTO_TOKENS
 from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.store.folder import Folder
 
@@ -23,7 +24,7 @@ def evaluate(
     policies: Sequence[str] | Mapping[str, object],
     out: PathLike | None = None,
     *,
-    tokens: int = 4096,
+    tokens: int | Literal["auto"] = 4096,
     context: int | None = None,
     export: Sequence[str] = (),
     progress: bool = True,
@@ -47,6 +48,8 @@ def evaluate(
             name, or a mapping from names to policies.
         out: A folder for results.json and report.html.
         tokens: At most so many, from the start, are cut into windows. A short last one is left out.
+            `auto` takes the windows of the first 131,072 in a random order, and scores a policy
+            until its interval lies wholly inside or wholly outside ±margin.
         context: The tokens in a window, of which all but the first are scored. By default 256.
         export: As for `run`.
         progress: Whether to show progress on standard error.
@@ -75,10 +78,15 @@ def evaluate(
     if kinds and out is None:
         raise GfjaxError("an export needs a folder to go to; add `out=`")
     folder = None if out is None else Folder(out, "eval", ("results.json", "report.html"))
-    scored = TextOptions(text, tokens, field, dtype, context, bos)
+    is_auto = tokens == "auto"
+    if isinstance(tokens, str) and not is_auto:
+        raise GfjaxError(f"`tokens=` is a whole number, or auto; got {tokens!r}")
+    count = MAX_AUTO_TOKENS if isinstance(tokens, str) else tokens
+    scored = TextOptions(text, count, field, dtype, context, bos)
     other = TextOptions(calibration, calibration_tokens, calibration_field, calibration_dtype)
     display = Progress(progress)
-    evaluation = Evaluation(Checkpoint(model, revision), named, scored, other, sample, display)
+    checkpoint = Checkpoint(model, revision)
+    evaluation = Evaluation(checkpoint, named, scored, other, sample, display, is_auto=is_auto)
     if folder:
         with folder.held(display.say):
             folder.record({})
@@ -90,4 +98,4 @@ def evaluate(
 
         with folder.held(display.say):
             folder.publish(eval_page(results, evaluation.plans, samples), kinds, display.say)
-    return shown(results)
+    return shown(results, 'repeat the call with tokens="auto"')

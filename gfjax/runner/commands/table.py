@@ -1,10 +1,11 @@
 """`table`: from folders of results to flat rows."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gfjax.analysis.statistics import is_equivalent, verdict
+from gfjax.analysis.statistics import verdict
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, as_path
 from gfjax.reports.searches import search_table
@@ -82,14 +83,16 @@ def _trained(results: Row) -> Iterator[Row]:
     }
     for name, arm in arms.items():
         train = _flat("train", config.get("arms", {}).get(name, {}).get("train"))
-        for i, seed in enumerate(results["seeds"]):
+        train |= _flat("tuned", arm.get("tuned"))
+        # An arm that diverged at every tuned value has no seed, and still has a row.
+        for i, seed in enumerate(results["seeds"][: len(arm["val_loss"])] or [None]):
             own = {"command": "run", "seed": seed} | _one_run(arm, baseline, i)
             yield own | _compared(results, name) | sweeps.get(name, {}) | train | shared
 
 
 def _one_run(arm: Row, baseline: Row, i: int) -> Row:
     def at(side: Row, key: str) -> Any:
-        return side[key][i] if side.get(key) else None
+        return side[key][i] if i < len(side.get(key) or ()) else None
 
     def difference(key: str) -> float | None:
         own, other = at(arm, key), at(baseline, key)
@@ -100,7 +103,7 @@ def _one_run(arm: Row, baseline: Row, i: int) -> Row:
         row |= {"accuracy": at(arm, "accuracy"), "accuracy_difference": difference("accuracy")}
     row |= {key: at(arm, key) for key in _BY_SEED} | {"run": at(arm, "runs")}
     row |= _flat("diverged_in", at(arm, "diverged_in")) | _flat("underflow", at(arm, "underflow"))
-    if row["diverged_at"] is not None:
+    if row["diverged_at"] is not None or not arm["val_loss"]:
         return row | {"status": "diverged"}
     return row | {"status": "incomplete" if row["val_loss"] is None else "ok"}
 
@@ -115,8 +118,10 @@ def _compared(results: Row, name: str) -> Row:
         return row | {"verdict": "baseline"}
     delta, has_learned = Delta(**arm.get("delta", {})), results.get("beats_constant", True)
     row |= {"delta": delta.mean, "low": delta.low, "high": delta.high}
-    row["equivalent"] = is_equivalent(delta.low, delta.high, margin) and has_learned
-    row["verdict"] = verdict(delta.low, delta.high, row["equivalent"]) or arm.get("verdict")
+    # Judged afresh, since an earlier release had another rule.
+    found = verdict(delta.low, delta.high, margin=margin if has_learned else -math.inf)
+    row["verdict"] = found or arm.get("verdict")
+    row["equivalent"] = found == "equivalent"
     if arm.get("accuracy_delta"):
         gain = Delta(**arm["accuracy_delta"])
         row |= {"accuracy_delta": gain.mean, "accuracy_low": gain.low, "accuracy_high": gain.high}
