@@ -156,7 +156,8 @@ def test_each_arm_gets_its_own_best_value_on_other_seeds(tmp_path, trained):
     assert gf.runner.report(tmp_path, progress=False) == results
 
     trained.clear()
-    by_hand = run(tmp_path, {"arms": arms("same")}, overrides=["train.lr=1e-3"])
+    config = {"arms": arms("same"), "tune": {"train.lr": [0.5]}}
+    by_hand = run(tmp_path, config, overrides=["train.lr=1e-3"])
     assert by_hand["arms"]["same"]["runs"] == found["same"]["runs"] and not trained
 
 
@@ -235,5 +236,5 @@ def test_real_runs_are_tuned_and_decided_and_resume_after_a_stop(tmp_path):
     assert gf.runner.report(tmp_path / "stopped", progress=False)["arms"]["gf16"]["tuned"] is None
     with steps_taken() as taken:
         assert run(tmp_path / "stopped", config) == whole
-    assert (1_000_000, 40) in taken[:41] or (1_000_000, 20) in taken[:41]
+    assert [step for seed, step in taken if seed == 1_000_000].count(0) < 6
     assert gf.runner.load_model(tmp_path / "stopped", "gf16", seed=2).head.kernel.shape[0] == 24

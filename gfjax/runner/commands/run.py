@@ -10,7 +10,7 @@ from gfjax.data.tables import how_read
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike
 from gfjax.progress import Progress
-from gfjax.reports.display import shown
+from gfjax.reports.display import run_again, shown
 from gfjax.results.runs import RunResults
 from gfjax.runner.commands.report import conclude
 from gfjax.runner.config.schema import export_kinds, positive, read_share
@@ -153,7 +153,7 @@ def run(
         events.finish(_runs_with_rows(results))
     if log.failure:
         raise log.failure
-    return shown(results)
+    return shown(results, run_again(config, out, overrides, margin))
 
 
 def _arms_of_shard(experiment: Experiment, index: int, count: int) -> list[str]:

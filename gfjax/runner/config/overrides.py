@@ -42,6 +42,10 @@ def apply_override(config: dict[str, Any], override: str) -> None:
                 config.pop("max_seeds", None)
             if isinstance(value, list):
                 config.pop("first_seed", None)
+        if isinstance(tune := config.get("tune"), dict) and key in tune and value is not None:
+            del tune[key]  # or it would take the place of the value that was typed
+            if not tune:
+                del config["tune"]
         _assign(config, key.split("."), _from_working_folder(key, value), ())
 
 
