@@ -152,13 +152,21 @@ def plan(config: Config, overrides: Overrides = None, as_json: JsonFlag = False)
     if as_json:
         plans = {name: arm.plan.as_data() for name, arm in arms.items()}
         train = {name: arm.train.model_dump(exclude_none=True) for name, arm in arms.items()}
+        for name, variant in experiment.variants():  # less what tuning has yet to decide
+            train[name] = {k: x for k, x in train[name].items() if x == getattr(variant.train, k)}
         evidence = {name: arm.plan.evidence_as_data() for name, arm in arms.items()}
-        print(to_json({"schema": 1, "arms": plans, "train": train, "evidence": evidence}))
+        open_choices = {"tune": experiment.tune, "max_seeds": experiment.max_seeds}
+        facts = {"schema": 1, "arms": plans, "train": train, "evidence": evidence}
+        print(to_json(facts | {key: x for key, x in open_choices.items() if x}))
         return
     _print_by_arm("precision", {name: arm.summary() for name, arm in arms.items()})
     print()
     _print_by_arm("matmul", {name: arm.plan.matmuls() for name, arm in arms.items()})
     print("", *(f"{n}: {text}" for n, arm in arms.items() for text in arm.plan.remarks()), sep="\n")
+    for key, values in experiment.tune.items():
+        print(f"Each arm takes its best {key} of {values}, unless it sets its own.")
+    if experiment.max_seeds:
+        print(f"Each arm gets seeds until it has its verdict, up to {experiment.max_seeds}.")
     if experiment.origin.checkpoint is None and experiment.arrays is None:
         print("The corpus was not read, so these shares take a vocabulary of 64.")
 

@@ -96,7 +96,7 @@ def test_the_check_exposes_estimates_that_are_wrong():
 def test_it_steps_back_until_the_unseen_data_agrees():
     space, degradation = space_of(LAYERS), degradation_of(LAYERS)
     found, winner = search(
-        space, degradation, 1e-2, verify=lambda s: [2.9 * degradation(s), 3 * degradation(s)]
+        space, degradation, 1e-2, verify=lambda s: [2.9 * degradation(s), 3 * degradation(s)] * 3
     )
     assert found.attempts[0].bound > 1e-2 >= winner.bound > 0.7e-2
     assert len(found.attempts) == 2

@@ -5,9 +5,11 @@ import io
 import json
 
 import numpy as np
+import pytest
 
 import gfjax as gf
 from gfjax.analysis.statistics import is_open
+from gfjax.cli import experiments as cli
 from gfjax.reports.display import run_again, shown
 from gfjax.reports.html.heat_maps import loss_cell
 from gfjax.reports.training import finding, results_table
@@ -80,3 +82,14 @@ def test_tuned_values_are_a_column_and_an_arm_at_the_edge_is_named():
     assert [row[table.columns.index("train.lr")] for row in table.rows] == ["0.003", "0.01"]
     assert [record["tuned.train.lr"] for record in table.records] == [0.003, 0.01]
     assert "The best train.lr of low lies at the edge of its list" in finding(results, 1)
+
+
+def test_a_search_refuses_tune_and_a_plan_shows_no_value_as_chosen(tmp_path, capsys):
+    config = tmp_path / "config.yaml"
+    config.write_text("{model: {layers: 1}, tune: {train.lr: [1e-3, 1e-2]}, arms: {a: fp32}}")
+    with pytest.raises(gf.GfjaxError, match="tune=null"):
+        gf.runner.search(config, tmp_path / "out", max_loss=0.01)
+    cli.plan(str(config), as_json=True)
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["tune"] == {"train.lr": [0.001, 0.01]}
+    assert plan["train"]["a"].keys() & {"lr", "min_lr", "steps"} == {"steps"}

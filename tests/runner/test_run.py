@@ -281,12 +281,12 @@ def test_an_interval_that_holds_zero_and_passes_the_margin_is_inconclusive(copy,
     found = gf.runner.run(BASE | {"arms": arms}, copy, export="csv,tex", progress=False)
     near, far = found["arms"]["a"], found["arms"]["b(f=bf16)"]
     assert [row["verdict"] for row in exported(copy).values()][1:] == [
-        "within noise",
+        "equivalent",
         "inconclusive",
     ]
-    assert (near["verdict"], far["verdict"]) == ("within noise", "within noise")
+    assert (near["verdict"], far["verdict"]) == ("equivalent", "inconclusive")
     assert (near["equivalent"], far["equivalent"], found["margin"]) == (True, False, 0.01)
-    assert "a ends within noise" in found["finding"] and "bf16) is inconclusive" in found["finding"]
+    assert "a is equivalent" in found["finding"] and "bf16) is inconclusive" in found["finding"]
     assert "& inconclusive &" in (copy / "export/results.tex").read_text("utf-8")
     assert ">inconclusive<" in (copy / "report.html").read_text("utf-8")
     assert loss_cell(TrainedArm(**far)).text == "+2.3e+03?"
@@ -294,10 +294,14 @@ def test_an_interval_that_holds_zero_and_passes_the_margin_is_inconclusive(copy,
 
     with steps_taken() as taken:
         wide = run(copy, arms, margin=1e5)
-    assert not taken and wide["arms"]["b(f=bf16)"] == far | {"equivalent": True}
+    assert not taken and wide["arms"]["b(f=bf16)"] == far | {
+        "verdict": "equivalent",
+        "equivalent": True,
+        "open": False,
+    }
     assert gf.runner.report(copy, progress=False) == wide
     cli.report(copy, margin=1e-4)
-    assert "within noise" not in capsys.readouterr().out
+    assert " equivalent" not in capsys.readouterr().out
     with pytest.raises(gf.GfjaxError, match="`margin=` must be a positive number"):
         gf.runner.run(BASE | {"arms": arms}, copy, margin=-1)
 

@@ -31,6 +31,7 @@ from gfjax.search.algorithm import Effort
 from gfjax.search.target import SearchTarget
 
 _PROBED_BATCHES = 2
+_SEEDS_FOR_AUTO = 5  # a bound needs a number that is fixed beforehand
 
 
 class Trained(SearchTarget):
@@ -41,6 +42,14 @@ class Trained(SearchTarget):
 
     def __init__(self, experiment: Experiment, folder: Path, run: Callable[..., object]) -> None:
         """`run` is the command, which verifies."""
+        if experiment.tune:
+            raise GfjaxError(
+                "a search or a scan trains every schedule with the same settings, so it cannot "
+                "`tune`; add the override tune=null, and set the values in `train`"
+            )
+        if experiment.max_seeds:
+            seeds = experiment.seeds[:_SEEDS_FOR_AUTO]
+            experiment = dataclasses.replace(experiment, seeds=seeds, max_seeds=None)
         self._experiment, self._folder, self._run = experiment, folder, run
         self._dataset, self._placement = prepare(experiment)
         batch = experiment.train.batch
