@@ -146,13 +146,12 @@ def _curves(figure: Figure, results: RunResults, rows: list[Row]) -> None:
 def _tuning(figure: Figure, results: RunResults) -> None:
     panels = figure.subplots(1, len(results.tune), sharey=True, squeeze=False)[0]
     for axes, (key, values) in zip(panels, results.tune.items(), strict=True):
-        is_ratio = all(type(value) in (int, float) and value > 0 for value in values)
         values = sorted(values) if all(type(v) in (int, float) for v in values) else values
-        places = values if is_ratio else list(range(len(values)))
+        places = range(len(values))  # evenly spaced, since a list may hold a zero or a word
         lines: list[Any] = []
         for i, (name, arm) in enumerate(results.arms.items()):
             colour, losses = _colour(results, name), []
-            for place, value in zip(places, values, strict=True):
+            for place, value in enumerate(values):
                 tried = [trial.loss for trial in arm.tuning if trial.values.get(key) == value]
                 losses.append(min((loss for loss in tried if loss is not None), default=math.nan))
                 if tried and math.isnan(losses[-1]):
@@ -163,8 +162,7 @@ def _tuning(figure: Figure, results: RunResults) -> None:
             lines += axes.plot(
                 places, losses, "o", color=colour, linestyle=_dashes(i), markersize=4
             )
-        axes.set(xscale="log" if is_ratio else "linear", xlabel=key)
-        plain_ticks(axes)
+        axes.set_xlabel(key)
         axes.set_xticks(places, map(label, values))
     panels[0].set_ylabel(f"loss, in {Terms.of(results.task).unit}")
     losses = [trial.loss for arm in results.arms.values() for trial in arm.tuning if trial.loss]
