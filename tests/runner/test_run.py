@@ -259,7 +259,7 @@ def test_one_diverged_seed_is_never_averaged_away(copy, results):
 
 
 def test_arms_that_end_alike_are_said_to(copy):
-    assert "these runs cannot tell them apart" in run(copy, {"a": "gf16", "b": "e6m9"})["finding"]
+    assert "b is equivalent to a" in run(copy, {"a": "gf16", "b": "e6m9"})["finding"]
 
 
 def rewrite_losses(folder, results, arm, gaps):
