@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from scipy import stats
 
 import gfjax as gf
 from gfjax.models.staged import Pretrained
@@ -46,15 +47,23 @@ def holds(new, old, **tolerance):
     return new == (pytest.approx(old, **tolerance or {"rel": 1e-9}) if type(old) is float else old)
 
 
+def judged_today(arms):
+    """`within noise` has gone, and the margin now comes first."""
+    for arm in arms.values():
+        low, high = arm["delta"]["low"], arm["delta"]["high"]
+        if low is not None and max(-low, high) <= 0.01:
+            arm["verdict"] = "equivalent"
+        elif arm["verdict"] == "within noise":
+            arm["verdict"] = "inconclusive"
+    return arms
+
+
 @each_run_folder
 def test_a_report_gives_the_stored_figures(name):
     stored = results_in(name)
     statuses = [arm["status"] for arm in stored["arms"].values()]
     assert statuses == ["ok", "incomplete" if name == "run" else "ok"]
-    for arm in stored["arms"].values():
-        if arm["verdict"] == "within noise":  # each such interval here lies within the margin
-            arm["verdict"] = "equivalent"
-    assert holds(gf.runner.report(name, progress=False)["arms"], stored["arms"])
+    assert holds(gf.runner.report(name, progress=False)["arms"], judged_today(stored["arms"]))
 
 
 @each_run_folder
@@ -79,7 +88,9 @@ def test_a_repeated_run_says_why_it_trains_again_and_deletes_nothing(capsys):
     assert runs.items() < contents("run/runs").items()
 
     assert results_in("run/numerics-1") == stored
-    assert holds(gf.runner.report("run/numerics-1", progress=False)["arms"], stored["arms"])
+    assert holds(
+        gf.runner.report("run/numerics-1", progress=False)["arms"], judged_today(stored["arms"])
+    )
     with pytest.raises(gf.GfjaxError, match="keeps the results of another release"):
         gf.runner.run("config.yaml", "run/numerics-1", progress=False)
     assert gf.runner.run("config.yaml", "run") == results
@@ -93,7 +104,7 @@ def test_but_for_the_numerics_version_the_ids_are_the_same_and_a_checkpoint_resu
         stored = results_in("fine-tune")
         as_trained = ["data.bos=false"]  # its tokenizer adds that token
         again = gf.runner.run("fine-tune.yaml", "fine-tune", overrides=as_trained, progress=False)
-        assert holds(again["arms"], stored["arms"])
+        assert holds(again["arms"], judged_today(stored["arms"]))
         results = gf.runner.run("config.yaml", "run", progress=False)
     steps = results["config"]["arms"]["mixed"]["train"]["steps"]
     assert [step for _, step in taken] == list(range(4, steps))
@@ -125,7 +136,7 @@ def test_a_repeated_evaluation_gives_the_stored_figures():
         "tiny", "tiny/text.txt", policies, "eval", tokens=32, context=8, bos=False, progress=False
     )
     # Another processor's float32 sums may tip a rounding the other way.
-    assert holds(results["arms"], stored["arms"], rel=1e-3, abs=2e-3)
+    assert holds(results["arms"], judged_today(stored["arms"]), rel=1e-3, abs=2e-3)
     assert results_in("eval") == results
 
 
@@ -135,6 +146,8 @@ def test_a_models_search_replays_its_measurements(monkeypatch):
     options = {"text": "tiny/text.txt", "tokens": 64, "context": 8, "formats": ["e5m2", "gf16"]}
     options["bos"] = False  # as they were measured
     results = gf.runner.search("tiny", "model-search", max_kl=1e-3, progress=False, **options)
+    verified = stored["arms"]["searched"]["verified"]  # its bound now has half of the 5%
+    verified["bound"] = stats.ttest_1samp(verified["values"], 0).confidence_interval().high.item()
     assert all(holds(results[key], stored[key]) for key in ("arms", "schedule", "sensitivity"))
     assert gf.Policy.load("model-search/policy.yaml") == policy
 
