@@ -1,10 +1,7 @@
 """Tests and docstring examples run on two CPU devices, with no silent promotion."""
 
 import gc
-import hashlib
 import os
-import platform
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,21 +13,12 @@ from hypothesis import settings
 import gfjax as gf
 from tests.support import ROOT, blank_figures
 
-
-def _processor():
-    """The folder's name is part of JAX's keys, so this keeps a cache that is already filled."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines(keepends=True) if info.exists() else []
-    flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return hashlib.sha256(repr([platform.machine(), flags]).encode()).hexdigest()[:12]
-
-
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Most of the tests' time is compiling. JAX's key holds the whole program, so nothing goes stale.
 for name, value in {
-    "jax_compilation_cache_dir": str(ROOT / "build/compiled" / _processor()),
+    "jax_compilation_cache_dir": str(ROOT / "build/compiled"),
     "jax_persistent_cache_min_compile_time_secs": 0,
     "jax_traceback_in_locations_limit": 0,
 }.items():
