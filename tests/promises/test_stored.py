@@ -135,6 +135,7 @@ def test_a_repeated_evaluation_gives_the_stored_figures():
     results = gf.runner.evaluate(
         "tiny", "tiny/text.txt", policies, "eval", tokens=32, context=8, bos=False, progress=False
     )
+    stored["arms"]["{matmul: mxfp8}"]["intervals"]["top1"]["high"] = 1.0  # it was 1.11, of a share
     # Another processor's float32 sums may tip a rounding the other way.
     assert holds(results["arms"], judged_today(stored["arms"]), rel=1e-3, abs=2e-3)
     assert results_in("eval") == results
