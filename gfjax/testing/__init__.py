@@ -2,7 +2,8 @@
 
 from gfjax.testing.data import NormData, exact_norm_data, random_on_grid, sparse_gradients
 from gfjax.testing.derivatives import complex_step
-from gfjax.testing.reference import decode_exact, dot_exact, round_exact
+from gfjax.testing.reference import decode_exact, round_exact
+from gfjax.testing.sums import dot_exact
 
 __all__ = [
     "NormData",

@@ -15,7 +15,7 @@ from gfjax.rounding.bits import divide
 from gfjax.rounding.quantize import quantize
 from gfjax.rounding.quantizer import Quantizer, QuantizerLike, Scale, as_quantizer
 from gfjax.rounding.rounder import WORTH_TWO_KERNELS
-from gfjax.testing import reference
+from gfjax.testing import reference, sums
 from gfjax.testing.vectors import rounding_cases
 
 MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "odd")
@@ -216,7 +216,7 @@ def accumulators(chosen: Sequence[Accumulator] = ACCUMULATORS) -> Iterator[Case]
     for accumulator in chosen:
         product = jax.jit(functools.partial(matmul, precision=Precision(accumulator=accumulator)))
         for kind, (x, w) in operands(12, 23, 10).items():
-            expected = reference.matmul_exact(x, w, accumulator)
+            expected = sums.matmul_exact(x, w, accumulator)
             yield Case(f"{accumulator}, {kind} operands", _terms(x, w), product(x, w), expected)
 
 
@@ -230,5 +230,5 @@ def aligned_sums() -> Iterator[Case]:
         for kind, pair in operands(12, 23, 10).items():
             x, w = (reference.each_exact(each, Quantizer(format)) for each in pair)
             actual = matmul(x, w, Precision(matmul=format, accumulator=accumulator))
-            expected = reference.matmul_exact(x, w, accumulator, format)
+            expected = sums.matmul_exact(x, w, accumulator, format)
             yield Case(f"{accumulator}, {kind} operands", _terms(x, w), actual, expected)

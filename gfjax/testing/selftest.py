@@ -18,7 +18,8 @@ from gfjax.rounding.quantizer import Quantizer
 from gfjax.testing import checks
 from gfjax.testing.checks import hard_inputs
 from gfjax.testing.data import random_on_grid
-from gfjax.testing.reference import differ, dot_exact, each_exact
+from gfjax.testing.reference import differ, each_exact
+from gfjax.testing.sums import dot_exact
 
 DTYPES = (
     *("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"),

@@ -15,7 +15,8 @@ from gfjax.policy import Accumulator
 from gfjax.rounding.codec import encode
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 from gfjax.testing.data import random_on_grid
-from gfjax.testing.reference import decode_exact, dot_exact, has_code, round_exact
+from gfjax.testing.reference import decode_exact, has_code, round_exact
+from gfjax.testing.sums import dot_exact
 
 SCHEMA = 1
 MAX_COUNT = 1_000_000

@@ -12,7 +12,7 @@ from gfjax.adders import sequential
 from gfjax.rounding.bits import multiply_add, to_bits
 from gfjax.rounding.rounder import Rounder
 from gfjax.testing import checks, dot_exact, random_on_grid
-from gfjax.testing.reference import multiply_add_exact
+from gfjax.testing.sums import multiply_add_exact
 from tests.support import DETERMINISTIC, assert_same_bits, exact, normal, sweep
 
 A = gf.Accumulator

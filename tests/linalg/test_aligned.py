@@ -11,7 +11,7 @@ import gfjax as gf
 from gfjax.adders.chips import CHIPS
 from gfjax.linalg.lowering import lower
 from gfjax.testing import dot_exact, random_on_grid
-from gfjax.testing.reference import matmul_exact
+from gfjax.testing.sums import matmul_exact
 from tests.support import (
     DETERMINISTIC,
     FORMATS,

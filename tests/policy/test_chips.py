@@ -11,7 +11,7 @@ import gfjax as gf
 from gfjax.cli import main
 from gfjax.policy.export import as_data
 from gfjax.policy.policy import Syntax
-from gfjax.testing.reference import matmul_exact
+from gfjax.testing.sums import matmul_exact
 from tests.support import FIXED_TEXT, assert_same_bits, normal
 
 A, P, Q = gf.Accumulator, gf.Precision, gf.Quantizer

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import gfjax as gf
-from gfjax.testing.reference import each_exact, matmul_exact
+from gfjax.testing.reference import each_exact
+from gfjax.testing.sums import matmul_exact
 from tests.support import DETERMINISTIC, assert_same_bits, normal
 
 NF4 = gf.get_format("nf4")
