@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gfjax import __version__
-from gfjax.cli import device, experiments, numbers
+from gfjax.cli import device, evaluate, experiments, export, numbers, searches
 from gfjax.cli.output import stdout_for_results
 from gfjax.errors import GfjaxError
 
@@ -16,10 +16,10 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(experiments.run)
 app.command()(experiments.plan)
 app.command()(experiments.report)
-app.command("eval")(experiments.evaluate)
-app.command("export")(experiments.export_weights)
-app.command()(experiments.search)
-app.command()(experiments.sensitivity)
+app.command("eval")(evaluate.evaluate)
+app.command("export")(export.export_weights)
+app.command()(searches.search)
+app.command()(searches.sensitivity)
 app.command()(numbers.formats)
 app.command()(numbers.chips)
 # A negative number looks like an option.
