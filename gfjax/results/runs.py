@@ -122,7 +122,27 @@ class Trial(BaseModel):
     loss: Finite  # None if it diverged
 
 
-class TrainedArm(BaseModel):
+class PricedUnit(BaseModel):
+    name: str
+    area: float  # in transistors, for one multiply-add
+
+
+class Costs(BaseModel):
+    """Those of an arm, a policy or a schedule. Earlier releases stored only some."""
+
+    bits: float  # of an operand; in a search by size, of a parameter
+    weight_bytes: int | None = None
+    area: float | None = None  # in transistors, the mean over the multiply-adds
+    energy: float | None = None  # in pJ, for a token or an example of the forward pass
+    units: list[PricedUnit] = []  # each distinct one
+
+    @property
+    def area_of_units(self) -> float | None:
+        """What a chip with one lane of each would take."""
+        return sum(unit.area for unit in self.units) if self.units else None
+
+
+class TrainedArm(Costs):
     """Each list has an entry for each of its seeds, which is None until that run has ended.
 
     Its seeds are the first so many of the experiment's.
@@ -138,14 +158,12 @@ class TrainedArm(BaseModel):
     tuned: Point | None = None
     tuning: list[Trial] = []
     tuned_at_edge: list[str] = []  # the keys whose best value is their list's least or greatest
-    weight_bytes: int | None = None
     accuracy: list[Finite] | None = OPTIONAL
     accuracy_delta: Delta | None = OPTIONAL
     seeds_needed: dict[str, int | None]
     kl: Finite
     output_mse: Finite = OPTIONAL
     gradient_sqnr_db: Finite
-    bits: float
     diverged_in: list[Location | None]
     skipped_steps: list[int | None]
     loss_scale: list[Finite]

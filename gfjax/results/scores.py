@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from gfjax.files import SCHEMA
-from gfjax.results.runs import MARGIN, TASK, Delta, Environment, Finite, Location, RunResults
+from gfjax.results.runs import MARGIN, TASK, Costs, Delta, Environment, Finite, Location, RunResults
 
 Measure = Literal["kl", "loss"]
 MAX_AUTO_TOKENS = 2**17  # the most that `tokens="auto"` scores
@@ -16,7 +16,7 @@ class Interval(BaseModel):
     high: Finite
 
 
-class ScoredArm(BaseModel):
+class ScoredArm(Costs):
     status: Literal["ok", "diverged"]
     loss: Finite
     kl: Finite
@@ -25,12 +25,11 @@ class ScoredArm(BaseModel):
     verdict: str | None
     equivalent: bool = False
     open: bool = False  # more windows could yet show on which side of the margin it lies
-    weight_bytes: int | None = None
     delta: Delta
     intervals: dict[str, Interval]
     by_window: dict[str, list[Finite]]
-    bits: float  # of an operand
     bits_per_parameter: float | None = None
+    kv_bytes_per_token: float | None = None  # in the cache, over all blocks, scales included
     first_nonfinite: Location | None = None
     kl_by_kind: dict[str, Finite] | None = None
     sample: str | None = None  # what it wrote after the prompt
@@ -65,11 +64,9 @@ class EvalResults(Environment):
     arms: dict[str, ScoredArm]
 
 
-class CostPoint(BaseModel):
+class CostPoint(Costs):
     """A schedule's cost, and its degradation under the name of what the budget limits."""
 
-    bits: float  # under the cost `weight-bytes`, for each parameter
-    weight_bytes: int | None = None
     kl: Finite = None
     loss: Finite = None
 
