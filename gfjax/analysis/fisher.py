@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from gfjax.analysis.display import ByLayer
-from gfjax.analysis.probes import mean_kl
+from gfjax.analysis.probes import are_logits, described, mean_kl, named_output
 from gfjax.analysis.roles import has_role, precision_of
 from gfjax.display import Rows
 from gfjax.errors import GfjaxError, check_choice, check_count, located, warn_of
@@ -28,7 +28,6 @@ from gfjax.rounding.binding import vary_together
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
 from gfjax.rounding.rounder import refuse_stateful, with_key
 from gfjax.transform.calls import Argnums
-from gfjax.transform.jaxprs import is_real
 from gfjax.transform.model import Multiply, ObservedProduct, Observer
 
 SERVED_ROLES = ("matmul", "weights", "activations")
@@ -175,12 +174,11 @@ def predict(
 ) -> Array:
     """[layer, candidate] for a whole model. `run(observer)` gives its logits in float32."""
     logits = jax.eval_shape(lambda: run(None))
-    is_array = isinstance(logits, jax.ShapeDtypeStruct)
-    if not (is_array and is_real(logits) and logits.ndim and logits.size and logits.shape[-1] > 1):
-        found = f"an array {logits.dtype}{list(logits.shape)}" if is_array else ""
+    if not are_logits(logits):
         raise GfjaxError(
-            "a KL needs a function that returns the logits alone, with the classes on the last "
-            f"axis; this one returns {found or f'a {type(logits).__name__}'}"
+            "a KL needs a function that returns the logits, alone or under that name, with the "
+            f"classes on the last axis; this one returns {described(logits)}. For any other "
+            "result, use gf.runner.sensitivity"
         )
     count = math.prod(logits.shape[:-1])
     cotangents = functools.partial(fisher_cotangents, key=key, draws=draws or draws_for(count))
@@ -288,7 +286,8 @@ def sensitivity(
     Doubtful entries are measured instead. An entry is Inf if the format gives Inf or NaN.
 
     Args:
-        function: As for `gf.simulate`. It returns logits, with the classes on the last axis.
+        function: As for `gf.simulate`. It returns logits, alone or under that name, with the
+            classes on the last axis.
         formats: The candidates: names, formats or quantizers.
         role: `matmul`, `weights` or `activations`.
         key: For the random cotangents, and for stochastic rounding. By default a fixed one.
@@ -329,7 +328,7 @@ def sensitivity(
 
         def run(chosen: Mapping[str, Rounders], observer: Observer | None = None) -> Array:
             rounders = {name: chosen.get(name, Rounders()) for name in plan.layers}
-            return program.run(rounders, update=False, observer=observer)
+            return named_output(program.run(rounders, update=False, observer=observer), "logits")
 
         rows: Any = [()] * len(layers)
         if candidates:

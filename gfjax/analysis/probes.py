@@ -1,12 +1,36 @@
 """Probes that tell formats apart where a loss cannot. Reported figures are in float64."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from numpy.typing import ArrayLike
+
+
+def named_output(result: Any, name: str) -> Any:
+    """The key or field of that name, or else the whole result."""
+    if isinstance(result, Mapping):
+        return result.get(name, result)
+    return getattr(result, name, result)
+
+
+def are_logits(shapes: object) -> bool:
+    """Whether a result of `jax.eval_shape` can be."""
+    if not isinstance(shapes, jax.ShapeDtypeStruct) or not shapes.ndim or not shapes.size:
+        return False
+    return shapes.shape[-1] > 1 and bool(jnp.issubdtype(shapes.dtype, jnp.floating))
+
+
+def described(shapes: object) -> str:
+    """A result of `jax.eval_shape`, for a message."""
+    if isinstance(shapes, jax.ShapeDtypeStruct):
+        return f"an array {shapes.dtype}{list(shapes.shape)}"
+    keys = f" of {', '.join(map(str, shapes))}" if isinstance(shapes, Mapping) else ""
+    return f"a {type(shapes).__name__}{keys}"
 
 
 def kl_divergence(reference_logits: ArrayLike, logits: ArrayLike) -> np.ndarray:

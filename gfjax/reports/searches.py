@@ -8,7 +8,7 @@ from gfjax.policy.precision import OPERANDS, STORED
 from gfjax.reports.tables import ReportTable, cell
 from gfjax.results.scores import SearchedArm, SearchResults, Sensitivity
 
-MEASURES = {"kl": "KL", "loss": "Δ loss"}
+MEASURES = {"kl": "KL", "loss": "Δ loss", "damage": "damage"}
 _SOURCES = {"gradient": " from a backward pass", "estimate": " from the formats' noise", None: ""}
 
 
@@ -58,7 +58,7 @@ def bits_label(results: SearchResults) -> str:
 
 def search_table(results: SearchResults) -> ReportTable:
     key, rows, records = results.measure, [], []
-    pattern = ".2e" if key == "kl" else "+.4g"
+    pattern = "+.4g" if key == "loss" else ".2e"
     for name, arm in sorted(results.arms.items(), key=lambda item: item[1].bits):
         seen, within = arm.degradation, _verdict(arm, results.budget)
         unseen, bound = (own.degradation, own.bound) if (own := arm.verified) else (None, None)

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from gfjax.files import SCHEMA
 from gfjax.results.runs import MARGIN, TASK, Costs, Delta, Environment, Finite, Location, RunResults
 
-Measure = Literal["kl", "loss"]
+Measure = Literal["kl", "loss", "damage"]
 MAX_AUTO_TOKENS = 2**17  # the most that `tokens="auto"` scores
 
 
@@ -69,10 +69,11 @@ class CostPoint(Costs):
 
     kl: Finite = None
     loss: Finite = None
+    damage: Finite = None  # by the user's own measure, or the outputs' squared relative error
 
     @property
     def degradation(self) -> float | None:
-        return self.loss if self.kl is None else self.kl
+        return next((x for x in (self.kl, self.loss, self.damage) if x is not None), None)
 
 
 class Verified(CostPoint):

@@ -70,7 +70,7 @@ def _check_scan(target: SearchTarget, scan: str, roles: Sequence[str]) -> None:
     if scan != "gradient":
         return
     if target.measure != "kl":
-        other = "the change in a loss"
+        other = "the change in a loss" if target.measure == "loss" else "another measure"
         if target.training:
             other = "to training, which counts the error of the weights' gradients too"
         raise GfjaxError(

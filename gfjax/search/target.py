@@ -22,7 +22,7 @@ _OVERHEAD = 10**8  # what any probe costs besides
 class SearchTarget(abc.ABC):
     name: str
     identity: Any  # all that its measurements depend on, as plain data
-    measure: str  # what the budget limits: `kl` or `loss`
+    measure: str  # what the budget limits: `kl`, `loss` or `damage`
     probed: str  # what a probe measures, in words
     seen: str  # what the search goes by, in words
     unseen: str | None  # what verifies it
@@ -30,6 +30,7 @@ class SearchTarget(abc.ABC):
     passes: int  # of that size in a probe
     params: object = None  # where stored roles apply
     bos: bool | None = None  # whether a pretrained model's windows start with that token
+    is_storable = True  # whether `identity` is complete, so that measurements can be kept
     training = False
     task = "language"  # a config's, whose unit the loss has
     syntax = Syntax()

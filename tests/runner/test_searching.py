@@ -263,8 +263,3 @@ def test_a_function_that_closes_over_other_values_is_measured_anew(tmp_path):
 
     found = [search(with_gain(g), tmp_path, max_kl=1e-3, formats="e5m2,gf16") for g in (0.01, 10.0)]
     assert [each["bits"] for each in found] == [8, 16]
-
-
-def test_a_function_with_several_results_is_refused(tmp_path):
-    with pytest.raises(gf.GfjaxError, match="returns a dict; wrap it"):
-        search(lambda p, x: {"hidden": x, "logits": mlp(p, x)}, tmp_path, max_kl=1)

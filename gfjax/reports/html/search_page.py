@@ -50,7 +50,7 @@ def draw_frontier(results: SearchResults, figure: Figure) -> None:
         label = f"{winner}, {results.bits:.3g} bits"
         axes.plot(*marks[winner], "*", color=COLOURS[3], label=label, ms=15, mec="white", mew=0.5)
     # Linear near zero, since float32's damage is zero and a loss may even fall.
-    linear = 10.0 ** math.floor(math.log10(budget) - (1 if key == "kl" else 0))
+    linear = 10.0 ** math.floor(math.log10(budget) - (0 if key == "loss" else 1))
     axes.set_yscale("symlog", linthresh=linear)
     axes.set_xscale("log", base=2)
     low, high = axes.get_xlim()
@@ -63,7 +63,8 @@ def draw_frontier(results: SearchResults, figure: Figure) -> None:
     terms = Terms.of(results.task)
     unit = "nats" if terms.is_nats else terms.unit
     axes.set_xlabel(searches.bits_label(results))
-    axes.set_ylabel(f"{searches.MEASURES[key]} against the baseline, in {unit}")
+    against = f"{searches.MEASURES[key]} against the baseline"
+    axes.set_ylabel(against if key == "damage" else f"{against}, in {unit}")
     _name(axes, uniform)
     axes.legend(frameon=False, loc="upper right")
 

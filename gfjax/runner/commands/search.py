@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -23,6 +23,7 @@ from gfjax.runner.store.folder import Folder
 from gfjax.runner.store.journal import StoredEntries
 from gfjax.runner.training.search_target import Trained
 from gfjax.search.function import Arguments, Function
+from gfjax.search.measures import Damage
 from gfjax.search.scanner import Scanner
 from gfjax.search.spaces import space_to_search, spaces_to_scan
 from gfjax.search.target import SearchTarget
@@ -30,6 +31,13 @@ from gfjax.search.text import OnText
 
 _OUTPUTS = ("results.json", "report.html")
 SubjectLike = PathLike | Mapping[str, object] | Callable[..., object]
+
+
+class _FunctionOptions(NamedTuple):
+    args: Any
+    held_out: Sequence[Arguments] | None
+    damage: Damage | None
+    is_searched: bool
 
 
 def search(
@@ -53,6 +61,8 @@ def search(
     field: str | None = None,
     bos: bool | None = None,
     dtype: str | None = None,
+    damage: Damage | None = None,
+    max_damage: float | None = None,
 ) -> dict[str, Any]:
     """Finds the per-layer schedule with the fewest bits within a budget, and verifies it.
 
@@ -61,11 +71,12 @@ def search(
 
     Args:
         subject: A config, with `max_loss`; a pretrained model, with `text` and `max_kl`; or
-            anything that `gf.simulate` accepts, with `args` and either budget.
+            anything that `gf.simulate` accepts, with `args` and any budget.
         out: The folder to write to. By default `runs/NAME-search`.
-        max_kl: The KL from float32 that is allowed, in nats. A function must return logits.
+        max_kl: The KL from float32 that is allowed, in nats. A function must return logits,
+            alone or under that name.
         max_loss: For a config, by how much the loss after training may exceed the first arm's.
-            For a function that returns one number, by how much that may change.
+            For a function that returns one number, or names one `loss`, by how much it may change.
         formats: The candidates. By default a ladder from 4 to 32 bits. For the role
             `accumulator` they may be adders, and a chip comes with its operands, as in
             `{matmul: e4m3, accumulator: h100}`.
@@ -85,6 +96,10 @@ def search(
         cost: What to minimise. `bits` is the operands' mean width over the multiply-adds.
             `weight-bytes` is the model's size, and `bits` is then the mean over its parameters.
         field, bos, dtype: As for `evaluate`.
+        damage: For a function with any result, your own measure. `damage(reference, result)` gets
+            float32's result and another, and returns a number that is 0 if they are equal.
+        max_damage: How much of it is allowed. With no `damage`, it limits the outputs' squared
+            relative error.
 
     Returns:
         What results.json holds.
@@ -99,16 +114,21 @@ def search(
     (True, {'a': 'e4m3', 'b': 'e4m3'})
     >>> low = gf.simulate(model, gf.Policy.load(folder / "policy.yaml"))
     """
-    if (max_kl is None) == (max_loss is None):
+    budgets = {"kl": max_kl, "loss": max_loss, "damage": max_damage}
+    given = [key for key, value in budgets.items() if value is not None]
+    if len(given) != 1:
+        for_function = "; a function takes either, or `max_damage=`" if callable(subject) else ""
         raise GfjaxError(
             "give one budget: `max_loss=` for a config, or `max_kl=` for a pretrained model"
+            + for_function
         )
-    measure = "loss" if max_kl is None else "kl"
-    budget, kinds = positive(f"`max_{measure}=`", max_kl or max_loss or 0), export_kinds(export)
+    (measure,) = given
+    budget, kinds = positive(f"`max_{measure}=`", budgets[measure]), export_kinds(export)
     out = _default_folder(subject, "search") if out is None else out
     folder = Folder(out, "search", _OUTPUTS, either=("policy.yaml", "closest.yaml"))
     on_text = TextOptions(text, tokens, field, dtype, context, bos)
-    target = _target(subject, measure, folder.path, on_text, overrides, args, held_out)
+    on_function = _FunctionOptions(args, held_out or None, damage, is_searched=True)
+    target = _target(subject, measure, folder.path, on_text, overrides, on_function)
     space, display = space_to_search(target, role, formats, cost, scan), Progress(progress)
     with _scanner(target, scan, folder, display) as scanner:
         results, plan = scanner.search(space, budget)
@@ -139,6 +159,7 @@ def sensitivity(
     field: str | None = None,
     bos: bool | None = None,
     dtype: str | None = None,
+    damage: Damage | None = None,
 ) -> dict[str, Any]:
     """The damage that each layer alone does, in each role and format, while all else is float32.
 
@@ -155,7 +176,8 @@ def sensitivity(
     out = _default_folder(subject, "sensitivity") if out is None else out
     folder = Folder(out, "sensitivity", _OUTPUTS)
     on_text = TextOptions(text, tokens, field, dtype, context, bos)
-    target = _target(subject, None, folder.path, on_text, overrides, args)
+    on_function = _FunctionOptions(args, None, damage, is_searched=False)
+    target = _target(subject, None, folder.path, on_text, overrides, on_function)
     spaces, display = spaces_to_scan(target, roles, formats, scan), Progress(progress)
     with _scanner(target, scan, folder, display) as scanner:
         results = scanner.sensitivity(spaces)
@@ -176,7 +198,9 @@ def _scanner(
         if target.training:
             folder.renew(display.say)
         folder.record({})
-        yield Scanner(target, scan, display, functools.partial(StoredEntries, folder.path, target))
+        scanner = Scanner(target, scan, display)
+        stored = functools.partial(StoredEntries, folder.path, target)
+        yield scanner._replace(entries_of=stored) if target.is_storable else scanner
 
 
 def _target(
@@ -185,16 +209,16 @@ def _target(
     out: Path,
     on_text: TextOptions,
     overrides: Sequence[str],
-    args: Any,
-    held_out: Sequence[Arguments] = (),
+    on_function: _FunctionOptions,
 ) -> SearchTarget:
     if jax.process_count() > 1:
         raise GfjaxError("a search runs in one process; start it without jax.distributed")
     is_model = measure == "kl" or (measure is None and on_text.text is not None)
     kind = "a function" if callable(subject) else "a pretrained model" if is_model else "a config"
+    args, held_out, damage, is_searched = on_function
     by_kind = {
         "a pretrained model": on_text._asdict(),
-        "a function": {"args": args, "held_out": held_out or None},
+        "a function": {"args": args, "held_out": held_out, "damage": damage},
         "a config": {"overrides": overrides or None},
     }
     rule = "A config takes `max_loss=`, and a pretrained model `max_kl=` and `text=`"
@@ -203,7 +227,9 @@ def _target(
             if value is not None and owner != kind:
                 raise GfjaxError(f"`{key}=` has no meaning for {kind}. {rule}")
     if callable(subject):
-        return Function(subject, args, held_out or (), measure)
+        return Function(subject, args, held_out or (), measure, damage, is_searched=is_searched)
+    if measure == "damage":
+        raise GfjaxError(f"`max_damage=` is for a function. {rule}")
     if not is_model:
         return Trained(load_config(subject, overrides or (), needs_arms=False), out, run)
     if on_text.text is None or isinstance(subject, Mapping):
