@@ -81,18 +81,27 @@ def _table_note(results: EvalResults) -> str:
     return margin_note(results.margin, Terms.of("language"), is_sequential=is_sequential)
 
 
+def _text_line(results: EvalResults) -> str:
+    gave = f"The text gave {results.tokens:,} tokens"
+    if chat := results.conversations:
+        scored = f"the assistant's {sum(chat.assistant_tokens):,} are scored"
+        cut = f" The context of {results.context} cut {chat.cut} short." if chat.cut else ""
+        return f"{gave}, in {counted(results.windows, 'conversation')}; {scored}.{cut}"
+    bos = "each starts with the BOS token" if results.bos else "no BOS token was added"
+    return f"{gave}, in {counted(results.windows, 'window')} of {results.context}; {bos}."
+
+
 def basis_lines(results: EvalResults) -> list[str]:
     """What the figures rest on."""
-    windows = f"{counted(results.windows, 'window')} of {results.context}"
-    bos = "each starts with the BOS token" if results.bos else "no BOS token was added"
-    lines = [_table_note(results), f"The text gave {results.tokens:,} tokens, in {windows}; {bos}."]
+    lines = [_table_note(results), _text_line(results)]
     if results.max_windows is not None:
         lines.append(
             "The windows were taken in a random order. Where a policy needed fewer than "
             f"{results.baseline}, its loss is {results.baseline}'s plus its Δ loss."
         )
     if seen := results.calibration:
-        lines.append(f"The calibration took {seen.tokens:,} tokens of {seen.text}.")
+        rule = f", with the rule {results.calibration_rule}" if results.calibration_rule else ""
+        lines.append(f"The calibration took {seen.tokens:,} tokens of {seen.text}{rule}.")
     size, wide = results.source_bytes, results.arms[results.baseline].weight_bytes
     if size and wide:
         lines.append(

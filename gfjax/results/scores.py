@@ -42,6 +42,14 @@ class CalibrationText(BaseModel):
     sha256: str  # of the tokens
 
 
+class ScoredConversations(BaseModel):
+    """Each is one window."""
+
+    assistant_tokens: list[int]  # by window, those that are scored
+    cut: int  # how many were longer than the context
+    left_out: int  # how many had no token of the assistant's within it
+
+
 class EvalResults(Environment):
     name: str
     model: str
@@ -49,7 +57,9 @@ class EvalResults(Environment):
     text: str
     bos: bool = False
     prompt: str | None = None
+    conversations: ScoredConversations | None = None  # None for plain text
     calibration: CalibrationText | None = None
+    calibration_rule: str | float | None = None  # if one was given
     source_bytes: int | None = None  # of the weights, as the checkpoint stores them
     exported: bool = False  # whether the checkpoint is an export, whose baseline is rounded too
     windows: int  # the baseline's, which has the most
