@@ -28,6 +28,7 @@ class Copy(NamedTuple):
     along: int
     quantizer: Quantizer | None
     role: str
+    is_smoothed: bool = False
 
     def is_same(self, other: "Copy") -> bool:
         """Whether both have the same values, whatever the parameter holds."""
@@ -36,6 +37,8 @@ class Copy(NamedTuple):
             return False
         if self.role == other.role:
             return True
+        if self.is_smoothed or other.is_smoothed:
+            return False
         if quantizer.scale and (self.across, self.along) != (other.across, other.along):
             return False
         is_rounded_again = "params" in (self.role, other.role)
@@ -108,5 +111,8 @@ def _cycled(names: Sequence[str], i: int) -> str:
 def _copy(plan: Plan, layer: str, role: str, use: WeightUse) -> Copy | None:
     if layer not in plan.layers:  # a traced table is a layer only if the policy sets `embeddings`
         return None
-    quantizer = getattr(plan.layers[layer][-1], role)
-    return None if quantizer in (None, FLOAT32) else Copy(use.across, use.along, quantizer, role)
+    changes = plan.layers[layer][-1].changes
+    if role not in changes:
+        return None
+    is_smoothed = role == "weights" and "smooth" in changes
+    return Copy(use.across, use.along, changes[role], role, is_smoothed)

@@ -23,6 +23,11 @@ def rounded_weights(params: T, plan: object, time: float | jax.Array, key: jax.A
             "only a plan knows which parameters are weights, and along which axis they are "
             "summed; pass gf.plan(model, policy, params, ...) in place of the policy"
         )
+    if any("smooth" in row[-1].changes for row in plan.layers.values()):
+        raise GfjaxError(
+            "under `smooth` a matmul rounds s · w, which only a model that divides its inputs by s "
+            "can use; run it with gf.simulate, or let `gfjax export` fold s in"
+        )
     weights = {layer: own.weights for layer, own in plan.rounders(time, shared=False).items()}
     refuse_stateful(weights, "round_params")
     rounders, uses = with_key(weights, key), plan.evidence.uses

@@ -8,6 +8,7 @@ from gfjax.policy.cost import Workload
 from gfjax.policy.paths import name_group
 from gfjax.policy.policy import WHOLE, Policy, Rule, within
 from gfjax.policy.precision import BACKWARD_MATMULS, SHORTHANDS, STORED, Precision
+from gfjax.policy.smoothing import OFF
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 
@@ -21,6 +22,7 @@ _REASONS = {
     "weights": f"{_NO_WEIGHT}. A look-up takes `embeddings`, and attention `activations`",
     "embeddings": "no table is looked up there",
     "weight_grad": _NO_WEIGHT,
+    "smooth": "no matmul there applies a weight to inputs",
     "activations": "no matmul there has an operand that is not a weight",
     "arithmetic": "no intermediate result belongs to it; it is for norms, softmax and activations",
     "accumulator": "nothing is summed there",
@@ -87,7 +89,10 @@ def acting_roles(precision: Precision, roles: Collection[str]) -> frozenset[str]
 def matmul_roles(left: str, right: str) -> frozenset[str]:
     """The settings that act on a matmul whose operands take these roles."""
     gradients = {"weight_grad" if role == "weights" else "input_grad" for role in (left, right)}
-    return frozenset({left, right, "gradients", "outputs", "accumulator", "backward", *gradients})
+    roles = {left, right, "gradients", "outputs", "accumulator", "backward", *gradients}
+    if {left, right} == {"activations", "weights"}:
+        roles.add("smooth")
+    return frozenset(roles)
 
 
 def requests(precision: Precision) -> dict[str, set[str]]:
@@ -99,7 +104,7 @@ def requests(precision: Precision) -> dict[str, set[str]]:
         name: value
         for name, value in precision.settings.items()
         if name != "tensor_cores"
-        and value not in (FLOAT32, "afresh")
+        and value not in (FLOAT32, "afresh", OFF)
         and (name not in BACKWARD_MATMULS or value.changes)
     }
     found: dict[str, set[str]] = {}

@@ -30,6 +30,7 @@ from gfjax.policy.paths import any_block, block_indices, lineage, name_group
 from gfjax.policy.policy import Policy, span_text, within
 from gfjax.policy.precision import BACKWARD_MATMULS, ROLES, SETTINGS, SHORTHANDS, STORED, Precision
 from gfjax.policy.rounders import Rounders
+from gfjax.policy.smoothing import refuse_without_factors
 from gfjax.rounding.bits import Int32
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 
@@ -70,6 +71,13 @@ class Plan(Displayed):
 
     def __post_init__(self) -> None:
         for path, row in self.layers.items():
+            if len({precision.changes.get("smooth") for precision in row}) > 1:
+                raise GfjaxError(
+                    f"in {path or 'the model'}, `smooth` changes with time, though it is made once "
+                    "for a trained model; give it a rule with no `time`"
+                )
+            if self.purpose == TRAINING:  # before any other arm is trained
+                refuse_without_factors(row[0].smooth)
             for precision, work in itertools.product(row, self._works(path)):
                 with located(path or "the model"):
                     _check_adders(precision, work, backward=self.purpose == TRAINING)
@@ -229,7 +237,7 @@ class Plan(Displayed):
         reached, total = 0.0, self.evidence.other_multiply_adds if self.evidence else 0
         for path, row in self.layers.items():
             for work in self._works(path):
-                roles = matmul_roles(work.left, work.right) - {"outputs"} | {work.cached}
+                roles = matmul_roles(work.left, work.right) - {"outputs", "smooth"} | {work.cached}
                 phases = zip(self.spans, row, strict=True)
                 time = sum(end - start for (start, end), p in phases if roles & p.changes.keys())
                 reached, total = reached + time * work.multiply_adds, total + work.multiply_adds

@@ -1,6 +1,7 @@
 """`Rule` and `Policy`: which layers have which precision, and when; and policy files."""
 
 import fnmatch
+import glob
 import numbers
 import os
 import warnings
@@ -110,6 +111,8 @@ class Rule(Setting):
         >>> gf.Rule("*.mlp", "gf16").matches("blocks.0.mlp.up")
         True
         """
+        if not glob.has_magic(self.layers):  # the passes give each layer such a rule
+            return path == self.layers or path.startswith(f"{self.layers}.")
         return any(fnmatch.fnmatchcase(name, self.layers) for name in lineage(path))
 
     def _arguments(self) -> Arguments:

@@ -1,6 +1,6 @@
 """`Precision`: how one layer computes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -8,6 +8,7 @@ from gfjax.adders.accumulator import Accumulator, AccumulatorLike, as_accumulato
 from gfjax.adders.adder import OPERANDS
 from gfjax.display import Arguments, Rows, Setting, View
 from gfjax.errors import GfjaxError, check_choice, located
+from gfjax.policy.smoothing import OFF, Smooth, as_smooth
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
 
 STORED = ("params", "optimizer")
@@ -64,6 +65,9 @@ class Precision(Setting):
         tensor_cores: A matmul with no accumulator runs on a GPU's or TPU's matrix units, in the
             narrowest input type of 16 bits or more that holds both operands. Products stay
             exact, and the sums are the chip's. It is off unless set, and does nothing on a CPU.
+        smooth: SmoothQuant's strength, from 0 to 1, or `auto` to search it for each layer. It moves
+            outliers from a matmul's inputs to its weight. `gf.quantize_model` finds the factors
+            from data, and puts them here. False turns it off in a later rule.
 
     >>> print(gf.Precision(matmul="e4m3", gradients="e5m2"))
     weights=e4m3, activations=e4m3, gradients=e5m2
@@ -85,6 +89,7 @@ class Precision(Setting):
     backward: str | None
     input_grad: "Precision | None"
     weight_grad: "Precision | None"
+    smooth: Smooth | None = field(repr=False)
 
     def __init__(
         self,
@@ -109,6 +114,7 @@ class Precision(Setting):
         input_grad: "PrecisionLike | None" = None,
         weight_grad: "PrecisionLike | None" = None,
         embeddings: QuantizerLike | None = None,
+        smooth: Smooth | Sequence[float] | Mapping[str, Any] | None = None,
     ) -> None:
         given = locals()
         if not isinstance(tensor_cores, bool | None):
@@ -128,6 +134,8 @@ class Precision(Setting):
         for name in BACKWARD_MATMULS:
             with located(name):
                 vars(self)[name] = _for_backward_matmul(name, given[name])
+        with located("smooth"):
+            vars(self)["smooth"] = None if smooth is None else as_smooth(smooth)
 
     @property
     def roles(self) -> dict[str, Any]:
@@ -151,6 +159,8 @@ class Precision(Setting):
             own = getattr(self, name)
             if own and (own.changes or found.keys() & {*OPERANDS, "accumulator"}):
                 found[name] = own
+        if self.smooth not in (None, OFF):
+            found["smooth"] = self.smooth
         return found
 
     @property
@@ -206,6 +216,12 @@ class Precision(Setting):
             raise GfjaxError(
                 "hadamard rotates along the summed axis, which differs in the backward matmuls, "
                 "so they cannot reuse the forward's operands; leave one of the two out"
+            )
+        scales = [q.scale for role in OPERANDS if (q := getattr(self, role)) and q.scale]
+        if "smooth" in self.changes and any(scale.history for scale in scales):
+            raise GfjaxError(
+                "delayed scaling keeps a history of the operands before `smooth` changes them; "
+                "use scale='tensor', or leave `smooth` out"
             )
         self.keeping_scales_apart()
 

@@ -23,6 +23,7 @@ from gfjax.policy.precision import (
     PrecisionLike,
     as_precision,
 )
+from gfjax.policy.smoothing import Smoother
 from gfjax.rounding.bits import Int32
 from gfjax.rounding.quantizer import FLOAT32
 from gfjax.rounding.rounder import (
@@ -68,6 +69,7 @@ _UNSET: dict[str, Any] = {
     "accumulator": Adder.of(None, {}),
     "carriers": Carriers.of(Precision()),
     "reuse": Reuse.of(False),
+    "smooth": Smoother(np.ones((), np.float32)),
 }
 
 
@@ -88,6 +90,7 @@ class Rounders(NamedTuple):
     input_grad: "Rounders | None" = None
     weight_grad: "Rounders | None" = None
     embeddings: Rounder | None = None
+    smooth: Smoother | None = None
 
     @staticmethod
     def of(
@@ -112,6 +115,7 @@ class Rounders(NamedTuple):
         forward = precision if "backward" in changes else None
         for name in changes.keys() & BACKWARD_MATMULS:
             made[name] = Rounders.of(changes[name], reusing=forward)
+        made["smooth"] = Smoother.of(precision.smooth)
         reuse = Reuse.of(True) if "backward" in changes else None
         return Rounders(**made, carriers=Carriers.of(precision) or None, reuse=reuse)
 
@@ -140,6 +144,7 @@ class Rounders(NamedTuple):
             carriers=self.carriers and self.carriers.between("activations", "activations"),
             input_grad=self.input_grad and self.input_grad.without_weights(),
             weight_grad=self.input_grad,
+            smooth=None,
         )
 
     @property
