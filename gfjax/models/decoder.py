@@ -25,7 +25,7 @@ from gfjax.policy.evidence import Evidence
 # Cached, since these are part of a module's identity: equal models then share a program.
 normal = functools.cache(nnx.initializers.normal)
 T = TypeVar("T")
-STD = 0.02
+INIT_STD = 0.02  # GPT-2's
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": ops.gelu,
     "gelu_erf": functools.partial(jax.nn.gelu, approximate=False),
@@ -76,6 +76,7 @@ class DecoderConfig:
     score_scale: Annotated[float | None, "score_scale"] = None  # in place of 1 / √head_size
     score_cap: Annotated[float | None, "score_cap"] = None
     logit_cap: Annotated[float | None, "logit_cap"] = None
+    init_std: Annotated[float, "init_std"] = INIT_STD
 
     def locality(self, block: int) -> Locality:
         window = self.windows[block] if self.windows else None
@@ -132,7 +133,8 @@ class MLP(nnx.Module):
     def __init__(self, config: DecoderConfig, out_std: float, rngs: nnx.Rngs) -> None:
         linear = functools.partial(Linear, use_bias="mlp" in config.biases, rngs=rngs)
         self.norm = new_norm(config, rngs) if config.pre_norm else None
-        widening = functools.partial(linear, config.width, config.hidden, kernel_init=normal(STD))
+        init = normal(config.init_std)
+        widening = functools.partial(linear, config.width, config.hidden, kernel_init=init)
         self.gate = widening() if config.gated else None
         self.up = widening()
         self._activation = config.activation.partition("_")[0]  # the layer's name, such as `gelu`
@@ -151,7 +153,7 @@ class Block(nnx.Module):
     def __init__(self, config: DecoderConfig, rngs: nnx.Rngs, number: int) -> None:
         self.locality = nnx.static(config.locality(number))
         # This keeps the residual stream's size at any depth.
-        out_std = STD / math.sqrt(2 * config.layers)
+        out_std = config.init_std / math.sqrt(2 * config.layers)
         self.parallel = config.parallel
         self.attn = Attention(
             config.width,
@@ -168,7 +170,7 @@ class Block(nnx.Module):
             softcap=config.score_cap,
             use_bias="qkv" in config.biases,
             use_out_bias="out" in config.biases,
-            kernel_init=normal(STD),
+            kernel_init=normal(config.init_std),
             out_kernel_init=normal(out_std),
             rngs=rngs,
         )
@@ -197,15 +199,16 @@ class Decoder(nnx.Module):
     _embed_type: type[Embed] = Embed
 
     def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
+        init = normal(config.init_std)
         table = functools.partial(
-            self._embed_type, features=config.width, embedding_init=normal(STD), rngs=rngs
+            self._embed_type, features=config.width, embedding_init=init, rngs=rngs
         )
         self.decoder_config = config
         self.embed = table(config.vocab)
         self.positions = None if config.rotary else table(config.context)
         self.blocks = self._new_blocks(rngs)
         self.norm = new_norm(config, rngs)
-        linear = functools.partial(Linear, use_bias=False, kernel_init=normal(STD), rngs=rngs)
+        linear = functools.partial(Linear, use_bias=False, kernel_init=init, rngs=rngs)
         if config.tied:
             self.head: Callable[..., jax.Array] = Product(
                 "ti,oi->to", name="head", weight=("embed.embedding", 1)
@@ -269,6 +272,7 @@ class Transformer(Decoder):
         heads: Attention heads. They must divide the width into even parts.
         context: The longest sequence.
         rngs: The random streams that initialise the parameters.
+        init_std: The standard deviation of the initial weights.
 
     References:
         Vaswani et al., "Attention Is All You Need", 2017, arXiv:1706.03762.
@@ -280,13 +284,24 @@ class Transformer(Decoder):
     """
 
     def __init__(
-        self, *, vocab: int, layers: int, width: int, heads: int, context: int, rngs: nnx.Rngs
+        self,
+        *,
+        vocab: int,
+        layers: int,
+        width: int,
+        heads: int,
+        context: int,
+        rngs: nnx.Rngs,
+        init_std: float = INIT_STD,
     ) -> None:
         sizes = {"vocab": vocab, "layers": layers, "width": width, "context": context}
         for name, size in sizes.items():
             if size < 1:
                 raise GfjaxError(f"{name} must be at least 1; got {size}")
-        super().__init__(DecoderConfig(**sizes, heads=heads, hidden=4 * width), rngs)  # type: ignore[arg-type]
+        if not 0 < init_std < math.inf:
+            raise GfjaxError(f"init_std must be a positive number, such as 0.02; got {init_std}")
+        config = DecoderConfig(**sizes, heads=heads, hidden=4 * width, init_std=init_std)  # type: ignore[arg-type]
+        super().__init__(config, rngs)
 
 
 @functools.lru_cache(maxsize=32)
