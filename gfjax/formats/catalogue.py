@@ -10,10 +10,11 @@ from gfjax.errors import GfjaxError, unknown, warn_of
 from gfjax.formats.floats import UNSIGNED, Format
 from gfjax.formats.integer import Integer, UnsignedInteger
 from gfjax.formats.protocol import NumberFormat
-from gfjax.formats.tables import Codebook, Posit
+from gfjax.formats.tables import Codebook
+from gfjax.formats.tapered import Posit, Takum
 
 # A new kind of format is a class here.
-KINDS: list[type[NumberFormat]] = [Format, Integer, UnsignedInteger, Posit, Codebook]
+KINDS: list[type[NumberFormat]] = [Format, Integer, UnsignedInteger, Posit, Takum, Codebook]
 
 
 class HasFormat(Protocol):
@@ -67,8 +68,9 @@ SIGNED_E8M0 = (
 def get_format(fmt: FormatLike) -> NumberFormat:
     """The format with this name, in any letter case, or of this dtype.
 
-    `gfjax formats` lists the names, and `eXmY`, `intN`, `intN_full`, `uintN` and `positN` work too.
-    The name of a scaled quantizer, such as `mxfp4`, gives the format of its elements.
+    `gfjax formats` lists the names, and `eXmY`, `intN`, `intN_full`, `uintN`, `positN`, `positNeE`
+    and `takumN` work too. The name of a scaled quantizer, such as `mxfp4`, gives the format of its
+    elements.
 
     Args:
         fmt: A name, a NumPy or JAX dtype, a `Format`, or a `Quantizer`.

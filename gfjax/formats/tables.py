@@ -1,7 +1,6 @@
-"""Formats whose values are no float's grid: codebooks and posits."""
+"""Formats whose values are no float's grid, and so are listed."""
 
 import functools
-import re
 import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from gfjax.formats.floats import CATALOGUE, Format
 from gfjax.formats.protocol import Layout, NumberFormat
 
 MOST_VALUES = 2**16
+Numbers = Sequence[float] | np.ndarray
 
 
 class Table(NumberFormat):
@@ -39,12 +39,27 @@ class Table(NumberFormat):
         return np.arange(len(self.values))
 
     @property
-    def boundaries(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where rounding to nearest passes to the next value: a float64, and what that omits."""
+    def by_code(self) -> np.ndarray:
+        """What each code decodes to."""
+        return self.values
+
+    @property
+    def lower_is_odd(self) -> np.ndarray:
+        """Of each two neighbours, whether the lower one counts as the odd one."""
+        return self.codes[:-1] % 2 == 1
+
+    @property
+    def boundaries(self) -> np.ndarray:
+        """Where rounding to nearest passes to the next value, as float64."""
+        return (self.values[:-1].astype(np.float64) + self.values[1:]) / 2
+
+    @property
+    def boundary_errors(self) -> np.ndarray:
+        """Has the sign of what float64 omits of each boundary. It is Knuth's two-sum."""
         low, high = self.values[:-1].astype(np.float64), self.values[1:].astype(np.float64)
-        near = low + high
-        share = near - low  # Knuth's two-sum
-        return near / 2, (low - (near - share)) + (high - share)
+        total = low + high
+        share = total - low
+        return (low - (total - share)) + (high - share)
 
     @property
     def bits(self) -> int:
@@ -76,7 +91,7 @@ class Table(NumberFormat):
     @property
     def hashed_as(self) -> tuple[object, ...]:
         """In the run id of a model that rounds to it."""
-        return *astuple(self.as_float), *astuple(self)  # type: ignore[call-overload]
+        return *astuple(self.as_float), *self.layout.values()
 
     def _view(self) -> View:
         pairs = zip(self.codes.tolist(), self.values, strict=True)
@@ -93,30 +108,28 @@ class Codebook(Table):
 
     Args:
         values: From 2 to 65,536 different finite numbers, which are stored as float32.
+        boundaries: Where rounding to nearest passes from each value to the next, in increasing
+            order, as float64. By default the midpoints. A value always rounds to itself.
 
     >>> ternary = gf.Codebook([-1, 0, 1])
     >>> gf.quantize([-3.0, 0.4, 0.6], ternary).tolist(), ternary.bits
     ([-1.0, 0.0, 1.0], 2)
+    >>> gf.quantize([0.6, 0.8], gf.Codebook([-1, 0, 1], boundaries=[-0.7, 0.7])).tolist()
+    [0.0, 1.0]
     """
 
     entries: tuple[float, ...]
+    own_boundaries: tuple[float, ...] | None
     names = ("nf4_element",)
 
-    def __init__(self, values: Sequence[float] | np.ndarray) -> None:
-        is_flat = isinstance(values, Sequence) and not any(map(np.ndim, values))
-        given = np.asarray(values if is_flat or hasattr(values, "dtype") else [])
-        if given.dtype.kind not in "fiuV" or given.ndim != 1 or not 2 <= len(given) <= MOST_VALUES:
-            raise GfjaxError(
-                f"a codebook is a list of 2 to {MOST_VALUES} numbers, such as [-1, 0, 1]; "
-                f"got {values!r:.80}"
-            )
-        with np.errstate(over="ignore"):
-            ordered = np.sort(given.astype(np.float32)) + np.float32(0)  # with no -0
-        if not np.isfinite(ordered).all():
-            raise GfjaxError("a codebook's values must be finite float32; leave out Inf and NaN")
-        if twice := ordered[1:][ordered[1:] == ordered[:-1]].tolist():
-            raise GfjaxError(f"as float32, the codebook has {twice[0]:g} twice; leave one out")
-        vars(self)["entries"] = tuple(ordered.tolist())
+    def __init__(self, values: Numbers, *, boundaries: Numbers | None = None) -> None:
+        ordered, own = _checked_values(values), None
+        if boundaries is not None:
+            own = tuple(_checked_boundaries(boundaries, ordered).tolist())
+        vars(self).update(entries=tuple(ordered.tolist()), own_boundaries=own)
+
+    def __hash__(self) -> int:
+        return self._digest  # every call of a compiled function asks for it
 
     @classmethod
     def from_name(cls, name: str) -> NumberFormat | None:
@@ -127,79 +140,80 @@ class Codebook(Table):
         return np.array(self.entries, np.float32)
 
     @property
-    def layout(self) -> Layout:
-        return {"codebook": list(self.entries)}
-
-    def _own_name(self) -> str:
-        digest = zlib.crc32(self.values.astype("<f4").tobytes())
-        return f"codebook{len(self.entries)}-{digest:08x}"
-
-    def _arguments(self) -> Arguments:
-        return [list(self.values)], {}
-
-    def _full(self) -> str:
-        return f"Codebook({list(self.entries)})"
-
-
-@dataclass(frozen=True, repr=False)
-class Posit(Table):
-    """A posit of the 2022 standard: a sign, a regime in unary, 2 exponent bits and a fraction."""
-
-    width: int
-    names = ("posit8", "posit16")
-    patterns = ("positN",)
-
-    def __post_init__(self) -> None:
-        if not 3 <= self.width <= 16:
-            raise GfjaxError(
-                f"cannot simulate {self.width}-bit posits: they have 3 to 16 bits here"
-            )
-        vars(self)["nan_code"] = 1 << (self.width - 1)
-
-    @classmethod
-    def from_name(cls, name: str) -> NumberFormat | None:
-        match = re.fullmatch(r"posit([0-9]{1,3})", name)
-        return Posit(int(match[1])) if match else None
+    def boundaries(self) -> np.ndarray:
+        return np.array(self.own_boundaries) if self.own_boundaries else super().boundaries
 
     @property
-    def values(self) -> np.ndarray:
-        return _posit_values(self.width)
+    def boundary_errors(self) -> np.ndarray:
+        if self.own_boundaries:
+            return np.zeros(len(self.own_boundaries))
+        return super().boundary_errors
 
     @property
-    def codes(self) -> np.ndarray:
-        return (super().codes - len(self.values) // 2) % 2**self.width
-
-    @property
-    def boundaries(self) -> tuple[np.ndarray, np.ndarray]:
-        """The values of the posit that is one bit longer, but only zero gives zero."""
-        between = _posit_values(self.width + 1)[2:-1:2].astype(np.float64)
-        middle = len(between) // 2
-        between[middle - 1 : middle + 1] = 0
-        return between, np.zeros_like(between)
+    def _keywords(self) -> dict[str, list[float]]:
+        return {"boundaries": list(self.own_boundaries)} if self.own_boundaries else {}
 
     @property
     def layout(self) -> Layout:
-        return {"posit": self.width}
+        return {"codebook": list(self.entries), **self._keywords}
+
+    @functools.cached_property
+    def _digest(self) -> int:
+        boundaries = np.array(self.own_boundaries or (), "<f8")
+        return zlib.crc32(self.values.astype("<f4").tobytes() + boundaries.tobytes())
 
     def _own_name(self) -> str:
-        return f"posit{self.width}"
+        return f"codebook{len(self.entries)}-{self._digest:08x}"
 
     def _arguments(self) -> Arguments:
-        return [self.width], {}
+        return [list(self.values)], self._keywords
 
     def _full(self) -> str:
-        return f"Posit({self.width})"
+        boundaries = f", boundaries={list(self.own_boundaries)}" if self.own_boundaries else ""
+        return f"Codebook({list(self.entries)}{boundaries})"
 
 
-@functools.cache
-def _posit_values(width: int) -> np.ndarray:
-    codes, body = np.arange(1, 2 ** (width - 1)), width - 1
-    is_large = codes >> (body - 1) == 1
-    run = body - np.frexp(np.where(is_large, 2**body - 1 - codes, codes))[1]
-    left = np.maximum(body - run - 1, 0)  # the bits after the regime
-    exponent, fraction = np.divmod(4 * (codes % 2**left) / 2**left, 1)
-    sizes = (1 + fraction) * 2 ** (4 * np.where(is_large, run - 1, -run) + exponent)
-    return np.concatenate([-sizes[::-1], [0], sizes]).astype(np.float32)
+def _numbers(given: object) -> np.ndarray | None:
+    """A flat list of real numbers as an array, and anything else as None."""
+    is_flat = isinstance(given, Sequence) and all(
+        isinstance(x, float) or not np.ndim(x) for x in given
+    )
+    array = np.asarray(given if is_flat or hasattr(given, "dtype") else None)
+    return array if array.dtype.kind in "fiuV" and array.ndim == 1 else None
+
+
+def _checked_values(values: object) -> np.ndarray:
+    given = _numbers(values)
+    if given is None or not 2 <= len(given) <= MOST_VALUES:
+        raise GfjaxError(
+            f"a codebook is a list of 2 to {MOST_VALUES} numbers, such as [-1, 0, 1]; "
+            f"got {values!r:.80}"
+        )
+    with np.errstate(over="ignore"):
+        ordered = np.sort(given.astype(np.float32)) + np.float32(0)  # with no -0
+    if not np.isfinite(ordered).all():
+        raise GfjaxError("a codebook's values must be finite float32; leave out Inf and NaN")
+    if twice := ordered[1:][ordered[1:] == ordered[:-1]].tolist():
+        raise GfjaxError(f"as float32, the codebook has {twice[0]:g} twice; leave one out")
+    return ordered
+
+
+def _checked_boundaries(boundaries: object, values: np.ndarray) -> np.ndarray:
+    given = _numbers(boundaries)
+    if given is None or len(given) != len(values) - 1:
+        raise GfjaxError(
+            f"a codebook of {len(values)} values needs a list of {len(values) - 1} boundaries, "
+            f"one between each two neighbours; got {boundaries!r:.80}"
+        )
+    given = given.astype(np.float64) + 0.0  # with no -0
+    is_between = (values[:-1] <= given) & (given <= values[1:])
+    if not is_between.all():
+        i = is_between.argmin()
+        raise GfjaxError(
+            f"boundaries[{i}] is {given[i]}, which is not between the values {values[i]} and "
+            f"{values[i + 1]}; give one between each two neighbours, in increasing order"
+        )
+    return given
 
 
 # QLoRA's values.

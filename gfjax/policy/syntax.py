@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 from gfjax.adders.accumulator import DEFAULTS, Accumulator, adder_names, find_adder
 from gfjax.errors import GfjaxError, located, unknown, warn_of
 from gfjax.files import bundled
-from gfjax.formats import Codebook, Format, catalogue
+from gfjax.formats import Codebook, Format, NumberFormat, catalogue
 from gfjax.formats.floats import LAYOUT_KEYS
 from gfjax.policy.precision import (
     BACKWARD_MATMULS,
@@ -24,7 +24,8 @@ from gfjax.rounding.scale import GIVEN_KEYS, GivenScale, Scale
 
 POLICY_SCHEMA = 1
 MAX_RULES = 5_000
-QUANTIZER_KEYS = ("format", *OPTIONS, "zero", *LAYOUT_KEYS, "name", "learned", "codebook")
+CODEBOOK_KEYS = ("codebook", "boundaries")
+QUANTIZER_KEYS = ("format", *OPTIONS, "zero", *LAYOUT_KEYS, "name", "learned", *CODEBOOK_KEYS)
 ACCUMULATOR_KEYS = tuple(DEFAULTS)
 ROLE_KEYS = (*SHORTHANDS, *SETTINGS)
 SCOPE_KEYS = ("layers", "depth", "time", "optional")
@@ -107,6 +108,8 @@ class PrecisionSyntax:
             return Quantizer(to_be_learned(data["learned"]), **options)
         if "codebook" in data and (stray := data.keys() & {"format", *LAYOUT_KEYS}):
             raise GfjaxError(f"{min(stray)} has no meaning beside `codebook`; leave it out")
+        if "boundaries" in data and "codebook" not in data:
+            raise GfjaxError("boundaries lie between a codebook's values; add `codebook: [...]`")
         if "format" in data and layout:
             raise GfjaxError(
                 f"{next(iter(layout))} cannot change a named format; "
@@ -114,9 +117,13 @@ class PrecisionSyntax:
             )
         if "format" in data:
             return Quantizer(self.quantizer(data["format"]), **options)
-        if "codebook" not in data and not {"exp_bits", "man_bits"} <= layout.keys():
+        format: NumberFormat
+        if "codebook" in data:
+            format = Codebook(data["codebook"], boundaries=data.get("boundaries"))
+        elif {"exp_bits", "man_bits"} <= layout.keys():
+            format = Format(**layout)
+        else:
             raise GfjaxError("a format needs `format: NAME`, or both exp_bits and man_bits")
-        format = Codebook(data["codebook"]) if "codebook" in data else Format(**layout)
         return Quantizer(format.named(str(data["name"])) if "name" in data else format, **options)
 
     def scale(self, data: Mapping[str, Any]) -> Scale:

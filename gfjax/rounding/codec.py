@@ -76,7 +76,7 @@ def _decode(bits: ArrayLike, layout: NumberFormat) -> jax.Array:
     if not jnp.issubdtype(codes.dtype, jnp.integer):
         raise TypeError(f"codes are unsigned integers, as `encode` returns, not {codes.dtype}")
     table = layout.table
-    count = len(table.values) + (table.nan_code is not None) if table else 2**layout.bits
+    count = len(table.by_code) if table else 2**layout.bits
     if not is_traced(codes) and codes.size:
         for code in (int(codes.min()), int(codes.max())):
             if not 0 <= code < count:
@@ -88,7 +88,7 @@ def _decode(bits: ArrayLike, layout: NumberFormat) -> jax.Array:
     if not (table or layout.has_zero_point):
         return _unpack(codes, _Fields.of(layout))
     codes = jnp.asarray(codes)
-    values = _listed_values(codes, table) if table else codes.astype(jnp.float32)
+    values = jnp.asarray(table.by_code)[codes.astype(jnp.int32)] if table else jnp.float32(codes)
     return jnp.where((codes >= 0) & (codes.astype(jnp.float32) < count), values, jnp.nan)
 
 
@@ -101,12 +101,6 @@ def _listed_codes(x: jax.Array, table: Table) -> jax.Array:
     bits = split_float64(x)[0] if x.dtype == jnp.float64 else to_bits(x)
     codes = jnp.asarray(table.codes)[index_in(bits, None, table)]
     return jnp.where(jnp.isnan(x), table.nan_code or 0, codes).astype(_code_type(table))
-
-
-def _listed_values(codes: jax.Array, table: Table) -> jax.Array:
-    by_code = np.full(2**table.bits, np.nan, np.float32)
-    by_code[table.codes] = table.values
-    return jnp.asarray(by_code)[codes.astype(jnp.int32)]
 
 
 def _unscaled(format: QuantizerLike) -> NumberFormat:

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gfjax.formats.tables import Posit, Table
+from gfjax.formats.tables import Table
+from gfjax.formats.tapered import Posit
 from gfjax.rounding.bits import INF, MAGNITUDE, NAN, ONE, SIGN, split_float64, to_float, unsigned
 
 _FEW = 32  # up to so many values, comparing with each beats a binary search
@@ -22,24 +23,24 @@ def round_to_table(
         draw = (noise >> 8).astype(jnp.float32) * 2.0**-24
         rounded = jnp.where(draw * (high - low) < x - low, above, below)
     elif isinstance(table, Posit) and mode == "nearest_even":
-        rounded = _round_posit(
-            bits if tail is None else bits | (tail != 0).astype(jnp.int32), table.width
-        )
+        sticky = bits if tail is None else bits | (tail != 0).astype(jnp.int32)
+        rounded = _round_posit(sticky, table)
     else:
         rounded = _look_up(bits, tail, table, mode)
     last_number = INF if table.nan_code is None else INF - 1
     return jnp.where(bits & MAGNITUDE > last_number, NAN, rounded)
 
 
-def _round_posit(bits: Array, width: int) -> Array:
+def _round_posit(bits: Array, posit: Posit) -> Array:
     """Below its regime, a posit's code has the same bits as a float32 with no bias."""
-    reach = 4 * (width - 2) << 23
+    width, below = posit.width, 23 + posit.exp_bits
+    reach = (width - 2) << below
     unbiased = jnp.clip((bits & MAGNITUDE) - ONE, -reach, reach)
-    regime = unbiased >> 25
+    regime = unbiased >> below
     kept = jnp.maximum(width - 3 - (regime ^ (regime >> 31)), 0)
-    dropped = lax.shift_right_logical(jnp.int32(2**25 - 1), kept)
+    dropped = lax.shift_right_logical(jnp.int32(2**below - 1), kept)
     # With no bit kept, the code ends in the bit that closes the regime.
-    odd = jnp.where(kept > 0, unbiased >> (25 - kept), unbiased >> 31) & 1
+    odd = jnp.where(kept > 0, unbiased >> (below - kept), unbiased >> 31) & 1
     rounded = ((unbiased + (dropped >> 1) + odd) & ~dropped) + ONE
     return jnp.where(bits & MAGNITUDE == 0, 0, rounded | (bits & SIGN))
 
@@ -57,12 +58,13 @@ def _look_up(bits: Array, tail: Array | None, table: Table, mode: str) -> Array:
 def index_in(bits: Array, tail: Array | None, table: Table, mode: str = "down") -> Array:
     """Of the value that each element rounds to."""
     place, index = _place(bits, tail), jnp.zeros_like(bits)
-    spare = 2**table.bits - len(table.values)
+    steps = (len(table.values) - 1).bit_length()
+    spare = 2**steps - len(table.values)
     limits = [
         jnp.asarray(np.pad(each, (0, spare), constant_values=MAGNITUDE))
         for each in _limits(table, mode)
     ]
-    for step in 1 << np.arange(table.bits, dtype=np.int32)[::-1]:
+    for step in 1 << np.arange(steps, dtype=np.int32)[::-1]:
         limit = (each.at[index + step - 1].get(mode="promise_in_bounds") for each in limits)
         index += jnp.where(_exceeds(*place, *limit), step, 0)
     return index
@@ -86,9 +88,9 @@ def _exceeds(high: Array, low: Array | None, limit: Array, limit_low: Array) -> 
 @functools.lru_cache(maxsize=256)
 def _limits(table: Table, mode: str) -> tuple[np.ndarray, np.ndarray]:
     """Between each two neighbours, the last place that rounds to the lower."""
-    values, lower_is_odd = table.values.astype(np.float64), table.codes[:-1] % 2 == 1
+    values, lower_is_odd = table.values.astype(np.float64), table.lower_is_odd
     if mode.startswith("nearest"):
-        at, rest = table.boundaries
+        at, rest = table.boundaries, table.boundary_errors
         tie_up = lower_is_odd if mode == "nearest_even" else values[1:] > -values[:-1]
         # Whether the boundary itself goes up. A posit's zero is a boundary on both its sides.
         goes_up = (values[1:] == at) | ((values[:-1] != at) & np.where(rest, rest < 0, tie_up))

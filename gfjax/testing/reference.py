@@ -19,10 +19,13 @@ from gfjax.rounding.quantizer import Quantizer, QuantizerLike, as_quantizer
 
 _BEYOND_ANY_FORMAT = 200  # an exponent that Python's floats still hold
 _FLOAT32 = np.finfo(np.float32)
+_LEAST_FLOAT32 = 2.0**-149
 
 
 def decode_exact(code: int, fmt: QuantizerLike) -> float:
     """The value of one code, worked out from its sign, exponent and mantissa fields.
+
+    A takum's may be one that float32 cannot hold.
 
     Args:
         code: The bit pattern, from 0 to 2^bits - 1.
@@ -138,52 +141,82 @@ def _round_unbounded(x: float | Fraction, format: Format, mode: str) -> float:
 
 
 def _decode_listed(code: int, format: NumberFormat) -> float:
+    return _decoder(format)(code, format.bits)
+
+
+@functools.lru_cache(maxsize=16)
+def _decoder(format: NumberFormat) -> Callable[[int, int], float]:
+    """It takes a code and its width."""
     layout: dict[str, Any] = format.layout
     if "posit" in layout:
-        return _posit(code, format.bits)
+        return functools.partial(_tapered, functools.partial(_posit, exp_bits=layout.get("es", 2)))
+    if "takum" in layout:
+        return functools.partial(_tapered, _takum)
     if "codebook" not in layout:
         raise GfjaxError(f"there is no exact reference for {format}")
-    return layout["codebook"][code] if code < len(layout["codebook"]) else math.nan
+    return lambda code, _: layout["codebook"][code] if code < len(layout["codebook"]) else math.nan
 
 
-def _posit(code: int, width: int) -> float:
+def _tapered(fields: Callable[[str], tuple[int, str]], code: int, width: int) -> float:
+    """`fields` takes the digits after the sign, and gives the exponent and the fraction's."""
     if code in (0, 2 ** (width - 1)):
         return math.nan if code else 0.0
     if code > 2 ** (width - 1):
-        return -_posit(2**width - code, width)
-    digits = format(code, f"0{width - 1}b")
+        return -_tapered(fields, 2**width - code, width)
+    exponent, fraction = fields(format(code, f"0{width - 1}b"))
+    return math.ldexp(int("1" + fraction, 2), exponent - len(fraction))
+
+
+def _posit(digits: str, exp_bits: int) -> tuple[int, str]:
     run = len(digits) - len(digits.lstrip(digits[0]))
-    rest = digits[run + 1 :].ljust(2, "0")
-    exponent = 4 * (run - 1 if digits[0] == "1" else -run) + int(rest[:2], 2)
-    return math.ldexp(int("1" + rest[2:], 2), exponent - len(rest[2:]))
+    regime = run - 1 if digits[0] == "1" else -run
+    rest = digits[run + 1 :].ljust(exp_bits, "0")
+    return 2**exp_bits * regime + int("0" + rest[:exp_bits], 2), rest[exp_bits:]
+
+
+def _takum(digits: str) -> tuple[int, str]:
+    is_large, regime = digits[0] == "1", int(digits[1:4], 2)
+    length = regime if is_large else 7 - regime
+    rest = digits[4:].ljust(length, "0")
+    first = 2**length - 1 if is_large else -(2 ** (length + 1)) + 1
+    return first + int("0" + rest[:length], 2), rest[length:]
 
 
 @functools.lru_cache(maxsize=16)
 def _in_order(format: NumberFormat) -> list[tuple[float, int]]:
-    pairs = ((_decode_listed(code, format), code) for code in range(2**format.bits))
-    return sorted(pair for pair in pairs if not math.isnan(pair[0]))
+    """The values that float32 holds, each with its code."""
+    value_of = _decoder(format)
+    pairs = ((value_of(code, format.bits), code) for code in range(2**format.bits))
+    return sorted(p for p in pairs if abs(p[0]) < 2.0**128 and p[0] % _LEAST_FLOAT32 == 0)
 
 
 def _round_listed(x: float | Fraction, format: NumberFormat, mode: str) -> float:
-    pairs, is_posit = _in_order(format), "posit" in format.layout
-    if is_posit and abs(x) == math.inf:
+    pairs, is_tapered = _in_order(format), format.nan_code is not None
+    if is_tapered and abs(x) == math.inf:
         return math.nan
     index = bisect.bisect_left(pairs, x, key=lambda pair: pair[0])
     if index in (0, len(pairs)) or pairs[index][0] == x:
         return pairs[min(index, len(pairs) - 1)][0]
-    (low, code), (high, _) = pairs[index - 1 : index + 1]
-    outward, odd = (high if high > -low else low), (low if code % 2 else high)
-    if not mode.startswith("nearest"):
-        inward = low if outward == high else high
-        return {"down": low, "up": high, "odd": odd, "toward_zero": inward}[mode]
-    if is_posit and 0 in (low, high):
+    (low, code), (high, next_code) = pairs[index - 1 : index + 1]
+    inward, outward = (low, high) if high > -low else (high, low)
+    if mode in ("down", "up", "toward_zero"):
+        return {"down": low, "up": high, "toward_zero": inward}[mode]
+    if is_tapered and 0 in (low, high):
         return outward
-    boundary = (
-        _posit(2 * code + 1, format.bits + 1) if is_posit else (Fraction(low) + Fraction(high)) / 2
-    )
+    low_is_odd = code % 2 == 1
+    boundary: float | Fraction = (Fraction(low) + Fraction(high)) / 2
+    if next_code > code + 1:  # float32 is the coarser of the two here
+        low_is_odd = low / _LEAST_FLOAT32 % 2 == 1
+    elif is_tapered:
+        boundary = _decoder(format)(2 * code + 1, format.bits + 1)
+    elif given := getattr(format, "own_boundaries", None):
+        boundary = given[code]
+    odd, even = (low, high) if low_is_odd else (high, low)
+    if mode == "odd":
+        return odd
     if x != boundary:
         return low if x < boundary else high
-    return outward if mode == "nearest_away" else high if odd == low else low
+    return outward if mode == "nearest_away" else even
 
 
 def has_code(x: float, format: NumberFormat) -> bool:

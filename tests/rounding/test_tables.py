@@ -1,4 +1,4 @@
-"""Codebooks and posits, against the rational reference and the standard's worked values."""
+"""Codebooks, posits and takums, against the rational reference and worked values."""
 
 import math
 
@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import gfjax as gf
+from gfjax.display import full_repr
+from gfjax.policy.syntax import PrecisionSyntax
 from gfjax.testing.reference import each_exact
 from gfjax.testing.sums import matmul_exact
 from tests.support import DETERMINISTIC, assert_same_bits, normal
@@ -14,23 +16,94 @@ from tests.support import DETERMINISTIC, assert_same_bits, normal
 NF4 = gf.get_format("nf4")
 UNEVEN = gf.Codebook([-3e38, -1e-42, 1e-30, 1, 1 + 2**-23, 7])
 LONG = gf.Codebook(normal(0, 100))
+POWERS = 2.0 ** np.arange(-3, 4)
+LOGARITHMIC = gf.Codebook([0, *POWERS], boundaries=[0, *(POWERS[:-1] * math.sqrt(2))])
 
 
 def around(fmt, dtype):
     """Each value and boundary with its neighbours, and the special values, in one shape."""
-    points = np.concatenate([fmt.values, fmt.boundaries.near, [0, -0.0, 1e-44, 3.4e38]])
-    points = np.resize(np.random.default_rng(0).permutation(points), 1024).astype(dtype)
+    points = np.sort(np.concatenate([fmt.values, fmt.boundaries]))
+    ends = [*points[:8], *points[-8:], *sorted(points, key=abs)[:140], -0.0, 1e-44, 3.4e38]
+    points = np.concatenate([ends, np.random.default_rng(0).permutation(points)])
+    points = np.resize(points, 1024).astype(dtype)
     beside = [np.nextafter(points, dtype(side)) for side in (-np.inf, np.inf)]
     return np.concatenate([points, *beside, dtype([np.inf, -np.inf, np.nan, 0, -1e-44, 3e38])])
 
 
-@pytest.mark.parametrize("fmt", [NF4, UNEVEN, LONG, "posit3", "posit8", "posit16"], ids=str)
+@pytest.mark.parametrize(
+    "fmt",
+    [
+        NF4,
+        UNEVEN,
+        LONG,
+        LOGARITHMIC,
+        "posit3",
+        "posit8",
+        "posit16",
+        "posit16e1",
+        "takum8",
+        "takum16",
+    ],
+    ids=str,
+)
 def test_values_and_boundaries_round_as_in_rationals(fmt):
     fmt = gf.get_format(fmt)
     for mode in DETERMINISTIC if fmt.bits in (3, 8) else ["nearest_even"]:
         quantizer = gf.Quantizer(fmt, rounding=mode)
         for x in (around(fmt, np.float32), around(fmt, np.float64)):
             assert_same_bits(gf.quantize(x, quantizer), each_exact(x, quantizer))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"takum{n}" for n in range(9, 17)),
+        *(f"posit{n}e{e}" for n in (3, 5, 16) for e in (0, 1, 3)),
+    ],
+)
+def test_every_width_rounds_as_in_rationals_in_every_mode(name):
+    x = around(gf.get_format(name), np.float64)
+    for mode in DETERMINISTIC:
+        quantizer = gf.Quantizer(name, rounding=mode)
+        assert_same_bits(gf.quantize(x, quantizer), each_exact(x, quantizer))
+
+
+def test_the_worked_values_of_takum16():
+    x = [math.pi, 1 + 2**-11, 1 + 2**-12, 3.4e38, -1e300, 1e-300, -0.0, math.inf]
+    largest = (2 - 2**-4) * 2.0**127
+    expected = [3.140625, 1 + 2**-11, 1, largest, -largest, 2.0**-149, 0, math.nan]
+    assert_same_bits(gf.quantize(x, "takum16"), np.float32(expected))
+    assert gf.encode([1.0, -1.0, math.nan], "takum16").tolist() == [0x4000, 0xC000, 0x8000]
+
+
+@pytest.mark.parametrize("name", ["takum8", "takum9", "takum16"])
+def test_a_takum_that_float32_cannot_hold_decodes_to_the_nearest_that_it_can(name):
+    fmt = gf.get_format(name)
+    codes = np.random.default_rng(0).permutation(2**fmt.bits)[:4096]
+    exact = np.array([gf.testing.decode_exact(code, fmt) for code in codes.tolist()])
+    assert np.nanmax(exact) > 2.0**200
+    assert_same_bits(gf.decode(codes, fmt), each_exact(exact, gf.Quantizer(fmt)))
+
+
+def test_a_posit_takes_its_exponent_bits_from_its_name():
+    fmt = gf.get_format("posit16e1")
+    assert (fmt.largest, float(gf.decode(0x4001, fmt))) == (2**28, 1 + 2**-12)
+    assert gf.get_format("posit8e0").largest == 64
+    assert gf.get_format("posit16e2") == gf.get_format("posit16")
+
+
+def test_a_codebook_passes_to_the_next_value_at_its_own_boundaries():
+    book = gf.Codebook([4, 1, 2, 8], boundaries=[1.25, 3.5, 5])
+    assert gf.quantize([1.25, 1.3, 3.4, 3.5, 5, 5.1], book).tolist() == [1, 2, 2, 4, 4, 8]
+    assert gf.quantize([0.0, 1e-30, 1.4, 1.45], LOGARITHMIC).tolist() == [0, 0.125, 1, 2]
+
+
+def test_formats_that_differ_have_different_names_and_ids():
+    books = [gf.Codebook([0, 1], boundaries=b) for b in (None, [0.25], [0.75])]
+    formats = [*books, *map(gf.get_format, ["posit8", "posit8e1", "takum8"])]
+    for identity in (str, full_repr, lambda fmt: repr(fmt.hashed_as), lambda fmt: str(fmt.layout)):
+        assert len(set(map(identity, formats))) == len(set(formats)) == 6
 
 
 def test_the_worked_values_of_posit8():
@@ -46,7 +119,7 @@ def test_a_codebook_breaks_ties_to_the_even_index_and_saturates():
     assert gf.encode([-1.0, 2.0], book).tolist() == [0, 3]
 
 
-@pytest.mark.parametrize("fmt", [UNEVEN, "posit8", "posit16"], ids=str)
+@pytest.mark.parametrize("fmt", [UNEVEN, "posit8", "posit16", "posit9e3"], ids=str)
 def test_every_code_decodes_and_encodes_again(fmt):
     codes = np.arange(6 if fmt is UNEVEN else 2 ** gf.get_format(fmt).bits)
     values = gf.decode(codes, fmt)
@@ -85,11 +158,12 @@ def test_stochastic_rounding_to_a_codebook_is_unbiased():
     np.testing.assert_allclose(q.mean(1), [0.25, -0.6, 1, 1], atol=0.015)
 
 
-def test_posits_serve_as_operands_and_as_an_accumulator():
+@pytest.mark.parametrize("kind", ["posit", "takum"])
+def test_tapered_formats_serve_as_operands_and_as_an_accumulator(kind):
     x, w = normal(2, 4, 8), normal(3, 8, 4)
-    precision = gf.Precision(matmul="posit8", accumulator="posit16")
-    operands = (each_exact(each, gf.Quantizer("posit8")) for each in (x, w))
-    assert_same_bits(gf.matmul(x, w, precision), matmul_exact(*operands, "posit16"))
+    precision = gf.Precision(matmul=f"{kind}8", accumulator=f"{kind}16")
+    operands = (each_exact(each, gf.Quantizer(f"{kind}8")) for each in (x, w))
+    assert_same_bits(gf.matmul(x, w, precision), matmul_exact(*operands, f"{kind}16"))
 
 
 def test_the_clipped_estimator_knows_a_lopsided_codebook():
@@ -102,6 +176,7 @@ def test_a_policy_with_such_formats_is_saved_and_read_again(tmp_path):
     mse = gf.Quantizer("uint3", scale=gf.Scale(8, rule="mse"))
     own = gf.Format(2, 1).named("nf4")
     formats = {"weights": "nf4", "activations": LONG, "gradients": "posit12", "outputs": mse}
+    formats |= {"embeddings": LOGARITHMIC, "optimizer": "takum12", "accumulator": "posit16e1"}
     policy = gf.Policy(gf.Precision(**formats, params=own))
     policy.save(tmp_path / "policy.yaml")
     assert gf.Policy.load(tmp_path / "policy.yaml") == policy
@@ -127,7 +202,14 @@ def test_ulps_are_counted_along_the_table():
         (lambda: gf.Codebook("12"), "2 to 65536 numbers"),
         (lambda: gf.Codebook([0, 1e39]), "finite float32"),
         (lambda: gf.Codebook([1, 1 + 1e-9]), "has 1 twice"),
+        (lambda: gf.Codebook([0, 1, 2], boundaries=[0.5]), "a list of 2 boundaries"),
+        (lambda: gf.Codebook([0, 1], boundaries=0.5), "a list of 1 boundaries"),
+        (lambda: gf.Codebook([0, 1, 2], boundaries=[1.5, 0.5]), "1.5, which is not between"),
+        (lambda: gf.Codebook([0, 1], boundaries=[math.nan]), "nan, which is not between"),
+        (lambda: PrecisionSyntax().quantizer({"format": "int4", "boundaries": [1]}), "add `codeb"),
         (lambda: gf.get_format("posit32"), "3 to 16 bits"),
+        (lambda: gf.get_format("posit8e4"), "0 to 3"),
+        (lambda: gf.get_format("takum32"), "8 to 16 bits"),
         (lambda: gf.Quantizer("posit8", overflow="nonfinite"), "never overflows"),
         (lambda: gf.Quantizer(NF4, rounding="stochastic", random_bits=4), "random_bits"),
         (lambda: gf.Scale(8, "posit8"), "table of values"),
