@@ -80,6 +80,13 @@ def get_format(fmt: FormatLike) -> NumberFormat:
     >>> gf.get_format("e4m3").largest, gf.get_format("float8_e4m3").largest
     (448.0, 240.0)
     """
+    found = get_total_format(fmt)
+    found.check_values()
+    return found
+
+
+def get_total_format(fmt: FormatLike) -> NumberFormat:
+    """As `get_format`, but it may be an integer that is too wide for float32."""
     if isinstance(layout := getattr(fmt, "format", fmt), NumberFormat):
         return layout
     if isinstance(fmt, np.dtype | type):

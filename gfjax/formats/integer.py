@@ -27,11 +27,18 @@ class Integer(NumberFormat):
     needs_scale = twos_complement = True
 
     def __post_init__(self) -> None:
-        if not 2 <= self.width <= 25:
-            raise GfjaxError(
-                f"cannot simulate {self.width}-bit integers: every value must be a float32, "
-                "so they have 2 to 25 bits"
-            )
+        if not 2 <= self.width <= 32:
+            raise self._too_wide()
+
+    def _too_wide(self) -> GfjaxError:
+        return GfjaxError(
+            f"cannot simulate {self.width}-bit integers: every value must be a float32, "
+            "so they have 2 to 25 bits; only an `accumulator` may have up to 32"
+        )
+
+    def check_values(self) -> None:
+        if self.width > 25:
+            raise self._too_wide()
 
     @classmethod
     def from_name(cls, name: str) -> NumberFormat | None:
@@ -50,7 +57,16 @@ class Integer(NumberFormat):
 
     @functools.cached_property
     def as_float(self) -> Format:
+        self.check_values()
         return Format(1, self.width - 2, bias=3 - self.width + self.point, specials="finite")
+
+    @property
+    def smallest(self) -> float:
+        return 2.0**-self.point
+
+    @property
+    def largest(self) -> float:
+        return (2 ** (self.width - 1) - 1) * self.smallest
 
     @property
     def bits(self) -> int:
@@ -103,6 +119,10 @@ class UnsignedInteger(Integer):
     def as_float(self) -> Format:
         """It holds each code's difference from any zero point."""
         return Integer(self.width + 1).as_float
+
+    @property
+    def largest(self) -> float:
+        return 2.0**self.width - 1
 
     @property
     def span(self) -> tuple[float, float]:

@@ -32,6 +32,10 @@ class NumberFormat(Setting, ABC):
         """The format of this kind that has this name in lower case, if there is one."""
         return None
 
+    def check_values(self) -> None:
+        """Refuses a format that only an accumulator's total can have."""
+        return
+
     @property
     def name(self) -> str:
         """The name it was given, else its name in the catalogue, else a description."""

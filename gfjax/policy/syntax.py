@@ -163,10 +163,12 @@ class PrecisionSyntax:
                 raise GfjaxError(f"give an accumulator and at most its operands; got {precision}")
             return precision
         adder = self.accumulator(data)
-        if adder.name and adder.takes_elements:
+        if not adder.sums_reductions:
+            name = adder.name or adder.format.format
+            operands = "fp16" if adder.name else "{format: int8, scale: channel}"
             raise GfjaxError(
-                f"{adder.name} picks its adder from the operands, which a search leaves in "
-                f"float32; give them too, as in {{matmul: fp16, accumulator: {adder.name}}}"
+                f"{name} picks its adder from the operands, which a search leaves in "
+                f"float32; give them too, as in {{matmul: {operands}, accumulator: {name}}}"
             )
         return adder if adder.name or adder.options else adder.format
 

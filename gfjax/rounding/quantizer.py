@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from gfjax.display import Arguments, Setting, View, properties
 from gfjax.errors import GfjaxError, check_choice, check_count
 from gfjax.formats import FormatLike, NumberFormat, get_format
-from gfjax.formats.catalogue import SCALED, name_or_format
+from gfjax.formats.catalogue import SCALED, get_total_format, name_or_format
 from gfjax.rounding.scale import GivenScale, Scale, ScaleLike, as_scale, is_traced
 
 Slope = Callable[[Any, Any], Any]  # dq/dx, of x and q
@@ -25,7 +25,7 @@ CHOICES = {
         "stochastic",
         "gptq",
     ),
-    "overflow": ("nonfinite", "saturate"),
+    "overflow": ("nonfinite", "saturate", "wrap"),
     "gradient": ("straight_through", "clipped"),
 }
 
@@ -51,6 +51,7 @@ class Quantizer(Setting):
             or `gptq` for `gf.quantize_model`. By default to nearest, with the format's own ties.
         overflow: `nonfinite` follows IEEE 754, with NaN where the format has no Inf, and is the
             default if the format has either and no scale. `saturate` gives the largest value.
+            `wrap` is for an integer accumulator.
         gradient: The gradient estimator. `straight_through` takes dq/dx to be 1, and `clipped`
             makes it 0 beyond the largest value. A function of x and the rounded q gives your own.
         scale: `tensor`, `channel`, `delayed`, `calibrated` or a `Scale`; or s itself, as a number
@@ -93,7 +94,7 @@ class Quantizer(Setting):
         zero: ArrayLike | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in OPTIONS}
-        fmt, inherited = get_format(format), _own_options(format)
+        fmt, inherited = get_total_format(format), _own_options(format)
         given["scale"] = None if scale is None else as_scale(scale)
         if rounding not in (None, "stochastic"):
             inherited.pop("random_bits", None)
@@ -118,6 +119,8 @@ class Quantizer(Setting):
             raise GfjaxError(
                 f"{format} {why}, so overflow='nonfinite' has no meaning; use overflow='saturate'"
             )
+        if self.scale or not format.twos_complement:
+            self._refuse_totals()
         if self.random_bits is not None:
             vars(self)["random_bits"] = check_count("random_bits", self.random_bits, most=24)
             if self.rounding != "stochastic":
@@ -157,8 +160,17 @@ class Quantizer(Setting):
         assert isinstance(self.scale, GivenScale)
         return Quantizer(self, scale=self.scale.replace(right=right.scale))
 
+    def _refuse_totals(self) -> None:
+        self.format.check_values()
+        if self.overflow == "wrap":
+            raise GfjaxError(
+                "only an integer `accumulator` wraps, such as int16 with no scale; for "
+                f"{self.format} here, use overflow='saturate'"
+            )
+
     def refuse_without_data(self) -> None:
         """For whatever would round with it as it is."""
+        self._refuse_totals()
         needs = "use gf.quantize_model first, or `gfjax eval` or `export` with `calibration=`"
         if self.rounding == "gptq":
             raise GfjaxError(f"GPTQ needs a layer's inputs, and here there are none; {needs}")
