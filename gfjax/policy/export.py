@@ -7,6 +7,7 @@ from gfjax.adders.accumulator import Accumulator
 from gfjax.errors import GfjaxError
 from gfjax.formats import NumberFormat, catalogue
 from gfjax.policy.precision import ByField, Precision
+from gfjax.policy.smoothing import Smoothing
 from gfjax.policy.syntax import POLICY_SCHEMA
 from gfjax.policy.yaml import inline
 from gfjax.rounding.quantizer import Quantizer
@@ -74,6 +75,8 @@ def as_data(value: object, named: bool = True) -> Any:
         return {"format": "e8m0"} | _fields(vars(value), named)
     if isinstance(value, Precision):
         return roles_as_data(value, named=named) or {"matmul": "fp32"}
+    if isinstance(value, Smoothing):
+        return value.as_data()
     if isinstance(value, ByField):
         return _fields(dict(value.formats), named)
     if isinstance(value, Accumulator):

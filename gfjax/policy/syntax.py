@@ -30,6 +30,7 @@ ACCUMULATOR_KEYS = tuple(DEFAULTS)
 ROLE_KEYS = (*SHORTHANDS, *SETTINGS)
 SCOPE_KEYS = ("layers", "depth", "time", "optional")
 FILE_KEYS = ("policy", "formats", "train", "schema")
+_OPTIONS = {"tensor_cores": "true or false", "backward": "afresh or reuse", "smooth": "0.5 or auto"}
 T = TypeVar("T")
 
 
@@ -183,11 +184,10 @@ class PrecisionSyntax:
         if not isinstance(data, Mapping):
             return as_precision(self.quantizer(data))
         check_keys(data, (*ROLE_KEYS, *QUANTIZER_KEYS))
-        if flags := pick(data, ("tensor_cores", "backward")):
+        if flags := pick(data, _OPTIONS):
             rest = {key: value for key, value in data.items() if key not in flags}
             if empty := [key for key, value in flags.items() if value is None]:
-                choices = "afresh or reuse" if empty[0] == "backward" else "true or false"
-                raise GfjaxError(f"{empty[0]} has no value; write {choices}")
+                raise GfjaxError(f"{empty[0]} has no value; write {_OPTIONS[empty[0]]}")
             return Precision(**(self.precision(rest).settings if rest else {}), **flags)
         if not data:
             raise GfjaxError("no format is given; add a role, as in `compute: gf16`")

@@ -14,27 +14,49 @@ from gfjax.files import text_pieces
 
 _TAG = "tag:yaml.org,2002:"
 MAX_CHARACTERS = 2_000_000
+MAX_WITH_ARRAYS = 64_000_000  # a codebook's long lists and the factors of `smooth` count only here
 MAX_DEPTH = 50
 MAX_VALUES = 100_000  # counted with aliases expanded
+_FACTORS = re.compile(r'factors: "?[A-Za-z0-9+/]+')
+_LONG_LIST = re.compile(r'((?:codebook|boundaries)"?: +)(\[[-+.,0-9eE\s]{2000,}\])')
 
 
 def read_yaml(path: Path) -> Any:
     text = ""
     for piece in text_pieces(path):
-        if len(text := text + piece) > MAX_CHARACTERS:
+        if len(text := text + piece) > MAX_WITH_ARRAYS:
             raise GfjaxError(
-                f"{path} is larger than 2 MB, which no config needs; is it the corpus?"
+                f"{path} is larger than 64 MB, which no config or policy needs; is it the corpus?"
             )
+    if len(_FACTORS.sub("", _without_long_lists(text)[0])) > MAX_CHARACTERS:
+        raise GfjaxError(f"{path} is larger than 2 MB, which no config needs; is it the corpus?")
     with located(path):
         return parse_yaml(text)
+
+
+def _without_long_lists(text: str) -> tuple[str, dict[str, list[float]]]:
+    """The text with a tag for each of a codebook's lists, which JSON's parser reads far faster."""
+    lists: dict[str, list[float]] = {}
+
+    def set_aside(match: re.Match[str]) -> str:
+        tag = f"!list{len(lists)}"
+        try:
+            lists[tag] = json.loads(match[2])
+        except ValueError:  # YAML has more ways to write a number
+            return match[0]
+        line_breaks = "\n" * match[2].count("\n")  # so that errors name the right line
+        return f"{match[1]}{tag} [{line_breaks}]"
+
+    return _LONG_LIST.sub(set_aside, text), lists
 
 
 def parse_yaml(text: str) -> Any:
     """Plain dicts, lists, strings, numbers, booleans and None."""
     yaml = YAML(typ="safe", pure=True)
+    text, lists = _without_long_lists(text)
     try:
         root = yaml.compose(text)
-        return None if root is None else _Builder(yaml).build(root, 0)
+        return None if root is None else _Builder(yaml, lists).build(root, 0)
     except MarkedYAMLError as error:
         raise GfjaxError(_explain(error, text)) from None
     except YAMLError as error:
@@ -74,7 +96,8 @@ def _explain(error: MarkedYAMLError, text: str) -> str:
 
 
 class _Builder:
-    def __init__(self, yaml: YAML) -> None:
+    def __init__(self, yaml: YAML, lists: dict[str, list[float]]) -> None:
+        self.lists = lists
         self.constructor = yaml.constructor
         self.values = 0
 
@@ -85,6 +108,8 @@ class _Builder:
         if self.values > MAX_VALUES:
             raise GfjaxError(f"it holds more than {MAX_VALUES:,} values, aliases included")
         kind = str(node.tag).removeprefix(_TAG)
+        if kind in self.lists:
+            return self.lists[kind]
         if isinstance(node, MappingNode) and kind == "map":
             return self._mapping(node, depth)
         if isinstance(node, SequenceNode) and kind == "seq":

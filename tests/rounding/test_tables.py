@@ -9,6 +9,7 @@ import pytest
 import gfjax as gf
 from gfjax.display import full_repr
 from gfjax.policy.syntax import PrecisionSyntax
+from gfjax.policy.yaml import parse_yaml
 from gfjax.testing.reference import each_exact
 from gfjax.testing.sums import matmul_exact
 from tests.support import DETERMINISTIC, assert_same_bits, normal
@@ -180,6 +181,21 @@ def test_a_policy_with_such_formats_is_saved_and_read_again(tmp_path):
     policy = gf.Policy(gf.Precision(**formats, params=own))
     policy.save(tmp_path / "policy.yaml")
     assert gf.Policy.load(tmp_path / "policy.yaml") == policy
+
+
+def test_the_largest_codebook_with_boundaries_is_saved_in_several_roles_and_read_again(tmp_path):
+    values = 2.0 ** np.linspace(-20, 20, 2**16)
+    book = gf.Codebook(values, boundaries=np.sqrt(values[:-1] * values[1:]))
+    policy = gf.Policy(gf.Precision(weights=book, activations=book, gradients=book))
+    policy.save(tmp_path / "policy.yaml")
+    assert gf.Policy.load(tmp_path / "policy.yaml") == policy
+
+
+def test_an_error_after_a_long_codebook_names_its_line():
+    text = "a:\n  codebook: [" + ",\n    ".join(map(str, range(999))) + "]\n  name: x\n"
+    assert parse_yaml(text) == {"a": {"codebook": list(range(999)), "name": "x"}}
+    with pytest.raises(gf.GfjaxError, match="line 1002: the key 'name' appears twice"):
+        parse_yaml(text + "  name: y")
 
 
 def test_a_users_own_format_beats_the_catalogues_and_warns_of_that(tmp_path):
