@@ -107,6 +107,8 @@ def contract(
     lhs, left = _fit(lhs.astype(dtype), left, sizes, summed)
     rhs, right = _fit(rhs.astype(dtype), right, sizes, summed)
     spec = Dot(left, right, out)
+    if rounders.smooth:
+        lhs, rhs = rounders.smooth.operands(lhs, spec.axes(0).along, rhs, spec.axes(1).along)
     if initial is not None:
         start = jnp.asarray(initial, dtype) if isinstance(initial, int | float) else initial
         return dot_from(as_floats(start), lhs, rhs, DotRounders.of(rounders), spec)
