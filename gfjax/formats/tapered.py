@@ -79,6 +79,19 @@ class Tapered(Table):
     def boundary_errors(self) -> np.ndarray:
         return np.zeros(len(self.values) - 1)
 
+    @functools.cached_property
+    def _fraction_bits(self) -> np.ndarray:
+        """Of the codes from 1 up."""
+        exponents = np.frexp(self._positives)[1]
+        _, binade, sizes = np.unique(exponents, return_inverse=True, return_counts=True)
+        return np.ceil(np.log2(sizes)).astype(int)[binade]
+
+    def code_fields(self, code: int) -> str:
+        """The sign, all that gives the exponent, and the fraction."""
+        digits = super().code_fields(code)
+        end = self.width - self._fraction_bits[max(int(digits[1:], 2), 1) - 1]
+        return f"{digits[0]} {digits[1:end]} {digits[end:]}".rstrip()
+
     def _full(self) -> str:
         return self._brief()
 

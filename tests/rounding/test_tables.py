@@ -76,6 +76,7 @@ def test_the_worked_values_of_takum16():
     expected = [3.140625, 1 + 2**-11, 1, largest, -largest, 2.0**-149, 0, math.nan]
     assert_same_bits(gf.quantize(x, "takum16"), np.float32(expected))
     assert gf.encode([1.0, -1.0, math.nan], "takum16").tolist() == [0x4000, 0xC000, 0x8000]
+    assert gf.get_format("takum16").code_fields(0x4A48) == "0 10010 1001001000"
 
 
 @pytest.mark.parametrize("name", ["takum8", "takum9", "takum16"])
