@@ -15,6 +15,8 @@ from pydantic import BaseModel, BeforeValidator, Field
 from gfjax.analysis.statistics import Paired
 from gfjax.data.dataset import Facts
 from gfjax.files import json_safe
+from gfjax.hardware.workload import Memory
+from gfjax.results.costs import Costs
 
 MARGIN = 0.01  # the largest difference in the loss that does not matter
 Point = dict[str, object]  # each variable's value
@@ -122,26 +124,6 @@ class Trial(BaseModel):
     loss: Finite  # None if it diverged
 
 
-class PricedUnit(BaseModel):
-    name: str
-    area: float  # in transistors, for one multiply-add
-
-
-class Costs(BaseModel):
-    """Those of an arm, a policy or a schedule. Earlier releases stored only some."""
-
-    bits: float  # of an operand; in a search by size, of a parameter
-    weight_bytes: int | None = None
-    area: float | None = None  # in transistors, the mean over the multiply-adds
-    energy: float | None = None  # in pJ, for a token or an example of the forward pass
-    units: list[PricedUnit] = []  # each distinct one
-
-    @property
-    def area_of_units(self) -> float | None:
-        """What a chip with one lane of each would take."""
-        return sum(unit.area for unit in self.units) if self.units else None
-
-
 class TrainedArm(Costs):
     """Each list has an entry for each of its seeds, which is None until that run has ended.
 
@@ -158,6 +140,7 @@ class TrainedArm(Costs):
     tuned: Point | None = None
     tuning: list[Trial] = []
     tuned_at_edge: list[str] = []  # the keys whose best value is their list's least or greatest
+    initial_loss: Finite = OPTIONAL  # in a fine-tune: the checkpoint's, in the final precision
     accuracy: list[Finite] | None = OPTIONAL
     accuracy_delta: Delta | None = OPTIONAL
     seeds_needed: dict[str, int | None]
@@ -193,6 +176,8 @@ class RunResults(BaseModel):
     comparisons: int = 1  # how many intervals share the 5%
     tune: dict[str, list[Any]] = {}
     margin: float = MARGIN
+    energy_per: str = "token"  # or `example`
+    memory: Memory | None = None  # the constants behind `energy`
     constant_loss: Finite = OPTIONAL  # of the best constant prediction, unless the task is language
     beats_constant: bool | None = OPTIONAL  # whether the baseline does
     finding: str = ""

@@ -5,7 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from gfjax.files import SCHEMA
-from gfjax.results.runs import MARGIN, TASK, Costs, Delta, Environment, Finite, Location, RunResults
+from gfjax.hardware.workload import Memory
+from gfjax.results.costs import Costs
+from gfjax.results.runs import MARGIN, TASK, Delta, Environment, Finite, Location, RunResults
 
 Measure = Literal["kl", "loss", "damage"]
 MAX_AUTO_TOKENS = 2**17  # the most that `tokens="auto"` scores
@@ -70,6 +72,8 @@ class EvalResults(Environment):
     sha256: str
     baseline: str
     margin: float = MARGIN
+    energy_per: str = "token"
+    memory: Memory | None = None  # the constants behind `energy`
     finding: str = ""
     arms: dict[str, ScoredArm]
 
@@ -133,7 +137,10 @@ class SearchResults(Verified, ScanResults):
     role: str
     cost: str = "bits"
     measure: Measure
-    budget: float
+    budget: float | None  # None in a search within a size
+    max_mb: float | None = None
+    energy_per: str = "token"  # or `example`
+    memory: Memory | None = None
     policy: list[dict[str, object]]
     schedule: dict[str, str]
     attempts: list[Verified]
