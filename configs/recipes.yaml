@@ -20,6 +20,7 @@ arms:
   w8a8: w8a8
   kv8: kv8
   int4-cache: {cache: int4}
+  int8-embeddings: {embeddings: {format: int8, scale: channel}}
   gf16-storage: {storage: gf16}
   bf16-storage: {storage: bf16}
   fp16-storage: {storage: fp16}

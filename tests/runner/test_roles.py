@@ -177,7 +177,8 @@ def test_the_new_settings_train_and_change_a_runs_id_only_where_they_change_the_
 
 def test_a_users_own_format_beats_a_later_recipe_of_its_name():
     config = BASE | {"formats": {"fp8-blockwise": "e5m2"}, "arms": {"a": "fp8-blockwise"}}
-    assert str(load_config(config).arms["a"].plan.layers["head"][0]) == "e5m2"
+    with pytest.warns(gf.PolicyWarning, match="fp8-blockwise"):
+        assert str(load_config(config).arms["a"].plan.layers["head"][0]) == "e5m2"
 
 
 @pytest.mark.parametrize(
