@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gfjax.cli.output import print_table
+from gfjax.display import Rows
 from gfjax.files import to_json
 
 _CLI_ONLY = ("as_json", "coordinator", "process")
@@ -47,13 +48,14 @@ def print_results(results: Any, as_json: bool, again: str = "", *, seeds: bool =
     if as_json:
         print(to_json(results))
         return
-    table, *sentences = view_of(results.typed, again)
-    assert not isinstance(table, str)
-    print_table(*table)
+    view = list(view_of(results.typed, again))
     if seeds and (needed := seeds_table(results.typed)):
-        print()
-        print_table(*needed[:3])
-    print(*sentences, sep="\n")
+        view[1:1] = ["", Rows(*needed[:3])]
+    for part in view:
+        if isinstance(part, str):
+            print(part)
+        else:
+            print_table(*part)
 
 
 def warn(name: str, warnings: list[str]) -> None:
