@@ -14,7 +14,7 @@ run: $(VENV)/has-base
 
 # With a sample of the tests of `make slow` and `make peers`.
 test: $(VENV)/has-test
-	PYTEST_ADDOPTS="-m 'sample or not (slow or exhaustive or installs or peers)'" \
+	PYTEST_ADDOPTS="-m 'sample or not (slow or exhaustive or installs or peers or hardware)'" \
 		$(MAKE) -j bits rest lint site
 
 # The kernels' tests need the compiler as users have it. The others spend their time compiling, so

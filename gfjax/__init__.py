@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gfjax import analysis, models, nn, ops, optim, runner, testing  # noqa: F401
+    from gfjax import analysis, hardware, models, nn, ops, optim, runner, testing  # noqa: F401
     from gfjax.analysis import compare
     from gfjax.errors import GfjaxError, PolicyWarning
     from gfjax.formats import (
@@ -50,6 +50,7 @@ __all__ = [
     "encode_scaled",
     "get_format",
     "golden_pct",
+    "hardware",
     "matmul",
     "ops",
     "phi_distance",
@@ -61,7 +62,7 @@ __all__ = [
 ]
 
 # Each name loads on first use, so that `gfjax --help` waits for no JAX, and rounding for no Flax.
-_MODULES = ("analysis", "models", "nn", "ops", "optim", "runner", "testing")
+_MODULES = ("analysis", "hardware", "models", "nn", "ops", "optim", "runner", "testing")
 _HOMES = (  # the lightest first
     *("errors", "formats", "rounding.scale", "rounding.quantizer", "rounding.quantize"),
     *("rounding.codec", "rounding.learned", "policy", "linalg", "transform", "analysis"),

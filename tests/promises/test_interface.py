@@ -16,7 +16,7 @@ from gfjax.runner.config import schema
 from gfjax.runner.model.experiment import KEYS
 from tests.support import ROOT
 
-MODULES = ("ops", "nn", "optim", "analysis", "testing", "models", "runner")
+MODULES = ("ops", "nn", "optim", "analysis", "hardware", "testing", "models", "runner")
 METHODS = ("Policy.golden", "Policy.per_block", "Policy.load", "Policy.precision", "Rule.matches")
 FORMAT_FACTS = ("name", "bits", "largest", "smallest", "smallest_normal", "eps")
 SECTIONS = {
