@@ -10,7 +10,7 @@ import numpy as np
 
 from gfjax.errors import GfjaxError, check_choice, check_count
 from gfjax.files import read_text, to_json, write_file
-from gfjax.formats import Format, NumberFormat
+from gfjax.formats import NumberFormat
 from gfjax.policy import Accumulator
 from gfjax.rounding.codec import encode
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
@@ -64,9 +64,10 @@ def write_vectors(
             unit = adder.spelled_out(quantizer, quantizer)
             terms, result = unit.promote or unit.chunk, unit.format
             facts = {"terms": terms, "chunk": unit.chunk, "align": unit.align, "total": str(result)}
-            groups = _answered(_aligned_cases(format, unit, count, seed), answer, ports["expected"])
+            cases = _aligned_cases(format, unit, count, seed)
         else:
-            groups = _answered(_mac_cases(format, total, count, seed), answer, total)
+            cases = _mac_cases(format, total, count, seed)
+        groups = _answered(_held(cases, format, total), answer, ports["expected"])
     rows = [row for group in groups.values() for row in group]
     ends = list(itertools.accumulate(map(len, groups.values())))
     manifest = {
@@ -114,9 +115,9 @@ def _check_quantizers(quantizer: Quantizer, accumulator: Accumulator | None, op:
     for part in filter(None, parts):
         if part.rounding == "stochastic":
             raise GfjaxError("stochastic rounding has no one right answer; choose another mode")
-        if part.format.table or part.format.has_zero_point:
+        if part.format.has_zero_point:
             raise GfjaxError(
-                f"vectors are for floats and signed integers; for {part.format}, use "
+                f"vectors have no zero points; for {part.format}, use "
                 "gf.testing.round_exact and gf.encode"
             )
         if part.scale or part.hadamard or part.kahan:
@@ -143,13 +144,45 @@ def _check_folder(folder: Path, manifest: dict[str, Any]) -> None:
             )
 
 
-def _landmarks(format: Format) -> list[tuple[float, float]]:
+def _landmarks(format: NumberFormat) -> list[tuple[float, float]]:
     """Pairs of neighbours at both ends of the range and of some binades, odd and even."""
+    if table := format.table:
+        starts = np.searchsorted(table.values, [-np.inf, 0, 2.0**-8, 1, 2, 2.0**8, np.inf])
+        gaps = np.unique(np.clip(starts[:, None] + np.arange(-3, 3), 0, len(table.values) - 2))
+        return [(float(table.values[i]), float(table.values[i + 1])) for i in gaps]
+    format = format.as_float
     binade = 2**format.man_bits
     starts = (0, binade, 2 * binade, format.bias * binade, format.largest_code - 1)
     codes = {start + offset for start in starts for offset in (-2, -1, 0, 1, 2)}
     inside = sorted(code for code in codes if format.smallest_code <= code < format.largest_code)
     return [(decode_exact(code, format), decode_exact(code + 1, format)) for code in inside]
+
+
+def _boundary(format: NumberFormat, low: float, high: float) -> float:
+    if table := format.table:
+        return table.boundaries[np.searchsorted(table.values, low)]
+    return (low + high) / 2
+
+
+def _last_step(format: NumberFormat) -> float:
+    """The gap between the largest values."""
+    if table := format.table:
+        return float(table.values[-1]) - float(table.values[-2])
+    return format.eps * 2.0**format.as_float.max_exponent
+
+
+def _held(cases: Groups, format: NumberFormat, total: NumberFormat) -> Groups:
+    """With each input on its format's grid. A codebook may lack zero, or a value's negative."""
+
+    def on_grid(x: Any, format: NumberFormat) -> Any:
+        if not format.table:
+            return x
+        return [on_grid(y, format) for y in x] if isinstance(x, list) else round_exact(x, format)
+
+    return {
+        name: [(on_grid(a, format), on_grid(b, format), on_grid(c, total)) for a, b, c in group]
+        for name, group in cases.items()
+    }
 
 
 def _specials(format: NumberFormat) -> list[float]:
@@ -166,15 +199,15 @@ def rounding_cases(format: NumberFormat, count: int, seed: int) -> Groups:
             x = np.stack([below, x, above], 1)
         return [(sign * float(each),) for each in x.ravel() for sign in (1, -1)]
 
-    values = _landmarks(format.as_float)
-    step = format.eps * 2.0**format.as_float.max_exponent
+    values = _landmarks(format)
+    step = _last_step(format)
     fractions = random_on_grid(count, "fp32", seed=seed + 1).astype(np.float64)
     near = random_on_grid(count, format, scale=None, seed=seed).astype(np.float64)
     with np.errstate(over="ignore", under="ignore"):
         spacing = np.maximum(np.abs(near) * format.eps, format.smallest)
         random = (near + fractions * spacing).astype(np.float32)
     return {
-        "ties": around((low + high) / 2 for low, high in values),
+        "ties": around(_boundary(format, low, high) for low, high in values),
         "exact": around(low for low, _ in values),
         "underflow": around(
             [2.0**-149, format.smallest_normal, *(format.smallest * k / 4 for k in range(1, 7))]
@@ -203,14 +236,14 @@ def _mac_cases(format: NumberFormat, total: NumberFormat, count: int, seed: int)
             for side in (1, -1)
         ]
 
-    marks = _landmarks(total.as_float)
+    marks = _landmarks(total)
     a, b = (random_on_grid(count + 24, format, scale=None, seed=seed + i).tolist() for i in (0, 1))
     small = (random_on_grid(count + 24, format, scale=4, seed=seed + i).tolist() for i in (2, 3))
     small_and_any = zip(zip(*small, strict=True), zip(a, b, strict=True), strict=True)
     pairs = list(itertools.chain.from_iterable(small_and_any))
     sizes = 2.0 ** (np.arange(count) % 13 - 4)
     factors = (random_on_grid(count, "fp32", seed=seed + 4) * sizes).tolist()
-    step = total.eps * 2.0**total.as_float.max_exponent
+    step = _last_step(total)
     return {
         "ties": [case for low, high in marks for case in making((high - low) / 2, low)],
         "cancellation": [
@@ -234,9 +267,7 @@ def _mac_cases(format: NumberFormat, total: NumberFormat, count: int, seed: int)
     }
 
 
-def _aligned_cases(
-    format: NumberFormat, unit: Accumulator, count: int, seed: int
-) -> dict[str, list[Case]]:
+def _aligned_cases(format: NumberFormat, unit: Accumulator, count: int, seed: int) -> Groups:
     """A group for each rule of the sum. A case has one promotion's terms, or else one chunk's."""
     assert unit.align is not None
     terms, total, align = unit.promote or unit.chunk, unit.format.format, unit.align
