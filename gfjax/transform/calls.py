@@ -43,6 +43,13 @@ def _is_array(x: object) -> bool:
     return numeric or isinstance(x, jax.Array | jax.ShapeDtypeStruct)
 
 
+def _from_tensor(x: Any) -> object:
+    """A PyTorch tensor is an array too. This does not import PyTorch."""
+    if "torch" not in sys.modules or not isinstance(x, sys.modules["torch"].Tensor):
+        return x
+    return (x.float() if x.is_floating_point() else x).numpy(force=True)
+
+
 def _is_node(x: object) -> bool:
     """Whether it is an NNX object, whose state may change. This does not import Flax."""
     return "flax.nnx" in sys.modules and isinstance(x, sys.modules["flax.nnx"].Pytree)
@@ -116,7 +123,10 @@ def trace(
     numbers = _checked(argnums, len(args))
     args = [jnp.asarray(x) if i in numbers and type(x) is float else x for i, x in enumerate(args)]
     keyed, structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_node)
-    leaves, owned = [leaf for _, leaf in keyed], dict(enumerate(_names(args, numbers)))
+    leaves, owned = (
+        [_from_tensor(leaf) for _, leaf in keyed],
+        dict(enumerate(_names(args, numbers))),
+    )
     places = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
     nodes = {i: leaf for i, leaf in enumerate(leaves) if _is_node(leaf)}
     graph, variables = _variables(nodes)

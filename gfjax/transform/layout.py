@@ -14,7 +14,7 @@ from gfjax.policy import Policy
 from gfjax.policy.cost import Work
 from gfjax.policy.paths import block_indices, dotted, lineage, parent
 from gfjax.policy.precision import SETTINGS
-from gfjax.transform.model import MARK, OWNER
+from gfjax.transform.model import MARK, OWNER, PATH_MARK
 from gfjax.transform.scope import Matmul
 from gfjax.transform.values import Address, Origin
 
@@ -39,7 +39,15 @@ class Occurrence:
 
     @functools.cached_property
     def mark(self) -> str:
-        found = re.search(rf"{MARK}(\w+)", str(self.matmuls[0].eqn.source_info.name_stack))
+        return self._after(MARK)
+
+    @functools.cached_property
+    def path(self) -> str:
+        """The one that `named_layer` has given it."""
+        return bytes.fromhex(self._after(PATH_MARK)).decode() if self.weight else ""
+
+    def _after(self, prefix: str) -> str:
+        found = re.search(rf"{prefix}(\w+)", str(self.matmuls[0].eqn.source_info.name_stack))
         return found[1] if found and not self.is_custom else ""
 
 
@@ -123,7 +131,9 @@ class _Namer:
     def matmul_templates(self, *, by_mark: bool) -> list[Template]:
         """A matmul with no weight of its own goes by its mark, or else by a number."""
         own = [
-            self.template(use, self._names[use.weight.leaf]) if use.weight else []
+            self.template(use, (by_mark and use.path) or self._names[use.weight.leaf])
+            if use.weight
+            else []
             for use in self._uses
         ]
         counts: collections.Counter[tuple[str | Address, ...]] = collections.Counter()
@@ -131,8 +141,8 @@ class _Namer:
         for i, use in enumerate(self._uses):
             words = own[i] if use.weight else self._around(i, own)
             kind = "reuse" if use.reused else "" if use.weight else "matmul"
-            if by_mark and use.mark:
-                if use.mark != OWNER:
+            if by_mark and (use.mark or use.path):
+                if use.mark not in ("", OWNER):
                     words = [*(words[:-1] if use.weight else words), use.mark]
                 kind = "reuse" if words in templates else ""
             if kind:

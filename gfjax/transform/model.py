@@ -1,6 +1,7 @@
 """`Model`: what every analysis takes, whether `gf.nn` layers or the interpreter do the rounding."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,6 +15,12 @@ from gfjax.rounding.rounder import Rounder
 # A `gf.nn` layer runs its matmul in `jax.named_scope(MARK + name)`, so that a trace gives it the
 # name that the layer has. The name OWNER is for a layer that uses its own weight again.
 MARK, OWNER = "gfjax_layer_", "owner"
+PATH_MARK = "gfjax_path_"
+
+
+def named_layer(path: str) -> AbstractContextManager[None]:
+    """In here, a matmul with a weight is the layer `path`, whatever the weight's own path."""
+    return jax.named_scope(PATH_MARK + path.encode().hex())
 
 
 class Matrices(NamedTuple):
