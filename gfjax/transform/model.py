@@ -29,6 +29,7 @@ class Matrices(NamedTuple):
     inputs: jax.Array  # [groups, rows, summed]
     weights: jax.Array  # [groups, summed, columns]
     sizes: jax.Array | None = None  # in a ragged dot, the groups take so many rows of one input
+    window: int = 1  # a convolution sums over so many places, and in each over its channels
 
 
 class Multiply(Protocol):

@@ -20,6 +20,7 @@ from gfjax.policy import Rounders
 from gfjax.policy.carriers import CARRIERS
 from gfjax.policy.cost import Work
 from gfjax.policy.precision import SHORTHANDS
+from gfjax.policy.smoothing import Smoother
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.primitives import round_both, round_cotangent, round_value
 from gfjax.rounding.quantize import as_floats
@@ -86,6 +87,8 @@ class _Multiply:
     def __call__(self, rounders: Rounders, /, *operands: jax.Array) -> jax.Array:
         lhs, rhs, *groups = operands
         roles, params = DotRounders.of(rounders, self.left, self.right), dict(self.params)
+        if rounders.smooth and {self.left, self.right} == {"activations", "weights"}:
+            lhs, rhs = self._smoothed(rounders.smooth, lhs, rhs)
         carriers = roles.carriers and roles.carriers.between(self.left, self.right)
         right = roles.rhs and (
             roles.rhs.as_right() if self.left == self.right else roles.rhs.fork(3)
@@ -104,6 +107,25 @@ class _Multiply:
         spec = dataclasses.replace(spec, tangent=self.tangent)
         return experts.dot(lhs, rhs, roles, spec) if experts else dot(lhs, rhs, roles, spec)
 
+    def _smoothed(
+        self, smoother: Smoother, lhs: jax.Array, rhs: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        params, shape = dict(self.params), rhs.shape
+        if self.primitive == _CONVOLUTION:  # the kernel's features say which group it takes
+            left, (features, channels, *_), _ = params["dimension_numbers"]
+            groups = params["feature_group_count"]
+            split = groups, shape[features] // groups
+            rhs = rhs.reshape(*shape[:features], *split, *shape[features + 1 :])
+            in_lhs, in_rhs = left[1:2], (features, channels + (channels > features))
+        else:
+            spec, _ = _spec_of(params, lhs.ndim, rhs.ndim)
+            in_lhs, in_rhs = spec.axes(0).along, spec.axes(1).along
+        if self.right == "weights":
+            lhs, rhs = smoother.operands(lhs, in_lhs, rhs, in_rhs)
+        else:
+            rhs, lhs = smoother.operands(rhs, in_rhs, lhs, in_lhs)
+        return lhs, rhs.reshape(shape)
+
     def matrices(self, *operands: jax.Array) -> Matrices | None:
         (lhs, rhs, *sizes), params = operands, dict(self.params)
         side, is_convolution = int(self.right == "weights"), self.primitive == _CONVOLUTION
@@ -112,7 +134,7 @@ class _Multiply:
         if is_convolution:
             patches, w, _ = _patches(lhs, rhs, DotRounders(), params)
             inputs = lax.collapse(jnp.moveaxis(patches, 2, 0), 2, 4)
-            return Matrices(inputs, lax.collapse(jnp.moveaxis(w, 2, 0), 1, 3))
+            return Matrices(inputs, lax.collapse(jnp.moveaxis(w, 2, 0), 1, 3), window=len(w))
         spec, groups = _spec_of(params, lhs.ndim, rhs.ndim)
         batch = [label for label in spec.out if label in spec.lhs and label in spec.rhs]
         if sizes and not (side and groups and lhs.ndim == 2):
