@@ -4,14 +4,18 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from gfjax.policy import Plan, Policy, Rounders, Rule
+from gfjax.policy import Plan, Policy, Precision, Rounders
 from gfjax.rounding.quantized import QuantizedArray
-from gfjax.rounding.quantizer import Quantizer
 from gfjax.transform.model import Observer
 
 Params = Mapping[str, Any]  # arrays, by path
+RoundersFor = Callable[[Plan], Mapping[str, Rounders]]
+Call = Callable[[Params, Observer], object]
+OnStep = Callable[[float], None]  # it is told the share of the work that is done
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +28,25 @@ class Quantization:
     arrays: Mapping[str, list[QuantizedArray]] = dataclasses.field(default_factory=dict)
 
 
+class Rounded(NamedTuple):
+    """A parameter after GPTQ."""
+
+    weight: np.ndarray
+    parts: Mapping[str, np.ndarray]  # the codes, scales and zero points of its layers' arrays
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     rule: str | float = "max"  # of calibration
     # GPTQ takes the weights that this holds as they are, and adds those that it rounds.
-    cache: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    on_step: Callable[[float], None] = lambda share: None
+    cache: dict[str, Rounded] = dataclasses.field(default_factory=dict)
+    on_step: OnStep = lambda share: None
+    # Paths of the weights in one block that a server joins, and so gives one scale for the tensor.
+    fused: Collection[Sequence[str]] = ()
+
+    def within(self, start: float, end: float) -> "Options":
+        """For the part of the work that lies between these shares of it."""
+        return dataclasses.replace(self, on_step=lambda x: self.on_step(start + x * (end - start)))
 
 
 class Stage(NamedTuple):
@@ -39,7 +56,12 @@ class Stage(NamedTuple):
     prefix: str  # which the calls leave out of the names of layers and parameters
     params: Params
     # For each batch, a pytree that takes parameters in place of `params`, and an observer.
-    calls: Sequence[Callable[[Params, Observer], object]]
+    calls: Sequence[Call]
+
+    def flags(self, layers: Iterable[str]) -> dict[str, np.bool_]:
+        """Which of these layers it takes. That is data, so that stages share a program."""
+        own = (layer for layer in layers if layer.startswith(self.prefix))
+        return {layer.removeprefix(self.prefix): np.bool_(layer in self.layers) for layer in own}
 
 
 class ModelOnData(Protocol):
@@ -47,8 +69,11 @@ class ModelOnData(Protocol):
 
     def plan(self, policy: Policy) -> Plan: ...
 
-    def run(self, policy: Policy, rounders: Callable[[Plan], Mapping[str, Rounders]]) -> Plan:
-        """Runs each batch under the rounders for its plan, and gives the last plan."""
+    def run(self, given: Quantization, rounders: RoundersFor, on_step: OnStep) -> Plan:
+        """Runs each batch on the parameters so far, under the rounders for its plan."""
+
+    def pooled(self, layer: str, sizes: np.ndarray) -> np.ndarray:
+        """A size for each input channel, with the largest for those that must be scaled alike."""
 
     def stages(self, policy: Policy, params: Params, layers: Collection[str]) -> Iterator[Stage]:
         """Those that hold these layers, in order. Each runs with what `params` holds by then."""
@@ -57,17 +82,22 @@ class ModelOnData(Protocol):
 class Pass(Protocol):
     """A method that needs data. `passes.py` lists them in the order that they run."""
 
-    def is_needed(self, quantizer: Quantizer) -> bool: ...
+    def cost(self, precision: Precision) -> float:
+        """Its rough time, in runs of the model. 0 if this precision has no need of it."""
 
-    def stand_in(self, quantizer: Quantizer) -> Quantizer:
-        """What a kernel runs in place of a quantizer that needs this pass."""
+    def stand_in(self, precision: Precision) -> Precision:
+        """What a kernel runs in place of a precision that needs this pass."""
 
     def __call__(
         self, model: ModelOnData, given: Quantization, options: Options
     ) -> Quantization: ...
 
 
-def quantizers_of(rules: Iterable[Rule]) -> Iterator[tuple[str, Quantizer]]:
-    """Each with its role."""
-    for rule in rules:
-        yield from ((k, v) for k, v in rule.precision.settings.items() if isinstance(v, Quantizer))
+def changed(precision: Precision, **settings: Any) -> Precision:
+    """None takes a setting out."""
+    return Precision(**precision.settings | settings)
+
+
+def flag_of(flags: Mapping[str, Any], layers: Sequence[str], index: int | jax.Array) -> jax.Array:
+    """Whether a stage takes the layer that an observer is shown."""
+    return jnp.stack([flags.get(name, np.False_) for name in layers])[index]

@@ -19,7 +19,8 @@ from gfjax.policy import Plan, Policy, Precision, Rounders, Rule
 from gfjax.policy.paths import parent
 from gfjax.policy.policy import Range, within
 from gfjax.policy.precision import BOTH_WAYS
-from gfjax.ptq.base import ModelOnData, Options, Quantization, quantizers_of
+from gfjax.policy.smoothing import Smoother
+from gfjax.ptq.base import ModelOnData, Options, Quantization, changed
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.quantize import quantize
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
@@ -33,20 +34,23 @@ _LEAST = np.float32(2.0**-126)
 
 
 class Calibrate:
-    def is_needed(self, quantizer: Quantizer) -> bool:
-        return _is_calibrated(quantizer)
+    def cost(self, precision: Precision) -> float:
+        return 1 if _calibrated(precision) else 0
 
-    def stand_in(self, quantizer: Quantizer) -> Quantizer:
-        return Quantizer(quantizer, scale=1)
+    def stand_in(self, precision: Precision) -> Precision:
+        ones = {role: Quantizer(each, scale=1) for role, each in _calibrated(precision).items()}
+        return changed(precision, **ones)
 
     def __call__(self, model: ModelOnData, given: Quantization, options: Options) -> Quantization:
         calibration = Calibration(given.policy, options.rule)
-        plan = model.run(given.policy, calibration.rounders)
+        plan = model.run(given, calibration.rounders, options.on_step)
         return dataclasses.replace(given, policy=calibration.finished(plan))
 
 
-def _is_calibrated(value: object) -> bool:
-    return isinstance(value, Quantizer) and bool(value.scale and value.scale.is_calibrated)
+def _calibrated(precision: Precision) -> dict[str, Quantizer]:
+    """By role."""
+    quantizers = {k: v for k, v in precision.roles.items() if isinstance(v, Quantizer)}
+    return {role: q for role, q in quantizers.items() if q.scale and q.scale.is_calibrated}
 
 
 def check_rule(rule: str | float) -> str | float:
@@ -157,7 +161,7 @@ class Calibration:
 
     def __init__(self, policy: Policy, rule: str | float) -> None:
         self.policy, self._rule, self._values = policy, check_rule(rule), dict[Place, Histogram]()
-        roles = {role for role, each in quantizers_of(policy.rules) if _is_calibrated(each)}
+        roles = {role for rule in policy.rules for role in _calibrated(rule.precision)}
         self.roles = roles - {"gradients"}
         self._places, self._lock = list[tuple[str, str]](), threading.Lock()
 
@@ -182,7 +186,7 @@ class Calibration:
 
     def rounders(self, plan: Plan) -> dict[str, Rounders]:
         def of(layer: str, precisions: Sequence[Precision]) -> Rounders:
-            own: dict[str, Any] = {}
+            own: dict[str, Any] = {"smooth": Smoother.of(precisions[-1].smooth)}
             if any(each.residual for each in precisions):  # which `outputs` would else stand for
                 own["residual"] = Rounder.of(FLOAT32)
             own |= {role: self._tapped(layer, role) for role in self.roles}
@@ -196,7 +200,7 @@ class Calibration:
         rules = []
         for rule in plan.policy.rules:
             settings = rule.precision.settings
-            open_roles = {k: v for k, v in settings.items() if _is_calibrated(v)}
+            open_roles = _calibrated(rule.precision)
             kept = {k: v for k, v in settings.items() if k not in open_roles}
             if gradients := open_roles.pop("gradients", None):
                 kept["gradients"] = Quantizer(gradients, scale="tensor")

@@ -1,234 +1,92 @@
-"""The pass for `rounding: gptq`: it rounds each layer's weight by XᵀX of its inputs X.
-
-A model may slice, reshape or pick a weight on its way to a matmul. So each element's number goes
-along as its tangent, and the matmul reads from that where its own elements came from.
-"""
+"""The pass for `rounding: gptq`: it rounds each layer's weight by XᵀX of its inputs X."""
 
 import dataclasses
-import functools
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from gfjax.compiler import COMPILER
 from gfjax.errors import GfjaxError, located
-from gfjax.policy import Plan
-from gfjax.ptq.base import ModelOnData, Options, Params, Quantization, Stage
-from gfjax.ptq.sweep import round_by_gptq
-from gfjax.rounding.bits import IMPLICIT, to_float
+from gfjax.policy import Plan, Precision
+from gfjax.ptq.base import (
+    ModelOnData,
+    Options,
+    Quantization,
+    Rounded,
+    Stage,
+    changed,
+)
+from gfjax.ptq.grams import NOT_A_PARAMETER, Grams, Heard
+from gfjax.ptq.sweep import round_by_gptq, to_nearest
+from gfjax.rounding.codec import TwoLevelScales
 from gfjax.rounding.quantized import QuantizedArray
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 from gfjax.rounding.scale import GivenScale
-from gfjax.transform.jaxprs import widen
-from gfjax.transform.model import Matrices, Multiply, ObservedProduct, Observer
 
-_NOT_A_PARAMETER = (
-    "GPTQ changes a parameter that a layer applies to its inputs. This layer's weight is computed "
-    "or masked on its way, or meets no inputs; store the result as a parameter, or give the layer "
-    "another format in a later rule"
-)
 _UNREACHED = (
     "no batch reaches it, or its weight lies behind stop_gradient, so GPTQ has no statistics; add "
     "batches that do, or give it another format in a later rule"
 )
 
 
-class Matrix(NamedTuple):
-    places: np.ndarray  # [in, out]: each element's number in the flattened parameter
-    gram: np.ndarray  # [in, in]
-
-
-@dataclasses.dataclass
-class Heard:
-    """One layer's matrices: several for experts, or for groups of channels."""
-
-    path: str
-    is_ragged: bool
-    is_picked: bool
-    is_parameter: bool = True  # each is a part of that parameter, unchanged
-    matrices: dict[object, Matrix] = dataclasses.field(default_factory=dict)
-
-    def add(self, x: np.ndarray, w: np.ndarray, numbers: np.ndarray, flat: np.ndarray) -> None:
-        key = numbers[0, 0], numbers[-1, 0], numbers.shape
-        if key not in self.matrices:
-            places = numbers.astype(np.float32).view(np.int32) - IMPLICIT
-            is_inside = places.min() >= 0 and places.max() < flat.size
-            self.is_parameter &= is_inside and np.array_equal(flat[places], w, equal_nan=True)
-            self.matrices[key] = Matrix(places, np.zeros((len(w), len(w)), np.float32))
-        gram = self.matrices[key].gram
-        gram += x.T @ x
-
-    def add_unpicked(self, size: int) -> None:
-        """The experts that no batch chose, among the layer's `size` elements, with no inputs."""
-        starts = {matrix.places.min() for matrix in self.matrices.values()}
-        places, gram = next(iter(self.matrices.values()))
-        if np.ptp(places) + 1 != places.size or size % places.size:
-            self.is_parameter = False
-            return
-        first = places.min() // size * size
-        for start in sorted(set(range(first, first + size, places.size)) - starts):
-            self.matrices[start] = Matrix(places - places.min() + start, np.zeros_like(gram))
-        self.matrices = dict(sorted(self.matrices.items(), key=lambda item: item[1].places.min()))
-
-
-class Grams:
-    """It hears one stage at a time. Which layers it hears is data, so stages share programs."""
-
-    def __init__(self, layers: Collection[str], stacked: Mapping[str, int]) -> None:
-        """`stacked` has each matmul's weight, with the number of layers that it holds."""
-        self._layers, self._stacked, self._lock = layers, stacked, threading.Lock()
-        self._heard: dict[str, Heard] = {}
-        self._prefix, self._flat = "", dict[str, np.ndarray]()
-
-    def of(self, stage: Stage) -> dict[str, Heard]:
-        prefix = stage.prefix
-        params = {p: widen(x) for p, x in stage.params.items() if prefix + p in self._stacked}
-        flags = {
-            layer.removeprefix(prefix): np.bool_(layer in stage.layers)
-            for layer in self._layers
-            if layer.startswith(prefix)
-        }
-        self._prefix, self._flat = prefix, {p: np.ravel(x) for p, x in params.items()}
-        for call in stage.calls:
-            _run(self, call, params, flags)
-            jax.effects_barrier()
-        heard, self._heard, self._flat = self._heard, {}, {}
-        for each in heard.values():
-            if each.is_picked and each.is_parameter:
-                size = params[each.path.removeprefix(prefix)].size
-                each.add_unpicked(size // self._stacked[each.path])
-        return heard
-
-    def hear(self, site: "_Site", index: np.ndarray, found: Matrices, numbers: np.ndarray) -> None:
-        """On the host."""
-        inputs, weights, numbers = map(np.asarray, (found.inputs, found.weights, numbers))
-        is_ragged, groups = found.sizes is not None, list(inputs)
-        if is_ragged:
-            groups = np.split(inputs[0], np.cumsum(np.asarray(found.sizes)))[:-1]
-        with self._lock:
-            new = Heard(self._prefix + site.weight, is_ragged, site.is_picked)
-            heard = self._heard.setdefault(self._prefix + site.layers[int(index)], new)
-            for x, w, own in zip(groups, weights, numbers, strict=True):
-                heard.add(x, w, own, self._flat[site.weight])
-
-
-class _Site(NamedTuple):
-    """The static part of a matmul."""
-
-    layers: tuple[str, ...]
-    weight: str
-    is_picked: bool
-    multiply: Multiply
-
-
-@functools.partial(jax.jit, static_argnums=0, compiler_options=COMPILER)
-def _run(
-    grams: Grams,
-    call: Callable[[Params, Observer], object],
-    params: Params,
-    flags: Mapping[str, jax.Array],
-) -> None:
-    def observer(layers: Sequence[str], index: int | jax.Array, found: ObservedProduct) -> Any:
-        if found.weight is not None and (wanted := [name for name in layers if name in flags]):
-            if jax.eval_shape(found.multiply.matrices, *found.operands) is None:
-                raise GfjaxError(f"{wanted[0]}: {_NOT_A_PARAMETER}")
-            site = _Site(tuple(layers), found.weight, found.is_picked, found.multiply)
-            flag = jnp.stack([flags.get(name, np.False_) for name in layers])[index]
-            _show(grams, site, flag, jnp.int32(index), *found.operands)
-        return lax.stop_gradient(found.result)
-
-    def run(params: Params) -> None:
-        call(params, observer)
-
-    jax.jvp(run, (params,), (jax.tree.map(_numbered, params),))
-
-
-def _numbered(x: jax.Array) -> jax.Array:
-    """The numbers are the bits of normal floats, which are exact up to two thousand million."""
-    return to_float(lax.iota(jnp.int32, x.size) + IMPLICIT).reshape(x.shape).astype(x.dtype)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _show(
-    grams: Grams, site: _Site, flag: jax.Array, index: jax.Array, *operands: jax.Array
-) -> None:
-    """It acts only through its derivative rule."""
-
-
-@_show.defjvp
-def _show_with_tangents(
-    grams: Grams, site: _Site, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
-) -> tuple[None, None]:
-    flag, index, *operands = primals
-
-    def show() -> None:
-        found = site.multiply.matrices(*operands)
-        numbers = site.multiply.matrices(*tangents[2:4], *operands[2:])
-        assert numbers is not None
-        jax.debug.callback(functools.partial(grams.hear, site), index, found, numbers.weights)
-
-    lax.cond(flag, show, lambda: None)
-    return None, None
-
-
 class Gptq:
-    def is_needed(self, quantizer: Quantizer) -> bool:
-        return quantizer.rounding == "gptq"
+    def cost(self, precision: Precision) -> float:
+        return 4 if precision.weights and precision.weights.rounding == "gptq" else 0
 
-    def stand_in(self, quantizer: Quantizer) -> Quantizer:
-        return FLOAT32
+    def stand_in(self, precision: Precision) -> Precision:
+        return changed(precision, weights=FLOAT32)
 
     def __call__(self, model: ModelOnData, given: Quantization, options: Options) -> Quantization:
         plan, cache = model.plan(given.policy), options.cache
         assert plan.evidence is not None
-        uses = {path: use for path, use in plan.evidence.uses.items() if use}
         wanted, blocks = dict(self._wanted(plan)), dict(zip(plan.layers, plan.blocks, strict=True))
         # A block's statistics come from its unrounded weights, so a partly cached one starts anew.
-        cached = {layer for path in cache for layer in uses[path].layers}
-        incomplete = {blocks[layer] for layer in wanted.keys() - cached}
+        cached = {path: _arrays_from(each.parts, wanted) for path, each in cache.items()}
+        incomplete = {blocks[layer] for layer in set(wanted).difference(*cached.values())}
         due = [layer for layer in wanted if blocks[layer] in incomplete]
-        kept = {path: weight for path, weight in cache.items() if uses[path].layers[0] not in due}
-        params, arrays = {**given.params, **kept}, {}
-        grams = Grams(wanted, {path: len(use.layers) for path, use in uses.items()})
-        rounded: dict[str, np.ndarray | None] = {}
+        kept = {path: own for path, own in cached.items() if own.keys().isdisjoint(due)}
+        params = {**given.params, **{path: cache[path].weight for path in kept}}
+        rounded: dict[str, np.ndarray | None] = dict.fromkeys(kept)
+        stacked = {path: len(use.layers) for path, use in plan.evidence.uses.items() if use}
+        grams, done = Grams(wanted, stacked), 0
         for stage in model.stages(given.policy, params, due) if due else ():
-            options.on_step(due.index(stage.layers[0]) / len(due))
-            heard, changed = grams.of(stage), dict[str, np.ndarray]()
+            own = options.within(done / len(due), (done := done + len(stage.layers)) / len(due))
+            heard, weights = grams.of(stage, own.within(0, 0.5).on_step), dict[str, np.ndarray]()
+            wholes = _fused(heard, stage, wanted, options.fused)
             for layer in stage.layers:
                 with located(layer):
-                    if (own := heard.pop(layer, None)) is None:
+                    if (one := heard.pop(layer, None)) is None:
                         raise GfjaxError(_UNREACHED)
-                    if not own.is_parameter:
-                        raise GfjaxError(_NOT_A_PARAMETER)
-                    if _is_new(own, stage, rounded):
-                        weight = changed.setdefault(own.path, _copy(stage, own.path))
-                        arrays[layer] = list(_round(weight.reshape(-1), own, wanted[layer]))
-            for path, weight in changed.items():
-                cache[path] = weight
-                params[path] = cache[path]
-        return dataclasses.replace(given, params=params, arrays={**given.arrays, **arrays})
+                    if not one.is_parameter:
+                        raise GfjaxError(NOT_A_PARAMETER)
+                    if _is_new(one, stage, rounded):
+                        flat = weights.setdefault(one.path, _copy(stage, one.path)).reshape(-1)
+                        arrays = list(_round(flat, one, wanted[layer], wholes.get(layer)))
+                        kept.setdefault(one.path, {})[layer] = arrays
+            for path, weight in weights.items():
+                params[path] = weight
+                if rounded[path] is None:  # no later layer will change it
+                    cache[path] = Rounded(weight, _parts_of(kept[path]))
+                    params[path] = cache[path].weight
+            own.on_step(1)
+        found = {layer: arrays for own in kept.values() for layer, arrays in own.items()}
+        in_order = {layer: found[layer] for layer in wanted if layer in found}
+        return dataclasses.replace(given, params=params, arrays={**given.arrays, **in_order})
 
-    def _wanted(self, plan: Plan) -> Iterator[tuple[str, Quantizer]]:
+    def _wanted(self, plan: Plan) -> Iterator[tuple[str, Precision]]:
         assert plan.evidence is not None
         for layer, (*_, precision) in plan.layers.items():
-            quantizer = precision.weights
-            if not (quantizer and self.is_needed(quantizer)):
-                continue
-            if "weights" not in plan.evidence.roles[layer]:
+            if not self.cost(precision) or "weights" not in plan.evidence.roles[layer]:
                 continue
             if precision.takes_elements:
                 raise GfjaxError(
                     f"in {layer}, an aligned adder needs a weight's elements and scales apart, "
                     "and GPTQ keeps only their products; leave one of the two out"
                 )
-            if isinstance(quantizer.scale, GivenScale) and not quantizer.scale.is_constant:
+            scale = precision.changes["weights"].scale
+            if isinstance(scale, GivenScale) and not scale.is_constant:
                 raise GfjaxError(f"in {layer}, GPTQ takes no array of scales; use scale='channel'")
-            yield layer, quantizer
+            yield layer, precision
 
 
 def _copy(stage: Stage, path: str) -> np.ndarray:
@@ -255,18 +113,79 @@ def _is_new(heard: Heard, stage: Stage, rounded: dict[str, np.ndarray | None]) -
     return bool(added)
 
 
-def _round(weight: np.ndarray, heard: Heard, quantizer: Quantizer) -> Iterator[QuantizedArray]:
-    """In place, in a flat weight. As in `simulate`, a ragged dot's experts share no scale."""
-    matrices = list(heard.matrices.values())
-    whole = None
-    if matrices[1:] and not heard.is_ragged:
-        whole = np.concatenate([weight[matrix.places].ravel() for matrix in matrices])
-    scale = quantizer.scale
-    for number, (places, gram) in enumerate(matrices):
-        if isinstance(scale, GivenScale) and scale.by_expert:
-            zeros = None if scale.zero is None else np.broadcast_to(scale.zero, scale.value.shape)
-            own = GivenScale(scale.value[number], zero=None if zeros is None else zeros[number])
-            quantizer = Quantizer(quantizer, scale=own)
-        array = round_by_gptq(weight[places], gram, quantizer, whole)
-        weight[places] = array.decode()
+def _fused(
+    heard: Mapping[str, Heard],
+    stage: Stage,
+    precisions: Mapping[str, Precision],
+    fused: Collection[Sequence[str]],
+) -> dict[str, np.ndarray]:
+    """By layer, the elements of all the weights that its own is joined with."""
+    wholes = {}
+    for paths in fused:
+        layers = [layer for layer, each in heard.items() if each.path in paths]
+        elements = [
+            heard[layer].elements(_copy(stage, heard[layer].path).ravel(), precisions[layer])
+            for layer in layers
+        ]
+        wholes |= {layer: np.concatenate(elements) for layer in layers}
+    return wholes
+
+
+def _round(
+    weight: np.ndarray, heard: Heard, precision: Precision, whole: np.ndarray | None
+) -> Iterator[QuantizedArray]:
+    """In place, in a flat weight. As in `simulate`, a ragged dot's experts share no scale.
+
+    Under `smooth`, s · w is rounded. The parameter gets that divided by s again, as the matmul
+    multiplies by s and other uses do not.
+    """
+    if whole is None and len(heard.matrices) > 1 and not heard.is_ragged:
+        whole = heard.elements(weight, precision)
+    for number, matrix in enumerate(heard.matrices.values()):
+        w, gram = weight[matrix.places], matrix.gram()
+        if (factors := heard.factors(number, precision)) is not None:
+            w, gram = w * factors, gram / factors / factors.T
+        array = round_by_gptq(w, gram, _quantizer_of(precision, number), whole)
+        w = np.asarray(array.decode())
+        weight[matrix.places] = w if factors is None else w / factors
         yield array
+
+
+def _quantizer_of(precision: Precision, number: int) -> Quantizer:
+    """That of one of a layer's matrices."""
+    quantizer = to_nearest(precision.changes["weights"])
+    scale = quantizer.scale
+    if not (isinstance(scale, GivenScale) and scale.by_expert):
+        return quantizer
+    zeros = None if scale.zero is None else np.broadcast_to(scale.zero, scale.value.shape)
+    own = GivenScale(scale.value[number], zero=None if zeros is None else zeros[number])
+    return Quantizer(quantizer, scale=own)
+
+
+def _parts_of(by_layer: Mapping[str, list[QuantizedArray]]) -> dict[str, np.ndarray]:
+    parts = {}
+    for layer, arrays in by_layer.items():
+        for number, (codes, scales, zeros, *_) in enumerate(arrays):
+            scales, tensor = scales if isinstance(scales, TwoLevelScales) else (scales, None)
+            own = {"codes": codes, "scales": scales, "tensor": tensor, "zeros": zeros}
+            parts |= {f"{part} {number} {layer}": x for part, x in own.items()}
+    return {key: np.asarray(x) for key, x in parts.items() if x is not None}
+
+
+def _arrays_from(
+    parts: Mapping[str, np.ndarray], precisions: Mapping[str, Precision]
+) -> dict[str, list[QuantizedArray]]:
+    """Undoes `_parts_of`."""
+    matrices: dict[tuple[str, int], dict[str, Any]] = {}
+    for key, x in parts.items():
+        part, number, layer = key.split(" ", 2)
+        matrices.setdefault((layer, int(number)), {})[part] = x
+    by_layer: dict[str, list[QuantizedArray]] = {}
+    for (layer, index), own in matrices.items():
+        scales = (
+            TwoLevelScales(own["scales"], own["tensor"]) if "tensor" in own else own.get("scales")
+        )
+        quantizer = _quantizer_of(precisions[layer], index)
+        array = QuantizedArray(own["codes"], scales, own.get("zeros"), quantizer, axis=0)
+        by_layer.setdefault(layer, []).append(array)
+    return by_layer

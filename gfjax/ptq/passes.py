@@ -2,62 +2,66 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.tree_util import Partial
 
 from gfjax.models.decoder import widened
 from gfjax.models.staged import Part, StagedDecoder, for_window
 from gfjax.optim.resolved import Precisions
 from gfjax.optim.stored import rounded_params
-from gfjax.policy import Plan, Policy, Precision, Rounders, Rule
+from gfjax.policy import Plan, Policy, Rounders, Rule
 from gfjax.policy.paths import leaf_paths
-from gfjax.ptq.base import ModelOnData, Options, Params, Pass, Quantization, Stage, quantizers_of
+from gfjax.ptq.base import (
+    ModelOnData,
+    OnStep,
+    Options,
+    Params,
+    Pass,
+    Quantization,
+    RoundersFor,
+    Stage,
+)
 from gfjax.ptq.calibration import Calibrate
+from gfjax.ptq.folding import pooled_by_values
 from gfjax.ptq.gptq import Gptq
-from gfjax.rounding.quantizer import Quantizer
+from gfjax.ptq.smoothing import Smooth
 from gfjax.rounding.rounder import needs_key, with_key
-from gfjax.transform.model import Model, Observer
+from gfjax.transform.model import Observer
 from gfjax.transform.simulation import Program
 
-PASSES: list[Pass] = [Calibrate(), Gptq()]
-RoundersFor = Callable[[Plan], Mapping[str, Rounders]]
+PASSES: list[Pass] = [Smooth(), Calibrate(), Gptq()]
 
 
-def passes_for(policy: Policy) -> list[Pass]:
-    quantizers = [quantizer for _, quantizer in quantizers_of(policy.rules)]
-    return [each for each in PASSES if any(map(each.is_needed, quantizers))]
+def passes_for(policy: Policy) -> dict[Pass, float]:
+    """Those that it needs, each with its cost."""
+    precisions = [rule.precision for rule in policy.rules]
+    costs = {each: max(map(each.cost, precisions), default=0) for each in PASSES}
+    return {each: cost for each, cost in costs.items() if cost}
 
 
 def run_passes(model: ModelOnData, policy: Policy, options: Options) -> Quantization:
-    found = Quantization(policy)
-    for each in passes_for(policy):
-        found = each(model, found, options)
+    found, costs = Quantization(policy), passes_for(policy)
+    done, whole = 0.0, sum(costs.values())
+    for each, cost in costs.items():
+        found = each(model, found, options.within(done / whole, (done + cost) / whole))
+        done += cost
     return found
 
 
 def without_data(policy: Policy) -> Policy:
-    """The policy as kernels can run it: calibrated scales are 1, and GPTQ's weights are final."""
+    """As kernels can run it: calibrated scales and open factors are 1, and GPTQ's weights final."""
 
-    def stand_in(quantizer: Quantizer) -> Quantizer:
+    def runnable(rule: Rule) -> Rule:
+        precision = rule.precision
         for each in PASSES:
-            quantizer = each.stand_in(quantizer) if each.is_needed(quantizer) else quantizer
-        return quantizer
+            precision = each.stand_in(precision) if each.cost(precision) else precision
+        return dataclasses.replace(rule, precision=precision)
 
-    def changed(rule: Rule) -> Rule:
-        roles: dict[str, Any] = {role: stand_in(each) for role, each in quantizers_of([rule])}
-        return dataclasses.replace(rule, precision=Precision(**rule.precision.settings | roles))
-
-    return policy.with_rules(map(changed, policy.rules))
-
-
-def run_each(models: Iterable[Model], policy: Policy, rounders: RoundersFor) -> Plan:
-    for model in models:
-        plan = model.plan(policy)
-        jax.block_until_ready(model.run(rounders(plan), update=False))
-    return plan
+    return policy.with_rules(map(runnable, policy.rules))
 
 
 class OnArguments:
@@ -66,8 +70,16 @@ class OnArguments:
     def __init__(self, programs: Sequence[Program]) -> None:
         self._programs = programs
 
-    def run(self, policy: Policy, rounders: RoundersFor) -> Plan:
-        return run_each(self._programs, policy, rounders)
+    def run(self, given: Quantization, rounders: RoundersFor, on_step: OnStep) -> Plan:
+        for done, program in enumerate(self._programs, 1):
+            plan = program.plan(given.policy)
+            inputs = program.call.with_weights(program.inputs, given.params)
+            jax.block_until_ready(program.run(rounders(plan), update=False, inputs=inputs))
+            on_step(done / len(self._programs))
+        return plan
+
+    def pooled(self, layer: str, sizes: np.ndarray) -> np.ndarray:
+        return sizes
 
     def plan(self, policy: Policy) -> Plan:
         return self._programs[0].plan(policy)
@@ -108,12 +120,16 @@ class OnWindows:
     def plan(self, policy: Policy) -> Plan:
         return self._decoder.resolve(policy).plan
 
-    def run(self, policy: Policy, rounders: RoundersFor) -> Plan:
-        plan = self.plan(policy)
+    def run(self, given: Quantization, rounders: RoundersFor, on_step: OnStep) -> Plan:
+        plan, decoder = self.plan(given.policy), self._decoder.with_weights(given.params)
         precisions = Precisions(rounders(plan), {})
-        for window in range(len(self._decoder.windows)):
-            self._decoder.logits(precisions, window).block_until_ready()
+        for window in range(len(decoder.windows)):
+            decoder.logits(precisions, window).block_until_ready()
+            on_step((window + 1) / len(decoder.windows))
         return plan
+
+    def pooled(self, layer: str, sizes: np.ndarray) -> np.ndarray:
+        return pooled_by_values(layer, sizes, self._decoder.decoder.decoder_config)
 
     def stages(self, policy: Policy, params: Params, layers: Collection[str]) -> Iterator[Stage]:
         precisions = self._decoder.resolve(without_data(policy)).precisions(1.0)

@@ -15,9 +15,10 @@ from gfjax.nn import Embed
 from gfjax.nn.program import program_of
 from gfjax.nn.set_policy import layers_of
 from gfjax.policy import Policy, PolicyLike, as_policy
-from gfjax.ptq.base import Options, Quantization
+from gfjax.progress import Progress
+from gfjax.ptq.base import ModelOnData, Options, Quantization
 from gfjax.ptq.calibration import Calibration, check_rule
-from gfjax.ptq.passes import OnArguments, OnWindows, run_each, run_passes, without_data
+from gfjax.ptq.passes import OnArguments, OnWindows, run_passes, without_data
 from gfjax.rounding.quantized import QuantizedArray
 from gfjax.transform.calls import Argnums
 from gfjax.transform.simulation import Program
@@ -42,8 +43,9 @@ def quantize_model(
     *,
     rule: str | float = "max",
     weight_argnums: Argnums = 0,
+    progress: bool = True,
 ) -> QuantizedModel:
-    """Runs each pass that a policy needs: calibration, and then GPTQ.
+    """Runs each pass that a policy needs: smoothing, calibration, and then GPTQ.
 
     GPTQ goes block by block, on what the rounded blocks before give. Nothing is changed in place.
 
@@ -53,6 +55,7 @@ def quantize_model(
         batches: Tuples of the function's arguments. Use other data than you will score.
         rule: As for `gf.calibrate`.
         weight_argnums: As for `gf.simulate`.
+        progress: Whether a terminal shows a bar with the time left, on standard error.
 
     Returns:
         The pair (params, policy), which `gf.simulate` runs as the quantized model. `params` is the
@@ -67,18 +70,22 @@ def quantize_model(
     >>> params["dense"]["kernel"].ravel().tolist()
     [0.0, 1.0, 7.0]
     """
-    policy, options, batches = as_policy(policy), Options(check_rule(rule)), list(_checked(batches))
+    policy, rule, batches = as_policy(policy), check_rule(rule), list(_checked(batches))
+
+    def run(model: ModelOnData) -> Quantization:
+        warn_of(model.plan(policy).shortfalls())
+        with Progress(progress).bar("passes", 100) as advance:
+            options = Options(rule, on_step=lambda done: advance(round(100 * done), ""))
+            return run_passes(model, policy, options)
+
     is_single = all(len(batch) == 1 and np.ndim(batch[0]) for batch in batches)
     if isinstance(function, Decoder) and isinstance(function.embed, Embed) and is_single:
         windows = [row for (x,) in batches for row in np.reshape(x, (-1, np.shape(x)[-1]))]
         decoder = StagedDecoder(function, windows)
-        warn_of(decoder.resolve(policy).plan.shortfalls())
-        found = run_passes(OnWindows(decoder), policy, options)
+        found = run(OnWindows(decoder))
         return QuantizedModel.of(decoder.with_weights(jax.device_put(found.params)).module(), found)
     programs = [Program(function, batch, {}, weight_argnums) for batch in batches]
-    first = programs[0]
-    warn_of(first.plan(policy).shortfalls())
-    found = run_passes(OnArguments(programs), policy, options)
+    first, found = programs[0], run(OnArguments(programs))
     warn_of(
         f"{path} is also looked up as a table, and the look-ups get GPTQ's values too; "
         "to keep it whole, leave its matmul out of the rule"
@@ -139,7 +146,9 @@ def calibrate(
     first: tuple[nnx.Module, ...] = ()
     if isinstance(f, nnx.Module) and layers_of(f):
         function, first = operator.call, (f,)
-    models = (program_of(function, (*first, *b), {}, weight_argnums) for b in _checked(batches))
-    plan = run_each(models, calibration.policy, calibration.rounders)
+    for batch in _checked(batches):
+        model = program_of(function, (*first, *batch), {}, weight_argnums)
+        plan = model.plan(calibration.policy)
+        jax.block_until_ready(model.run(calibration.rounders(plan), update=False))
     warn_of(plan.shortfalls())
     return calibration.finished(plan)

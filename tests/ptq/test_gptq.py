@@ -19,12 +19,14 @@ def gptq(gram, quantizer):
 
 
 def by_definition(quantizer, block):
-    """Each row's scales are those of the rows of its block, as they were when it was reached."""
+    """Rows go by falling diagonal. Each takes the scales that its block had at the start."""
     w, h = W.astype(np.float64), GRAM.astype(np.float64)
     inverse = np.linalg.inv(h + 0.01 * h.diagonal().mean() * np.eye(len(h)))
-    for i in range(len(w)):
-        if i % block == 0:
-            low, high = (f(w[i : i + block], axis=0, initial=0) for f in (np.min, np.max))
+    order = list(np.argsort(-h.diagonal()))
+    while order:
+        i = order.pop(0)
+        own = np.float64(W[i - i % block :][:block])
+        low, high = own.min(0, initial=0), own.max(0, initial=0)
         if quantizer.format.name == "uint4":
             s = (high - low) / 15
             z = np.rint(-low / s)
@@ -33,7 +35,7 @@ def by_definition(quantizer, block):
             amax = np.maximum(high, -low)
             s = amax / 7 if quantizer.scale.format else 2 ** (np.floor(np.log2(amax)) - 2)
             q = np.array([gf.testing.round_exact(x, quantizer.format) for x in w[i] / s]) * s
-        w[i + 1 :] -= np.outer(inverse[i + 1 :, i] / inverse[i, i], w[i] - q)
+        w[order] -= np.outer(inverse[order, i] / inverse[i, i], w[i] - q)
         w[i] = q
         inverse -= np.outer(inverse[:, i], inverse[i]) / inverse[i, i]
     return w

@@ -178,11 +178,11 @@ def test_a_tied_table_is_named_and_a_weight_used_twice_is_rounded_once():
 
 def test_a_new_pass_needs_one_entry_in_the_list(monkeypatch):
     class Halve:
-        def is_needed(self, quantizer):
-            return quantizer.format.name == "uint3"
+        def cost(self, precision):
+            return precision.weights.format.name == "uint3"
 
-        def stand_in(self, quantizer):
-            return quantizer
+        def stand_in(self, precision):
+            return precision
 
         def __call__(self, model, given, options):
             return type(given)(given.policy, {"": W[0] / 2})
@@ -190,3 +190,7 @@ def test_a_new_pass_needs_one_entry_in_the_list(monkeypatch):
     monkeypatch.setattr(passes, "PASSES", [Halve(), *passes.PASSES])
     found, _ = gf.quantize_model(lambda w, x: x @ w, POLICY, [(W[0], X)])
     np.testing.assert_allclose(found, gptq(W[0] / 2, X), atol=1e-5)
+    static = gf.Precision(weights=gf.Quantizer(NEAREST, scale="calibrated"))
+    _, policy = gf.quantize_model(lambda w, x: x @ w, static, [(W[0], X)])
+    scale = policy.precision("weight").weights.scale.value
+    assert scale == pytest.approx(np.ptp(W[0] / 2) / 7, rel=1e-6)
