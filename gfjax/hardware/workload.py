@@ -11,7 +11,7 @@ from gfjax.errors import GfjaxError, check_count
 from gfjax.hardware.pricing import Cost, cost, cost_of
 from gfjax.hardware.units import priced_unit
 from gfjax.policy.cost import Work, Workload
-from gfjax.policy.plan import _adders
+from gfjax.policy.plan import matmuls_of
 from gfjax.policy.precision import Precision
 
 
@@ -55,7 +55,7 @@ class Price(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _costs(precision: Precision, left: str, right: str, training: bool) -> tuple[Cost, ...]:
     """Of the forward matmul between these roles, and in training of the two backward ones."""
-    matmuls = _adders(precision, Work(1, 1, 1, 1, left, right), training)
+    matmuls = matmuls_of(precision, Work(1, 1, 1, 1, left, right), training)
     roles = (left, right), ("gradients", right), ("gradients", left)
     return tuple(
         cost_of(priced_unit(accumulator, x, y, own))

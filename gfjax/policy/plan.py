@@ -400,7 +400,7 @@ class Plan(Displayed):
         ]
 
 
-def _adders(
+def matmuls_of(
     precision: Precision, work: Work, backward: bool
 ) -> Iterator[tuple[str, Accumulator | None, Quantizer, Quantizer]]:
     """The name, adder and operands of each of a layer's three matmuls."""
@@ -419,7 +419,7 @@ def _check_adders(precision: Precision, work: Work, *, backward: bool) -> None:
     """Refuses operands that an adder cannot take."""
     if not precision.takes_elements:
         return
-    for name, accumulator, left, right in _adders(precision, work, backward):
+    for name, accumulator, left, right in matmuls_of(precision, work, backward):
         if accumulator:
             with located(f"the {name} matmul"):
                 accumulator.spelled_out(left, right)
@@ -430,7 +430,7 @@ def _describe_adders(precision: Precision, work: Work, *, backward: bool) -> str
     if not precision.takes_elements:
         return ""
     found = []
-    for name, accumulator, left, right in _adders(precision, work, backward):
+    for name, accumulator, left, right in matmuls_of(precision, work, backward):
         try:
             adder = accumulator.spelled_out(left, right) if accumulator else "fp32"
             found.append((name, f"summed in {adder}"))
