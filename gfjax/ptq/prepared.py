@@ -38,13 +38,17 @@ def needs_text(policy: Policy) -> bool:
 
 
 def prepare(
-    policy: Policy, model: Pretrained, on_step: OnStep, fused: Collection[Sequence[str]] = ()
+    policy: Policy,
+    model: Pretrained,
+    on_step: OnStep,
+    fused: Collection[Sequence[str]] = (),
+    rule: str | float = "max",
 ) -> Prepared:
-    """The model's windows are the calibration text. `fused` is as in `Options`."""
+    """The model's windows are the calibration text. `fused` and `rule` are as in `Options`."""
     found = Quantization(policy)
     if needs_text(policy):
         text = tokens_sha256(model.windows), list(map(len, model.windows))
-        options = Options(on_step=on_step, fused=fused)
+        options = Options(rule, on_step=on_step, fused=fused)
         found = run_cached(OnWindows(model), [model.weights_sha256, text], policy, options)
     resolved = model.resolve(without_data(found.policy))
     assert resolved.plan.evidence is not None
