@@ -9,7 +9,14 @@ from gfjax.display import Arguments, Setting, View, changed, properties
 from gfjax.errors import GfjaxError, check_count, located
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
 
-DEFAULTS = {"chunk": 1, "inner": FLOAT32, "product": None, "align": None, "promote": None}
+DEFAULTS = {
+    "chunk": 1,
+    "inner": FLOAT32,
+    "product": None,
+    "align": None,
+    "promote": None,
+    "tree": None,
+}
 KINDS: list[type["Accumulator"]] = []  # `adders/__init__.py` lists them
 Settings = Mapping[str, Any]  # the fields of an `Accumulator`
 
@@ -21,9 +28,11 @@ class Accumulator(Setting):
     Each step is total ← round(total + a[k] · b[k]). With `align`, it adds as a tensor core does.
 
     Args:
-        format: The total's format. A `Quantizer` gives an adder that truncates, say. Or a
-            chip: `v100`, `a100` (or `a2`), `ada` (or `l40s`), `h100` (or `h200`), `b200`. It picks
-            each matmul's adder from the operands' formats, and leaves other sums in float32.
+        format: The total's format. A `Quantizer` gives an adder that truncates, say. `intN`, up to
+            `int32`, adds integer operands, and saturates unless it has `overflow="wrap"`. `exact`
+            rounds only the whole sum, to float32. Or a chip: `v100`, `a100` (or `a2`), `ada` (or
+            `l40s`), `h100` (or `h200`), `b200`, `mi100`, `mi200`, `mi300`. It picks each matmul's
+            adder from the operands' formats. Chips and `intN` leave other sums in float32.
         chunk: Each run of this many terms is summed in `inner`, to nearest, and then added to
             the total. With 1, each exact product joins the total with one rounding, as in a
             fused multiply-add.
@@ -33,6 +42,7 @@ class Accumulator(Setting):
             total and the chunk are then added exactly, and rounded once.
         promote: With `align` or a chip: after this many terms, the total is multiplied by its
             scales and added to a float32 total, and starts again from zero.
+        tree: A chunk's terms are added in pairs, then those sums in pairs, each in `inner`.
 
     >>> ones = jnp.ones(4096)
     >>> float(gf.matmul(ones, ones, gf.Precision(accumulator=gf.Accumulator("gf16"))))
@@ -52,6 +62,7 @@ class Accumulator(Setting):
     product: Quantizer | None
     align: int | None
     promote: int | None
+    tree: bool | None  # None for False, so that it stays out of ids
     name: str | None  # what was given in place of a format, such as a chip
 
     # Each kind is a subclass. It may set these, and it has its own `takes`, `check` and `scheme`.
@@ -68,6 +79,7 @@ class Accumulator(Setting):
         product: QuantizerLike | None = None,
         align: int | None = None,
         promote: int | None = None,
+        tree: bool = False,
     ) -> Self:
         name = find_adder(format)
         total, chunk = FLOAT32 if name else as_quantizer(format), check_count("chunk", chunk)
@@ -77,6 +89,8 @@ class Accumulator(Setting):
                 raise GfjaxError(f"a chunk is summed to nearest, not {inner.rounding!r}")
         with located("product"):
             product = None if product is None else _register(product)
+        if not isinstance(tree, bool):
+            raise GfjaxError(f"tree must be true or false; got {tree!r}")
         settings = {
             "format": total,
             "chunk": chunk,
@@ -84,6 +98,7 @@ class Accumulator(Setting):
             "product": product,
             "align": None if align is None else check_count("align", align, least=0),
             "promote": None if promote is None else check_count("promote", promote),
+            "tree": tree or None,
             "name": name,
         }
         self: Any = object.__new__(next(kind for kind in KINDS if kind.takes(settings)))
@@ -115,6 +130,11 @@ class Accumulator(Setting):
         return self
 
     @property
+    def total_register(self) -> Quantizer:
+        """What rounds the total, as run-time data."""
+        return self.format
+
+    @property
     def options(self) -> dict[str, Any]:
         """The constructor's keyword arguments that differ from their defaults."""
         return changed(vars(self), **DEFAULTS)
@@ -137,7 +157,8 @@ class Accumulator(Setting):
 
     def _full(self) -> str:
         """Ids hash it, so it names no kind."""
-        options = ", ".join(f"{key}={getattr(self, key)!r}" for key in DEFAULTS)
+        keys = [key for key in DEFAULTS if key != "tree" or self.tree]
+        options = ", ".join(f"{key}={getattr(self, key)!r}" for key in keys)
         return f"Accumulator(format={self.format!r}, {options}, chip={self.name!r})"
 
 

@@ -71,7 +71,9 @@ class Adder:
     @staticmethod
     def of(accumulator: Accumulator | None, operands: Mapping[str, Quantizer]) -> "Adder":
         """For a layer whose operands have these formats, by role."""
-        parts = (getattr(accumulator, name, None) for name in ("format", "inner", "product"))
+        parts = (
+            getattr(accumulator, name, None) for name in ("total_register", "inner", "product")
+        )
         registers = Registers(*(Rounder.of(part or FLOAT32) for part in parts))
         schemes = Schemes.of(accumulator, operands) if accumulator else None
         return Adder(registers, np.zeros((), np.int32), (schemes,))

@@ -18,7 +18,17 @@ import numpy as np
 from jax import Array, lax
 
 from gfjax.adders.accumulator import Accumulator, Settings
-from gfjax.adders.scheme import Factor, Progress, Registers, Scheme, block_length, ends_run, is_mx
+from gfjax.adders.scheme import (
+    Factor,
+    Progress,
+    Registers,
+    Scheme,
+    block_length,
+    ends_run,
+    in_pairs,
+    is_mx,
+    scale_apart,
+)
 from gfjax.errors import GfjaxError
 from gfjax.rounding.binding import computed_once, vary_together
 from gfjax.rounding.bits import (
@@ -71,6 +81,8 @@ class Aligned(Accumulator):
                 f"an aligned sum takes exact products and adds them exactly, so it has no "
                 f"`{stray[0]}`; leave that out, or `align`"
             )
+        if self.tree:
+            raise GfjaxError("an aligned sum is exact in any order; leave out `tree`, or `align`")
         for name, most in (("align", MAX_ALIGN), ("chunk", MAX_CHUNK)):
             if (value := getattr(self, name)) > most:
                 raise GfjaxError(
@@ -83,7 +95,7 @@ class Aligned(Accumulator):
         assert self.align is not None
         operands = Operand.of(left), Operand.of(right)
         how = AlignedScheme(self.chunk, self.align, self.promote, kernel_of(self.format), operands)
-        check_blocks(how, [q for q in (left, right) if not is_mx(q.scale)])
+        check_blocks(self.chunk, self.promote, [q for q in (left, right) if not is_mx(q.scale)])
         return how
 
 
@@ -106,13 +118,7 @@ class Operand(NamedTuple):
 
     @staticmethod
     def of(quantizer: Quantizer) -> "Operand":
-        if quantizer.learnable:
-            raise GfjaxError(
-                f"an aligned adder applies scales after its sum, but {quantizer} has a scale that "
-                "is an array or gets a gradient, which is multiplied in before; use one fixed "
-                "number, or scale='channel'"
-            )
-        format, scale = quantizer.format, kernel_of(quantizer).scale
+        format, scale = quantizer.format, scale_apart(quantizer)
         has_subnormals = format.subnormal_limit > format.smallest
         floor = math.frexp(format.subnormal_limit)[1] - 1 if has_subnormals else NO_FLOOR
         moderate = format.smallest >= 2.0**-45 and format.largest <= 2.0**45 and not is_mx(scale)
@@ -150,20 +156,24 @@ class AlignedScheme(Scheme):
 
 
 def check_blocks(
-    how: AlignedScheme, operands: list[Quantizer], chip: str | None = None, other_fix: str = ""
+    chunk: int,
+    promote: int | None,
+    operands: list[Quantizer],
+    chip: str | None = None,
+    other_fix: str = "",
 ) -> None:
     """These operands' scales multiply the total, so must stay the same between two promotions."""
     lengths = {str(q): length for q in operands if (length := block_length(q.scale))}
     common = math.gcd(*lengths.values())
-    if not lengths or (how.promote and common % how.promote == 0):
+    if not lengths or (promote and common % promote == 0):
         return
-    if fitting := [n for n in range(how.chunk, common + 1, how.chunk) if common % n == 0]:
-        nearest = min(fitting, key=lambda n: abs(n - (how.promote or common)))
+    if fitting := [n for n in range(chunk, common + 1, chunk) if common % n == 0]:
+        nearest = min(fitting, key=lambda n: abs(n - (promote or common)))
         fix = f"use promote={nearest}{other_fix}"
     elif chip:
-        fix = f"use blocks of a multiple of {how.chunk}, which is the chunk of {chip}"
+        fix = f"use blocks of a multiple of {chunk}, which is the chunk of {chip}"
     else:
-        fix = f"use chunk={math.gcd(common, how.chunk)} and promote={common}"
+        fix = f"use chunk={math.gcd(common, chunk)} and promote={common}"
     raise GfjaxError(
         f"the block scales of {' and '.join(lengths)} can only multiply the total as it is "
         f"promoted, so `promote` must divide the block of {common}; {fix}"
@@ -215,12 +225,6 @@ def _over_groups(step: Callable[[Any, Any], Any], start: Any, groups: Any) -> An
     return lax.scan(lambda carry, group: (step(carry, group), None), start, groups)[0]
 
 
-def _as_tree(join: Callable[[Array, Array], Array], arrays: list[Array]) -> Array:
-    """Joins them in pairs, so that a processor need not wait for each result."""
-    half = len(arrays) // 2
-    return join(_as_tree(join, arrays[:half]), _as_tree(join, arrays[half:])) if half else arrays[0]
-
-
 def _rows(terms: Terms) -> list[Terms]:
     return [Terms(*row) for row in zip(*map(jnp.unstack, terms), strict=True)]
 
@@ -233,7 +237,7 @@ def _add_chunk(total: Array, a: Terms, b: Terms, how: AlignedScheme, rounder: Ro
 
     def find_largest(top: Array, group: tuple[Terms, Terms]) -> Array:
         pairs = zip(*map(_rows, group), strict=True)
-        return _as_tree(jnp.maximum, [top, *(x.exponent + y.exponent for x, y in pairs)])
+        return in_pairs(jnp.maximum, [top, *(x.exponent + y.exponent for x, y in pairs)])
 
     top = _over_groups(find_largest, jnp.maximum(own.exponent, how.lowest), (a, b))
     first = _units_of_product(own.significand, jnp.float32(1), top - own.exponent, how.align, True)
@@ -264,9 +268,9 @@ def _add_as_integers(first: Array, a: Terms, b: Terms, top: Array, how: AlignedS
             products.append(x.significand * y.significand)
         most = 2 ** (MAX_ALIGN - align)  # terms whose sum an int32 holds
         for i in range(0, len(units), most):
-            part = _as_tree(lax.add, units[i : i + most])
+            part = in_pairs(lax.add, units[i : i + most])
             high, low = high + (part >> _LOW), low + (part & (2**_LOW - 1))
-        return high, low, special + _as_tree(lax.add, products)
+        return high, low, special + in_pairs(lax.add, products)
 
     start = (first >> _LOW, first & (2**_LOW - 1), jnp.zeros_like(first, jnp.float32))
     high, low, special = _over_groups(add_terms, start, (a, b))
@@ -304,7 +308,7 @@ def _add_as_floats(first: Array, a: Terms, b: Terms, top: Array, how: AlignedSch
             product = x * y
             half = to_float((to_bits(product) & SIGN) | _BELOW_HALF)
             lanes[k % _LANES] += product * units_in_one - half
-        return so_far + _as_tree(lax.add, [lane - magic for lane in lanes])
+        return so_far + in_pairs(lax.add, [lane - magic for lane in lanes])
 
     units = _over_groups(add_terms, first.astype(jnp.float32), (a, b))
     # The result is a float32, for it can be subnormal only if it is a part of the total.

@@ -4,7 +4,7 @@ The parameters are from Khattak and Mikaitis, 2025, Accurate Models of NVIDIA Te
 arXiv:2512.07004. See also Xie et al., 2025, MMA-Sim, arXiv:2511.10909.
 """
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from gfjax.adders.accumulator import Accumulator
 from gfjax.adders.aligned import NO_FLOOR, AlignedScheme, Operand, check_blocks, check_promote
@@ -21,21 +21,26 @@ class ChipRow(NamedTuple):
     chip: str
     operands: tuple[str, ...]  # each of the two may have any of these formats
     chunk: int
-    align: int
-    total: str  # its format, which is rounded toward zero
+    align: int | None
+    total: str  # its format
     lowest: int | None  # terms are never aligned to a lower exponent
     evidence: str
     mx: bool = False  # the unit applies e8m0 block scales itself
+    method: str = "fused"  # the total is one more aligned term; `amd.py` has the others
+    rounding: str = "toward_zero"  # of the total
 
     @property
     def format(self) -> Quantizer:
-        return Quantizer(self.total, rounding="toward_zero")
+        return Quantizer(self.total, rounding=self.rounding)
 
     def takes(self, *formats: NumberFormat) -> bool:
         return all(format in map(get_format, self.operands) for format in formats)
 
     def as_python(self) -> str:
-        total = f"gf.Quantizer({self.total!r}, rounding='toward_zero')"
+        """The settings that come nearest to it. For NVIDIA's chips they give the same bits."""
+        if self.align is None:
+            return f"gf.Accumulator({self.total!r}, chunk={self.chunk}, tree=True)"
+        total = f"gf.Quantizer({self.total!r}, rounding={self.rounding!r})"
         return f"gf.Accumulator({total}, chunk={self.chunk}, align={self.align})"
 
 
@@ -66,12 +71,13 @@ class Chip(Accumulator):
     """It picks a row for each matmul from the operands' formats. Its one option is `promote`."""
 
     names = {row.chip: row.chip for row in CHIPS} | ALIASES
+    table: ClassVar[tuple[ChipRow, ...]] = CHIPS
     takes_elements = True
     sums_reductions = False
 
     @property
     def rows(self) -> list[ChipRow]:
-        return [row for row in CHIPS if row.chip == self.name]
+        return [row for row in self.table if row.chip == self.name]
 
     def check(self) -> None:
         if stray := [name for name in self.options if name != "promote"]:
@@ -100,13 +106,14 @@ class Chip(Accumulator):
 
     def scheme(self, left: Quantizer, right: Quantizer) -> Scheme:
         row = self.row_for(left, right)
+        assert row.align is not None
         total, lowest = row.format, row.lowest or NO_FLOOR
         kernel, operands = kernel_of(total), (Operand.of(left), Operand.of(right))
         how = AlignedScheme(row.chunk, row.align, self.promote, kernel, operands, lowest, total)
         outside = [q for q in (left, right) if not (row.mx and is_mx(q.scale))]
         all_mx = all(is_mx(q.scale) for q in outside if block_length(q.scale))
         other_fix = f", or spell out the adder: {row.as_python()}" if all_mx else ""
-        check_blocks(how, outside, self.name, other_fix)
+        check_blocks(row.chunk, self.promote, outside, self.name, other_fix)
         return how
 
     def spelled_out(self, left: Quantizer, right: Quantizer) -> Accumulator:

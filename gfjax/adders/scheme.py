@@ -1,12 +1,16 @@
 """`Scheme`: the kernel of an adder, and what it is given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gfjax.errors import GfjaxError
 from gfjax.rounding.binding import vary_together
+from gfjax.rounding.grid import kernel_of
+from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.rounder import Rounder, map_rounders
 from gfjax.rounding.scale import Scale
 
@@ -53,6 +57,10 @@ class Scheme(ABC):
         """For a product with ones, which stands for a sum."""
         return self
 
+    def marking_overflow(self) -> "Scheme | None":
+        """For telemetry: the same sum, but Inf if an integer total overflows. Others have none."""
+        return None
+
     def empty_chunk(self, zeros: Array) -> Array:
         return jnp.zeros((self.chunk, *zeros.shape), zeros.dtype)
 
@@ -90,6 +98,37 @@ class Scheme(ABC):
         first = Progress(*vary_together(zeros, self.empty_chunk(zeros), zeros, terms)[:3])
         numbers = jnp.arange(len(terms), dtype=jnp.int32)
         return lax.scan(step, first, (numbers, places, terms, starts))[1]
+
+
+def first_total(a: Factor, b: Factor, initial: Array | None) -> Array:
+    zeros = jnp.zeros(jnp.broadcast_shapes(a.elements.shape[1:], b.elements.shape[1:]), jnp.float32)
+    return zeros if initial is None else jnp.broadcast_to(initial, zeros.shape)
+
+
+def contract(a: Array, b: Array) -> Array:
+    """Σ a[k] · b[k] as the device's own matmul, for where every partial sum is exact."""
+    shape = jnp.broadcast_shapes(a.shape[1:], b.shape[1:])
+    left, right = ([i for i, n in enumerate(x.shape) if i == 0 or n != 1] for x in (a, b))
+    a, b = (x.reshape([x.shape[i] for i in axes]) for x, axes in ((a, left), (b, right)))
+    out = sorted({*left[1:], *right[1:]})
+    return jnp.einsum(a, left, b, right, out, precision=lax.Precision.HIGHEST).reshape(shape)
+
+
+def in_pairs(join: Callable[[Array, Array], Array], arrays: list[Array]) -> Array:
+    """Joins the halves, and so on down, so that a processor need not wait for each result."""
+    half = len(arrays) // 2
+    return join(in_pairs(join, arrays[:half]), in_pairs(join, arrays[half:])) if half else arrays[0]
+
+
+def scale_apart(operand: Quantizer) -> Scale | None:
+    """Its kind of scale, for an adder that takes the bare elements."""
+    if operand.learnable:
+        raise GfjaxError(
+            f"an integer or aligned adder applies scales after its sum, but {operand} has a scale "
+            "that is an array or gets a gradient, which is multiplied in before; use one fixed "
+            "number, or scale='channel'"
+        )
+    return kernel_of(operand).scale
 
 
 def ends_run(place: Array, length: int) -> Array:

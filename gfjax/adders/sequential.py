@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from gfjax.adders.accumulator import Accumulator, Settings
-from gfjax.adders.scheme import Factor, Progress, Registers, Scheme, ends_run
+from gfjax.adders.scheme import Factor, Progress, Registers, Scheme, ends_run, first_total
 from gfjax.errors import GfjaxError
 from gfjax.rounding.binding import once_if, vary_together
 from gfjax.rounding.bits import (
@@ -158,8 +158,7 @@ class SequentialScheme(Scheme):
     def dot(self, a: Factor, b: Factor, registers: Registers, initial: Array | None) -> Array:
         """A look at the operands chooses between the two kinds of arithmetic."""
         x, y = a.elements, b.elements
-        zeros = jnp.zeros(jnp.broadcast_shapes(x.shape[1:], y.shape[1:]), jnp.float32)
-        start = zeros if initial is None else jnp.broadcast_to(initial, zeros.shape)
+        start = first_total(a, b, initial)
         if not len(x):
             return start
         # Unseen by XLA, which would take 0 + x for x, though x may be -0.
@@ -183,12 +182,17 @@ class SequentialScheme(Scheme):
         total, inner = (r._replace(double_rounding_safe=False) for r in (self.total, self.inner))
         return replace(self, total=total, inner=inner)
 
+    @property
+    def growth(self) -> float:
+        """Of a term, at most. Each of three roundings may double it."""
+        return 8
+
     def _cannot_overflow(
         self, a: Array, b: Array, registers: Registers, initial: Array | None
     ) -> Array:
-        """For the registers that round by magic. Each of three roundings at most doubles a term."""
+        """For the registers that round by magic."""
         a_top, b_top = (jnp.abs(x).max(tuple(range(1, x.ndim)), initial=0) for x in (a, b))
-        bound = 8 * (a_top * b_top + to_float(registers.product.grid.smallest)).sum()
+        bound = self.growth * (a_top * b_top + to_float(registers.product.grid.smallest)).sum()
         bound += 0 if initial is None else 2 * jnp.abs(initial).max(initial=0)
         pairs = zip(registers, (self.total, self.inner, self.product), strict=True)
         limits = [r.grid.largest for r, how in pairs if how and how.shortcut == "magic"]

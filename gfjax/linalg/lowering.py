@@ -166,8 +166,9 @@ def split_scales(x: Array, rounder: Rounder | None, scale: Scale, spec: Dot, sid
     """A scaled operand as a tensor core is given it: rounded elements, with their scales apart."""
     if rounder is None or scale not in [kernel.scale for kernel in rounder.kernels]:
         raise GfjaxError(
-            "an aligned adder applies scales after its sum, but at another time or depth this "
-            "layer learns a scale, which is multiplied in before; use one of the two throughout"
+            "an integer or aligned adder applies scales after its sum, but at another time or "
+            "depth this layer learns a scale, which is multiplied in before; use one of the two "
+            "throughout"
         )
 
     def found(part: Part) -> Array:

@@ -214,7 +214,7 @@ def test_accumulators_and_scales_lower_for(platform):
         (lambda: A("mxfp8"), "no block to scale"),
         (lambda: A("gf16", product="nvfp4"), "product: .*no block to scale"),
         (lambda: A("e11m52"), "every value must be a float32"),
-        (lambda: A("int8"), "needs a scale, which an adder has not"),
+        (lambda: A("fp32", chunk=2, inner="int8"), "needs a scale, which an adder has not"),
         (lambda: A(gf.Quantizer("gf16", gradient="clipped")), "through an adder"),
         (lambda: gf.Precision(params=gf.Quantizer("gf16", gradient="clipped")), "through stored"),
         (lambda: A("gf16", chunk=0), "chunk must be"),

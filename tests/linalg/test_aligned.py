@@ -206,12 +206,13 @@ def test_reused_operands_keep_their_formats():
     assert (dx != as_float32).any()
 
 
-def scaled(x, block):
-    """e4m3 elements, and a float32 scale for each block along the last axis."""
+def scaled(x, block, fmt="e4m3"):
+    """The elements, and a float32 scale for each block along the last axis."""
     parts = np.split(x, range(block, x.shape[1], block), 1)
-    scales = [np.abs(part).max(1, keepdims=True) / np.float32(448) for part in parts]
+    largest = np.float32(gf.get_format(fmt).largest)
+    scales = [np.abs(part).max(1, keepdims=True) / largest for part in parts]
     pairs = zip(parts, scales, strict=True)
-    return [(np.asarray(gf.quantize(p / s, "e4m3", overflow="saturate")), s) for p, s in pairs]
+    return [(np.asarray(gf.quantize(p / s, fmt, overflow="saturate")), s) for p, s in pairs]
 
 
 def test_channel_scales_multiply_the_finished_total():
