@@ -21,6 +21,17 @@ from gfjax.cli.options import (
 )
 from gfjax.cli.output import JsonFlag
 
+CalibrationRule = Annotated[
+    str | None,
+    Option(
+        metavar="max|mse|PERCENTILE",
+        help="What the largest value of a `scale: calibrated` format stands for. Default: max.",
+    ),
+]
+MemoryOption = Annotated[
+    str | None, Option(help="The constants behind energy, as in '{dram: 80, batch: 1}'.")
+]
+
 
 def evaluate(
     model: Annotated[str, Argument(help="A Hugging Face name, or a local folder.")],
@@ -53,6 +64,8 @@ def evaluate(
     calibration_tokens: CalibrationTokens = None,
     calibration_field: CalibrationField = None,
     calibration_dtype: Dtype = None,
+    calibration_rule: CalibrationRule = None,
+    memory: MemoryOption = None,
     sample: Annotated[
         str | None, Option(metavar="PROMPT", help="Print how each policy continues this.")
     ] = None,

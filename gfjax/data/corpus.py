@@ -2,39 +2,32 @@
 
 import dataclasses
 import hashlib
+import itertools
 import math
 import re
 from pathlib import Path
-from typing import NamedTuple, NotRequired
+from typing import NamedTuple
 
 import numpy as np
-from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
 
+from gfjax.data.chat_corpus import ChatCorpus, load_conversations
+from gfjax.data.conversations import conversation_field, conversations_of, refuse_bos
+from gfjax.data.dataset import CorpusFacts
 from gfjax.data.download import source_files
+from gfjax.data.kinds import File
 from gfjax.data.listing import files_at
 from gfjax.data.pretokenized import MAX_VOCAB, stored_tokens
 from gfjax.data.schema import Data
+from gfjax.data.scored_text import ScoredText
 from gfjax.data.tokens import first_tokens, release, tokens_of_files, tokens_of_passages
 from gfjax.errors import GfjaxError, check_count
 from gfjax.files import PathLike, as_path
+from gfjax.models.chat import ChatTemplate
 from gfjax.models.pretrained import Checkpoint
 
 _BLOCK = 2**22  # tokens handled at a time, so that a memory-mapped corpus stays on disk
 _SPREAD_OVER = 2**19  # tokens
-
-
-class CorpusFacts(TypedDict):
-    """What a run records of its corpus."""
-
-    source: str
-    sha256: str
-    vocab: int
-    alphabet: str | None
-    train_tokens: int
-    held_out_tokens: int
-    eval_tokens: int
-    bos: NotRequired[int]  # the token that every window starts with
-    tuning: NotRequired[int]  # in a run of `tune`, the training tokens that it holds out
+_CONTEXT, _CHAT_CONTEXT = 256, 2048  # by default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +80,9 @@ def _windows(tokens: np.ndarray, starts: np.ndarray, length: int, bos: int | Non
     return windows
 
 
-def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) -> Corpus:
+def load_corpus(
+    data: Data, context: int, checkpoint: Checkpoint | None = None
+) -> Corpus | ChatCorpus:
     """Text is cut into characters, or by a pretrained model's own tokenizer."""
     name = data.url or data.path or "the built-in corpus"
     if data.bos and not checkpoint:
@@ -100,10 +95,12 @@ def load_corpus(data: Data, context: int, checkpoint: Checkpoint | None = None) 
         split = len(checkpoint.tokenize(training)) + 1 if checkpoint else len(training)
     else:
         files = source_files(data, files_at)
-        if (stored := stored_tokens(files, data.field, data.dtype, name)) is None:
-            tokens, alphabet = tokens_of_files(files, data.field, checkpoint)
-        else:
+        if (stored := stored_tokens(files, data.field, data.dtype, name)) is not None:
             tokens, alphabet = stored, None
+        elif field := conversation_field(files, data.field):
+            return load_conversations(data, files, field, context, checkpoint)
+        else:
+            tokens, alphabet = tokens_of_files(files, data.field, checkpoint)
         split = int(len(tokens) * (1 - data.val_fraction))
     if not len(tokens):
         raise GfjaxError(f"{name} is empty; give a text file, or leave `data` out for the built-in")
@@ -144,7 +141,7 @@ def builtin_text(val_fraction: float) -> tuple[str, str]:
 
 def _scan(tokens: np.ndarray, name: str, checkpoint: Checkpoint | None) -> tuple[str, int]:
     """The hash of the tokens, whatever their dtype, and the size of their vocabulary."""
-    digest, vocab = hashlib.sha256(), checkpoint.decoder_config.vocab if checkpoint else 0
+    digest, vocab = hashlib.sha256(), checkpoint.vocab if checkpoint else 0
     limit = min(vocab or MAX_VOCAB, MAX_VOCAB)
     for start in range(0, len(tokens), _BLOCK):
         block = tokens[start : start + _BLOCK]
@@ -184,15 +181,34 @@ class TextOptions(NamedTuple):
     context: int | None = None
     bos: bool | None = None
 
+    def scored(self, checkpoint: Checkpoint, *, spread: bool = False) -> ScoredText:
+        """The first windows or conversations, or ones evenly `spread` over a long beginning."""
+        assert self.text is not None
+        name = str(path := as_path(self.text))
+        files = files_at(path)
+        if not (field := _chat_field(files, self.field, self.dtype)):
+            return ScoredText.of_windows(self.windows(checkpoint, spread=spread))
+        refuse_bos(self.bos, "`bos=`")
+        tokens, context = self._sizes(checkpoint, _CHAT_CONTEXT)
+        context = min(context, tokens)
+        conversations = conversations_of(files, field, ChatTemplate(checkpoint))
+        wanted = max(tokens, _SPREAD_OVER) if spread else tokens
+        found = ScoredText.of_conversations(name, conversations, context, wanted).thinned(tokens)
+        checkpoint.check_memory(checkpoint.stored_dtype, found.context)
+        return found
+
+    def _sizes(self, checkpoint: Checkpoint, default: int) -> tuple[int, int]:
+        """The tokens, and the context."""
+        tokens, longest = check_count("`tokens=`", self.tokens, least=2), checkpoint.context
+        context = min(default, longest, tokens) if self.context is None else self.context
+        return tokens, check_count("`context=`", context, 2, longest)
+
     def windows(self, checkpoint: Checkpoint, *, spread: bool = False) -> np.ndarray:
-        """The text's first windows, or windows evenly `spread` over it or its long beginning."""
-        path, tokens, field, dtype, context, bos = self
+        """Likewise, but always of one running text, in which conversations follow each other."""
+        path, _, field, dtype, _, bos = self
         assert path is not None
         first = checkpoint.bos if checkpoint.starts_with_bos(bos) else None
-        longest = checkpoint.decoder_config.context
-        tokens = check_count("`tokens=`", tokens, least=2)
-        context = min(256, longest, tokens) if context is None else context
-        context = check_count("`context=`", context, 2, longest)
+        tokens, context = self._sizes(checkpoint, _CONTEXT)
         if tokens < context:
             raise GfjaxError(
                 f"{tokens} tokens do not fill a window of {context}; raise `tokens=` or lower "
@@ -223,11 +239,20 @@ def _starts(tokens: np.ndarray, length: int, bos: int | None) -> np.ndarray:
     return np.array(starts, np.int64)
 
 
+def _chat_field(files: list[File], field: str | None, dtype: str | None) -> str | None:
+    """With a `dtype` they are tokens, or are refused as such."""
+    return conversation_field(files, field) if dtype is None else None
+
+
 def beginning_of(
     checkpoint: Checkpoint, path: Path, field: str | None, dtype: str | None, tokens: int
 ) -> np.ndarray:
     """Up to so many of a corpus's first tokens."""
     files = files_at(path)
+    if column := _chat_field(files, field, dtype):
+        conversations = conversations_of(files, column, ChatTemplate(checkpoint))
+        every = itertools.chain.from_iterable(each.tokens for each in conversations)
+        return np.fromiter(itertools.islice(every, tokens), np.int32)
     if (stored := stored_tokens(files, field, dtype, str(path))) is None:
         return first_tokens(files, field, checkpoint, tokens)
     _scan(stored[:tokens], str(path), checkpoint)

@@ -6,7 +6,19 @@ import jax
 import numpy as np
 from typing_extensions import TypedDict  # which pydantic needs, before Python 3.12
 
-from gfjax.data.corpus import CorpusFacts
+
+class CorpusFacts(TypedDict):
+    """What a run records of its corpus."""
+
+    source: str
+    sha256: str
+    vocab: int
+    alphabet: str | None
+    train_tokens: int
+    held_out_tokens: int
+    eval_tokens: int
+    bos: NotRequired[int]  # the token that every window starts with
+    tuning: NotRequired[int]  # in a run of `tune`, the training tokens that it holds out
 
 
 class ColumnFacts(TypedDict):
@@ -57,6 +69,7 @@ class ArrayFacts(TypedDict):
 
 Facts = CorpusFacts | ArrayFacts
 STANDARD_Y = "standard_y"  # the field of a regression's records that the model is trained on
+WEIGHT = "weight"  # the field of a conversation's record that says how much each token counts
 
 
 class Dataset(Protocol):
@@ -116,7 +129,9 @@ def batched(one: jax.ShapeDtypeStruct, size: int) -> jax.ShapeDtypeStruct:
 
 
 def as_arrays(examples: np.ndarray) -> Any:
-    """As a compiled program takes them: records become a pair of arrays."""
+    """As a compiled program takes them: records become inputs, targets and any weights."""
     if examples.dtype.names is None:
         return examples
+    if WEIGHT in examples.dtype.names:
+        return examples["x"], examples["y"], examples[WEIGHT]
     return examples["x"], examples[STANDARD_Y if STANDARD_Y in examples.dtype.names else "y"]

@@ -7,7 +7,7 @@ import codecs
 import itertools
 import json
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gfjax.data.kinds import PARQUET, TEXT, File
@@ -80,11 +80,17 @@ def _with_line_ends(lines: Iterable[str]) -> Iterator[str]:
 
 def _texts(file: File, field: str) -> Iterator[str]:
     """Each record's, as a text file of it would be read."""
-    is_table = file.kind == PARQUET
-    for number, record in _parquet(file, field) if is_table else _json_lines(file):
+    for place, record in records_of(file, [field]):
         if fault := _fault(record, field):
-            raise GfjaxError(f"{file.name}: {'row' if is_table else 'line'} {number}{fault}")
+            raise GfjaxError(f"{file.name}: {place}{fault}")
         yield record[field].lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def records_of(file: File, fields: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """Each with its line or row. Of a table, only these columns are read."""
+    if file.kind == PARQUET:
+        return ((f"row {number}", record) for number, record in _parquet(file, fields))
+    return ((f"line {number}", record) for number, record in _json_lines(file))
 
 
 def joined(documents: Iterable[Document]) -> Document:
@@ -155,10 +161,10 @@ def _json_lines(file: File) -> Iterator[tuple[int, Any]]:
             ) from None
 
 
-def _parquet(file: File, field: str) -> Iterator[tuple[int, Any]]:
+def _parquet(file: File, fields: Sequence[str]) -> Iterator[tuple[int, Any]]:
     with file.parquet() as table:
-        # Without that column all are read, so that the error can name them.
-        columns = [field] if field in table.schema_arrow.names else None
+        # With none of those columns all are read, so that the error can name them.
+        columns = [field for field in fields if field in table.schema_arrow.names] or None
         batches = table.iter_batches(_ROWS, columns=columns, use_threads=False)
         yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
 

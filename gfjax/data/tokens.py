@@ -6,7 +6,7 @@ import itertools
 import json
 import mmap
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from tempfile import SpooledTemporaryFile
 from typing import BinaryIO
 
@@ -22,7 +22,7 @@ LONG = 2**24  # characters
 _VERSION = 2  # of the way from files to tokens, which is part of a cached file's name
 _AT_ONCE = 16  # a document of up to so many pieces is tokenized whole. Run ids depend on it.
 Tokens = tuple[np.ndarray, str | None]  # and, where they are characters, their alphabet
-Passage = str | int  # text that is tokenized at once, or the token between two documents
+Passage = str | int | np.ndarray  # text that is tokenized at once, or tokens
 
 
 def tokens_of_passages(passages: Iterable[Passage], checkpoint: Checkpoint | None) -> Tokens:
@@ -32,12 +32,22 @@ def tokens_of_passages(passages: Iterable[Passage], checkpoint: Checkpoint | Non
 
 
 def tokens_of_files(files: list[File], field: str | None, checkpoint: Checkpoint | None) -> Tokens:
+    documents, eos = _kept_apart(files, field, checkpoint)
+    settings = [field or "text", checkpoint and checkpoint.tokenizer_sha256, eos]
+    return tokens_kept_for(files, settings, _passages(documents, eos), checkpoint)
+
+
+def tokens_kept_for(
+    files: list[File],
+    settings: Sequence[object],
+    passages: Iterator[Passage],
+    checkpoint: Checkpoint | None,
+) -> Tokens:
+    """Of passages that depend on nothing but these files and settings."""
     if pipe := next((file for file in files if file.path.is_fifo()), None):
         raise GfjaxError(f"{pipe.name} is a pipe, and a run reads its corpus again; name a file")
-    documents, eos = _kept_apart(files, field, checkpoint)
     contents = [(sha256_of(file.path), file.kind, file.compression) for file in files]
-    tokenizer = checkpoint and checkpoint.tokenizer_sha256
-    name = fingerprint([_VERSION, contents, field or "text", tokenizer, eos])
+    name = fingerprint([_VERSION, contents, *settings])
     tokens, facts = (cache_folder() / "tokens" / f"{name}.{end}" for end in ("bin", "json"))
     with contextlib.suppress(OSError, ValueError):  # a missing or damaged cache is made again
         alphabet, dtype, sha256 = json.loads(facts.read_bytes())
@@ -45,12 +55,12 @@ def tokens_of_files(files: list[File], field: str | None, checkpoint: Checkpoint
             return np.memmap(tokens, dtype, "r"), alphabet
     # Only reading tells how long a compressed text is.
     start: list[Passage] = []
-    passages, length = _passages(documents, eos), 0
+    length = 0
     while length <= LONG:
         if (passage := next(passages, None)) is None:
             return tokens_of_passages(start, checkpoint)
         start.append(passage)
-        length += len(passage) if isinstance(passage, str) else 1
+        length += len(passage) if isinstance(passage, str) else np.size(passage)
     with replacing(tokens) as scratch, scratch.open("wb") as file:
         alphabet, dtype = _write(itertools.chain(start, passages), checkpoint, file)
     write_file(facts, json.dumps([alphabet, dtype, sha256_of(tokens)]))
@@ -110,8 +120,8 @@ def _write(
     if not checkpoint:
         return _write_characters(map(str, passages), file)
     for passage in passages:
-        tokens = checkpoint.tokenize(passage) if isinstance(passage, str) else np.int32(passage)
-        file.write(tokens.tobytes())
+        tokens = checkpoint.tokenize(passage) if isinstance(passage, str) else passage
+        file.write(np.asarray(tokens, np.int32).tobytes())
     return None, np.dtype(np.int32).str
 
 

@@ -1,42 +1,51 @@
 """`Evaluation`: a pretrained model's loss under each policy, and where the damage comes from."""
 
 import contextlib
+import functools
 import math
 import os
+from collections.abc import Callable, MutableMapping
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
-from flax import nnx
 
-from gfjax.analysis.instrumentation import first_nonfinite, in_use
+from gfjax.analysis.instrumentation import first_nonfinite
+from gfjax.analysis.probes import Predictions
 from gfjax.analysis.sequential import FIRST_LOOK
 from gfjax.analysis.statistics import Paired, interval, is_open, paired
 from gfjax.data.corpus import TextOptions
+from gfjax.data.scored_text import ScoredText, weighted
 from gfjax.errors import GfjaxError, located
 from gfjax.evaluation.calibration_text import calibration_windows, check_apart, prepared
+from gfjax.evaluation.causes import kl_by_kind, telemetry_of
 from gfjax.evaluation.policies import BASELINE, exported_with, still_to_apply
-from gfjax.files import json_safe
+from gfjax.files import fingerprint
+from gfjax.hardware import Memory
 from gfjax.models.generation import NonFiniteLogitsError
 from gfjax.models.pretrained import Checkpoint
-from gfjax.models.staged import Pretrained, Weights, for_window, resolve, tokens_sha256
-from gfjax.optim.resolved import Precisions
+from gfjax.models.staged import Pretrained, for_window, keeping
 from gfjax.policy import Plan, Policy
 from gfjax.policy.cost import mean_bits
-from gfjax.policy.paths import any_block
+from gfjax.policy.export import policy_as_data
 from gfjax.progress import Progress
-from gfjax.ptq.prepared import Prepared
+from gfjax.ptq.prepared import Prepared, needs_text
+from gfjax.results.costs import silicon_of
 from gfjax.results.runs import Delta, environment
-from gfjax.results.scores import EvalResults, Interval, ScoredArm
-from gfjax.results.telemetry import Sample, as_sample
+from gfjax.results.scores import EvalResults, Interval, ScoredArm, ScoredConversations
+from gfjax.results.telemetry import Sample
 
+T = TypeVar("T")
 Scores = dict[str, list[float]]  # the loss, KL and top-1 agreement in each window
 NOTABLE_KL = 0.01  # from here on, the cause is looked for
 SAMPLE_TOKENS = 32
 _FEWEST_WINDOWS = 32  # that settle a policy. Fewer may all miss the passages that it harms most.
+_VERSION = 1  # raise it with any change that moves a stored measurement
 _LARGEST = {"loss": math.inf, "kl": math.inf, "top1": 1.0}  # none is below 0
 
 
 class Evaluation:
-    """To make one checks all that was given, and loads no weight. The baseline comes first."""
+    """To make one checks all that was given. The baseline comes first."""
 
     def __init__(
         self,
@@ -47,120 +56,214 @@ class Evaluation:
         prompt: str | None,
         display: Progress,
         *,
+        memory: Memory,
         is_auto: bool = False,
+        rule: str | float | None = None,
+        measured: MutableMapping[str, Any] | None = None,
     ) -> None:
-        self._text, self._prompt, self._display = text, prompt, display
+        """`measured` has what earlier evaluations found, and is told each new measurement."""
+        self._name, self._prompt = os.fspath(text.text or ""), prompt
+        self._display, self._measured, self._memory = display, measured, memory
         self._bos = bos = checkpoint.starts_with_bos(text.bos)
         self._prompt_tokens = tokens = None if prompt is None else checkpoint.prompt(prompt, bos)
-        most = checkpoint.decoder_config.context - 1
+        most = checkpoint.context - 1
         if tokens is not None and not 1 <= len(tokens) <= most:
             raise GfjaxError(
                 f"the prompt for `sample=` has {len(tokens)} tokens; it needs from 1 to {most}"
             )
+        found = text.scored(checkpoint)
+        self._text = _shuffled(found) if is_auto else found
+        windows, scored = self._text.padded()
+        self._model = model = Pretrained(checkpoint, windows, scored=scored)
         self._applied = exported_with(checkpoint)
         self.plans: dict[str, Plan] = {}
         self._sizes, self._to_apply = {}, {}
         for name, policy in policies.items():
             with located(f"policy {name!r}"):
-                resolved = resolve(policy, checkpoint)
+                resolved = model.resolve(policy)
             self.plans[name] = resolved.plan
-            self._sizes[name] = resolved.weight_bytes(nnx.state(checkpoint.abstract))
+            self._sizes[name] = resolved.weight_bytes(model.params)
             self._to_apply[name] = still_to_apply(policy, self._applied)
             display.warn(name, resolved.plan)
-        windows = text.windows(checkpoint)
-        self._model = Pretrained(checkpoint, _shuffled(windows) if is_auto else windows)
-        self._max_windows = max(len(windows), FIRST_LOOK) if is_auto else None
+        self._max_windows = max(len(found), FIRST_LOOK) if is_auto else None
         self._comparisons = max(len(policies) - 1, 1) if is_auto else 1
-        calibration = calibration._replace(context=windows.shape[1], bos=bos)
-        self._seen = calibration_windows(checkpoint, calibration, self._to_apply.values())
+        context = None if found.is_chat else found.context
+        calibration = calibration._replace(context=context, bos=bos)
+        self._seen = calibration_windows(checkpoint, calibration, self._to_apply.values(), rule)
         if self._seen:
-            check_apart(checkpoint, self._seen, windows, bos)
+            check_apart(checkpoint, self._seen, found, bos)
+        self._counts = self._text.counts
+        self._arm, self._identity = functools.cache(self._prepared), functools.cache(self._facts)
+        self._known = functools.cache(self._stored_scores)
+        self._last_inputs: dict[int, jax.Array] = {}
+        self._reference = keeping(self._float32_logits)
 
     def run(self, margin: float, *, with_telemetry: bool) -> tuple[EvalResults, dict[str, Sample]]:
         """An arm that gives Inf or NaN has its telemetry taken in any case."""
-        model, arms = self._model, {}
-        for name, policy in self._to_apply.items():
-            with located(f"policy {name!r}"):
-                arms[name] = prepared(name, policy, model, self._seen, self._display)
-        scores = self._scores(arms, margin)
-        scored = {name: self._summary(name, scores, margin) for name in arms}
+        model, scores = self._model, self._scores(margin)
+        arms = {name: self._summary(name, scores, margin) for name in scores}
         samples = {}
         with self._display.bar("causes", len(arms)) as advance:
             for done, (name, arm) in enumerate(arms.items()):
                 advance(done, name)
-                found, plan, own = scored[name], self.plans[name], model.with_weights(arm.weights)
-                if with_telemetry or found.status != "ok":
+                if with_telemetry or arm.status != "ok":
                     broken = int(np.argmin(np.isfinite(scores[name]["loss"])))
-                    vectors = own.telemetry(for_window(arm.precisions, broken), broken)
-                    samples[name] = as_sample(in_use(vectors, plan))
-                if found.status != "ok":
-                    found.first_nonfinite = first_nonfinite(samples[name])
-                elif (found.kl or 0) >= NOTABLE_KL:
-                    found.kl_by_kind = _kl_by_kind(model, plan, arm, arms[BASELINE])
+                    samples[name] = self._once(self._telemetry, name, broken)
+                if arm.status != "ok":
+                    arm.first_nonfinite = first_nonfinite(samples[name])
+                elif (arm.kl or 0) >= NOTABLE_KL:
+                    arm.kl_by_kind = self._once(self._kl_by_kind, name)
                 if self._prompt_tokens is not None:
-                    with contextlib.suppress(NonFiniteLogitsError):
-                        found.sample = _continuation(own, arm.precisions, self._prompt_tokens)
+                    arm.sample = self._once(self._continuation, name, self._prompt_tokens.tolist())
 
-        windows = np.asarray(model.windows)[: len(scores[BASELINE]["loss"])]
+        text = self._text.take(range(len(scores[BASELINE]["loss"])))
+        chat = ScoredConversations(
+            assistant_tokens=text.counts, cut=text.cut, left_out=text.left_out
+        )
         results = EvalResults(
             name=model.checkpoint.name,
             model=model.checkpoint.name,
-            text=os.fspath(self._text.text or ""),
+            text=self._name,
             bos=self._bos,
             prompt=self._prompt,
+            conversations=chat if text.is_chat else None,
             calibration=self._seen.record if self._seen else None,
+            calibration_rule=self._seen.rule if self._seen else None,
             source_bytes=model.source_bytes,
             exported=bool(self._applied.rules),
-            windows=len(windows),
+            windows=len(text),
             max_windows=self._max_windows,
             comparisons=self._comparisons,
-            context=windows.shape[1],
-            tokens=windows.size,
-            sha256=tokens_sha256(windows),
+            context=self._text.context,
+            tokens=text.tokens,
+            sha256=text.sha256,
             baseline=BASELINE,
             margin=margin,
-            arms=scored,
+            memory=self._memory,
+            arms=arms,
             **environment(),
         )
         return results, samples
 
-    def _scores(self, arms: dict[str, Prepared], margin: float) -> dict[str, Scores]:
-        scores: dict[str, Scores] = {name: {} for name in arms}
-        with self._display.bar("windows", len(self._model.windows)) as advance:
-            for i in range(len(self._model.windows)):
-                seeded = ((for_window(arm.precisions, i), arm.weights) for arm in arms.values())
-                for name, found in zip(arms, self._model.scores(seeded, i), strict=True):
-                    advance(i, name)
-                    for key, value in found.items():
-                        scores[name].setdefault(key, []).append(value)
-                if self._max_windows is not None and i + 1 >= _FEWEST_WINDOWS:
-                    arms = self._still_open(arms, scores, margin)
-                    if len(arms) == 1:
+    def _prepared(self, name: str) -> Prepared:
+        with located(f"policy {name!r}"):
+            return prepared(name, self._to_apply[name], self._model, self._seen, self._display)
+
+    def _facts(self, name: str) -> str | None:
+        """A hash of all that the policy's measurements depend on, if they can be stored."""
+        if self._measured is None:
+            return None
+        policy, seen = self._to_apply[name], self._seen
+        try:
+            facts = [policy_as_data(policy), self._model.weights_sha256, environment()]
+        except GfjaxError:  # it holds the user's own code
+            return None
+        facts += [_VERSION, self._text.sha256, self._text.context]
+        if seen and needs_text(policy):
+            facts += [seen.record.sha256, list(map(len, seen.windows)), seen.rule]
+        return fingerprint(facts)
+
+    def _once(self, measure: Callable[..., T], name: str, *arguments: object) -> T:
+        if self._measured is None or not self._identity(name):
+            return measure(name, *arguments)
+        key = fingerprint([self._identity(name), measure.__name__, arguments])
+        if key not in self._measured:
+            self._measured[key] = measure(name, *arguments)
+        return self._measured[key]
+
+    def _telemetry(self, name: str, window: int) -> Sample:
+        return telemetry_of(self._model, self.plans[name], self._arm(name), window)
+
+    def _kl_by_kind(self, name: str) -> dict[str, float | None]:
+        float32 = self._arm(BASELINE).precisions
+        return kl_by_kind(self._model, self.plans[name], self._arm(name), float32)
+
+    def _continuation(self, name: str, prompt: list[int]) -> str | None:
+        checkpoint, arm = self._model.checkpoint, self._arm(name)
+        tokens = np.array(prompt, np.int32)
+        model, precisions = self._model.with_weights(arm.weights), for_window(arm.precisions, 0)
+        steps = min(SAMPLE_TOKENS, checkpoint.context - len(tokens))
+        with contextlib.suppress(NonFiniteLogitsError):
+            # Decoded alone, the new tokens might lose their first space.
+            whole = checkpoint.text_of(model.continued(precisions, tokens, steps))
+            return whole.removeprefix(checkpoint.text_of(tokens))
+        return None
+
+    def _scores(self, margin: float) -> dict[str, Scores]:
+        """Policy by policy, so that each is shown as soon as it is known."""
+        scores: dict[str, Scores] = {name: {key: [] for key in _LARGEST} for name in self.plans}
+        count, is_auto = len(self._text), self._max_windows is not None
+        with self._display.bar("windows", count * len(scores)) as advance:
+            for number, name in enumerate(scores):
+                for i in range(count):
+                    advance(number * count + i, name)
+                    for each in (BASELINE, name):
+                        if i == len(scores[each]["loss"]):
+                            for key, value in self._window(each, i).items():
+                                scores[each][key].append(value)
+                    if is_auto and self._is_settled(name, scores, margin):
                         break
+                self._display.say(self._news(name, scores, margin))
         return scores
 
-    def _still_open(
-        self, arms: dict[str, Prepared], scores: dict[str, Scores], margin: float
-    ) -> dict[str, Prepared]:
-        """With the baseline."""
-        kept = {
-            name: arm
-            for name, arm in arms.items()
-            if name == BASELINE or is_open(self._difference(name, scores, margin), margin)
-        }
-        for name in arms:
-            if name not in kept:
-                self._display.log(f"{name}: settled after {len(scores[name]['loss'])} windows")
-        return kept
+    def _stored_scores(self, name: str) -> list[dict[str, float]]:
+        """By window. A file has None for Inf and NaN."""
+        key = self._identity(name)
+        if self._measured is None or not key or key not in self._measured:
+            return []
+        rows = self._measured[key]
+        return [{k: math.nan if x is None else x for k, x in row.items()} for row in rows]
+
+    def _window(self, name: str, i: int) -> dict[str, float]:
+        """Windows are asked for in order."""
+        model, known = self._model, self._known(name)
+        if i == len(known):
+            logits = reference = model.scored_rows(self._reference(i), i)
+            if name != BASELINE:
+                arm = self._arm(name)
+                whole = model.with_weights(arm.weights).logits(for_window(arm.precisions, i), i)
+                logits = model.scored_rows(whole, i)
+            known.append(Predictions(reference).score(logits, model.targets(i)))
+            if self._measured is not None and (key := self._identity(name)):
+                self._measured[key] = known
+        return known[i]
+
+    def _float32_logits(self, i: int) -> jax.Array:
+        """Where they are too many to keep, only the last stage runs again."""
+        model, precisions = self._model, for_window(self._arm(BASELINE).precisions, i)
+        if i not in self._last_inputs:
+            self._last_inputs[i] = model.baseline(precisions, i).inputs[-1]
+        _, last, own = model.call(len(model.stages) - 1, precisions)
+        return last.run(own, self._last_inputs[i])
+
+    def _is_settled(self, name: str, scores: dict[str, Scores], margin: float) -> bool:
+        if len(scores[name]["loss"]) < _FEWEST_WINDOWS:
+            return False
+        return name == BASELINE or not is_open(self._difference(name, scores, margin), margin)
+
+    def _news(self, name: str, scores: dict[str, Scores], margin: float) -> str:
+        loss, kl = (np.mean(self._weighted(scores[name][key])) for key in ("loss", "kl"))
+        if not np.isfinite(loss):
+            return f"{name}: Inf or NaN"
+        if name == BASELINE:
+            return f"{name}: loss {loss:.5f}"
+        delta, count = self._difference(name, scores, margin), len(scores[name]["loss"])
+        change = f"loss {loss:.5f}" if delta.mean is None else f"Δ loss {delta.mean:+.5f}"
+        early = f", settled after {count} windows" if count < len(self._text) else ""
+        return f"{name}: {change}, KL {kl:.2e}{early}"
+
+    def _weighted(self, values: list[float]) -> list[float]:
+        """Conversations differ in how many of their tokens are scored."""
+        return weighted(values, self._counts[: len(values)])
 
     def _difference(self, name: str, scores: dict[str, Scores], margin: float) -> Paired:
-        losses = scores[name]["loss"]
-        baseline = scores[BASELINE]["loss"][: len(losses)]
+        losses = self._weighted(scores[name]["loss"])
+        baseline = self._weighted(scores[BASELINE]["loss"][: len(losses)])
         return paired(baseline, losses, margin, self._max_windows, self._comparisons)
 
     def _bounded(self, key: str, values: list[float]) -> list[float | None]:
         """The mean and its interval, less the part that no such figure can lie in."""
-        found = interval(values, self._max_windows, self._comparisons)
+        found = interval(self._weighted(values), self._max_windows, self._comparisons)
         return [x and float(np.clip(x, 0, _LARGEST[key])) for x in found]
 
     def _summary(self, name: str, scores: dict[str, Scores], margin: float) -> ScoredArm:
@@ -190,40 +293,13 @@ class Evaluation:
             by_window={key: list(row) for key, row in own.items()},
             bits=mean_bits(self._model.workload, plan.layers, at_the_end, training=False),
             bits_per_parameter=8 * size / self._model.checkpoint.parameters,
+            kv_bytes_per_token=self._model.kv_bytes_per_token(plan),
             warnings=plan.warnings(),
+            **silicon_of(plan, self._model.workload, self._model.context, self._memory),
         )
 
 
-def _continuation(pretrained: Pretrained, arm: Precisions, prompt: np.ndarray) -> str:
-    checkpoint = pretrained.checkpoint
-    steps = min(SAMPLE_TOKENS, checkpoint.decoder_config.context - len(prompt))
-    # Decoded alone, the new tokens might lose their first space.
-    whole = checkpoint.text_of(pretrained.continued(for_window(arm, 0), prompt, steps))
-    return whole.removeprefix(checkpoint.text_of(prompt))
-
-
-def _shuffled(windows: np.ndarray) -> np.ndarray:
+def _shuffled(text: ScoredText) -> ScoredText:
     """Neighbours are alike, and a text drifts. Shuffled, the first few are a fair sample."""
     # NumPy promises that a bit generator's raw stream never changes.
-    return windows[np.argsort(np.random.PCG64(0).random_raw(len(windows)), kind="stable")]
-
-
-def _kl_by_kind(
-    pretrained: Pretrained, plan: Plan, arm: Prepared, baseline: Prepared
-) -> dict[str, float | None]:
-    """The KL that each kind of layer causes alone on the first window, the largest first."""
-    (rounders, stores), float32 = for_window(arm.precisions, 0), baseline.precisions
-    assert plan.evidence is not None
-    uses = plan.evidence.uses
-    kinds = list(dict.fromkeys(any_block(p) for p, row in plan.layers.items() if row[-1].roles))
-
-    def alone(kind: str) -> tuple[Precisions, Weights]:
-        assert rounders is not None and float32.rounders is not None
-        own = {path: each for path, each in rounders.items() if any_block(path) == kind}
-        stored = {p: each for p, each in stores.items() if any_block(p).startswith(f"{kind}.")}
-        weights = {p: x for p, x in arm.weights.items() if (u := uses[p]) and u.layers[0] in own}
-        return Precisions({**float32.rounders, **own}, stored), weights
-
-    _, *scores = pretrained.scores([(float32, {}), *map(alone, kinds)], 0)
-    found = {kind: each["kl"] for kind, each in zip(kinds, scores, strict=True)}
-    return json_safe(dict(sorted(found.items(), key=lambda x: -np.nan_to_num(x[1], nan=np.inf))))
+    return text.take(np.argsort(np.random.PCG64(0).random_raw(len(text)), kind="stable"))

@@ -167,6 +167,7 @@ class Checkpoint:
                 self.text_config = self.family.text_config(config)
                 self.decoder_config = self.family.read_config(self.text_config)
                 self.abstract = nnx.eval_shape(lambda: Decoder(self.decoder_config, nnx.Rngs(0)))
+            self.vocab, self.context = self.decoder_config.vocab, self.decoder_config.context
 
     def starts_with_bos(self, choice: bool | None) -> bool:
         """Whether a text begins with the BOS token. With no choice, the tokenizer decides."""
@@ -202,7 +203,7 @@ class Checkpoint:
             token = self._leading[0] if self._leading else self.text_config.get("bos_token_id")
             if token is None:
                 raise GfjaxError("config.json names no bos_token_id; leave `bos=` or data.bos out")
-            return check_count("bos_token_id", token, 0, self.decoder_config.vocab - 1)
+            return check_count("bos_token_id", token, 0, self.vocab - 1)
 
     @property
     def eos(self) -> int | None:
@@ -212,7 +213,7 @@ class Checkpoint:
         if first is None:
             return None
         with located(f"{self.name}: config.json"):
-            return check_count("eos_token_id", first, 0, self.decoder_config.vocab - 1)
+            return check_count("eos_token_id", first, 0, self.vocab - 1)
 
     @property
     def parameters(self) -> int:
@@ -327,11 +328,20 @@ class Checkpoint:
                 raise _damaged("tokenizer.json", error) from None
 
     def tokenize(self, text: str) -> np.ndarray:
-        tokens = np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
-        if tokens.max(initial=0) >= self.decoder_config.vocab:
+        return self._known(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def tokens_with_places(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens, and the characters at which each starts and ends."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        starts, ends = np.reshape(encoding.offsets, (-1, 2)).T
+        return self._known(encoding.ids), starts, ends
+
+    def _known(self, ids: list[int]) -> np.ndarray:
+        tokens = np.array(ids, np.int32)
+        if tokens.max(initial=0) >= self.vocab:
             raise GfjaxError(
                 f"{self.name}: its tokenizer gives the token {tokens.max()}, and the model has "
-                f"{self.decoder_config.vocab}; they do not belong together"
+                f"{self.vocab}; they do not belong together"
             )
         return tokens
 

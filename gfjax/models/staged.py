@@ -1,9 +1,10 @@
-"""A decoder with the windows that `eval`, `search` and the passes run it on, block by block.
+"""A language model with the windows that `eval`, `search` and the passes run it on, in stages.
 
-Formats are data, so one compiled block for each window and RoPE serves every depth and policy, and
-compile time and scratch memory do not grow with the model.
+Each block of our decoder is a stage. Formats are data, so one compiled block for each window and
+RoPE serves every depth and policy, and compile time and scratch memory do not grow with the model.
 """
 
+import abc
 import copy
 import dataclasses
 import functools
@@ -29,7 +30,7 @@ from gfjax.optim.resolved import Precisions, Resolved
 from gfjax.optim.storage import Storage
 from gfjax.optim.stored import rounded_params
 from gfjax.policy import Plan, Policy, Rounders
-from gfjax.policy.cost import Workload
+from gfjax.policy.cost import Workload, stored_bytes
 from gfjax.policy.evidence import INFERENCE
 from gfjax.policy.paths import leaf_paths
 from gfjax.rounding.rounder import needs_key, refuse_stateful, with_key
@@ -37,6 +38,7 @@ from gfjax.transform.model import Observer, stateful_rounders
 
 Weights = Mapping[str, np.ndarray]  # by path, for matmuls to take in place of the checkpoint's
 Windows = np.ndarray | Sequence[np.ndarray]
+_KEPT_LOGITS = 2**28
 
 
 def tokens_sha256(windows: Windows) -> str:
@@ -65,6 +67,13 @@ class Baseline(NamedTuple):
 
     precisions: Precisions
     inputs: list[Any]  # of each stage, or of the first few
+
+
+class Draws(NamedTuple):
+    """Random cotangents of logits."""
+
+    key: jax.Array
+    weights: np.ndarray  # by row
 
 
 @jax.tree_util.register_dataclass
@@ -105,20 +114,18 @@ class Part:
         layers: tuple[str, ...],
         draws: int,
         x: jax.Array,
-        later: jax.Array,
+        later: jax.Array | Draws,
         candidates: Sequence[Rounders],
     ) -> tuple[Table, jax.Array]:
-        """In float32. `later` is the result's cotangents; the head takes a key, and draws them."""
+        """In float32. `later` is the result's cotangents, or for the head how to draw them."""
 
         def run(observer: Observer, x: jax.Array) -> jax.Array:
             return self.apply(_unrounded(layers), x, observer)
 
         def cotangents(y: jax.Array) -> jax.Array:
-            if self.function is _block:
-                return later
-            # The last row predicts no token, and the mean is over the others.
-            weights = (np.arange(len(y)) < len(y) - 1) * np.float32(len(y) / (len(y) - 1)) ** 0.5
-            return fisher_cotangents(y, later, draws) * weights[None, :, None]
+            if isinstance(later, Draws):
+                return fisher_cotangents(y, later.key, draws) * later.weights[None, :, None]
+            return later
 
         return pull_back(run, x, cotangents, layers, candidates, len(x))
 
@@ -136,16 +143,26 @@ def resolve(policy: Policy, model: Checkpoint | Decoder) -> Resolved:
     return Resolved(plan, Storage.of(plan, nnx.state(decoder)))
 
 
-class StagedDecoder:
+class StagedModel(abc.ABC):
     """It takes seeded precisions, and windows by number."""
 
     _weights: Weights = types.MappingProxyType({})
 
-    def __init__(self, decoder: Decoder, windows: Windows) -> None:
-        self.decoder, self.windows = decoder, windows
+    def __init__(self, windows: Windows, scored: Windows | None = None) -> None:
+        """`scored` says for each token whether its prediction counts. By default all do."""
+        self.windows, self._scored = windows, scored
 
-    def resolve(self, policy: Policy) -> Resolved:
-        return resolve(policy, self.decoder)
+    @abc.abstractmethod
+    def resolve(self, policy: Policy) -> Resolved: ...
+
+    @property
+    @abc.abstractmethod
+    def stages(self) -> list[tuple[str, list[str], Part]]:
+        """Each with its prefix, and the layers whose roundings it runs."""
+
+    @abc.abstractmethod
+    def call(self, number: int, precisions: Precisions) -> tuple[str, Part, Precisions]:
+        """A stage, with its prefix and its own part of the precisions."""
 
     def with_weights(self, weights: Weights) -> Self:
         """It shares all the other weights."""
@@ -153,42 +170,19 @@ class StagedDecoder:
 
     def on(self, windows: Windows) -> Self:
         """The same weights, with other windows."""
-        return self._with(windows=windows)
+        return self._with(windows=windows, _scored=None)
 
     def _with(self, **changes: object) -> Self:
+        stages = self.stages  # first, so that the weights are loaded once
         twin = copy.copy(self)
-        vars(twin).update(changes, decoder=self.decoder, stages=self.stages)
+        vars(twin).update(changes, stages=stages)
         return twin
 
-    @functools.cached_property
-    def stages(self) -> list[tuple[str, list[str], Part]]:
-        """Each with its prefix, and the layers whose roundings it runs."""
-        model = self.decoder
-        ends = nnx.clone(model)
-        ends.blocks = nnx.List()
-        outer = list(layers_of(ends))
-        blocks = [
-            (f"blocks.{i}.", list(layers_of(block)), Part(_block, *nnx.split(block)))
-            for i, block in enumerate(model.blocks)
-        ]
-        first, last = (Part(f, *nnx.split(ends)) for f in (Decoder.first_rows, Decoder.logits))
-        cut = outer.index("norm")
-        return [("", outer[:cut], first), *blocks, ("", outer[cut:], last)]
-
-    def call(self, number: int, precisions: Precisions) -> tuple[str, Part, Precisions]:
-        """A stage, with its prefix and its own part of the precisions."""
-        (rounders, stores), (prefix, layers, stage) = precisions, self.stages[number]
-        own = {name: (rounders or {})[prefix + name] for name in layers}
-        weights = self._weights if number else {}  # a look-up is no matmul
-        paths = leaf_paths(stage.params) if stores or weights else ()
-        stored = {
-            p: s for p in paths if (s := stores.get(prefix + p)) and prefix + p not in weights
-        }
-        if weights:
-            stage = stage.with_params(
-                {p: weights[prefix + p] for p in paths if prefix + p in weights}
-            )
-        return prefix, stage, Precisions(own, stored)
+    def is_scored(self, window: int) -> np.ndarray:
+        """For each token. The last predicts none."""
+        if self._scored is not None:
+            return self._scored[window]
+        return np.arange(len(self.windows[window])) < len(self.windows[window]) - 1
 
     def _calls(self, precisions: Precisions) -> Iterator[tuple[str, Part, Precisions]]:
         return (self.call(number, precisions) for number in range(len(self.stages)))
@@ -218,12 +212,21 @@ class StagedDecoder:
         return x
 
     def predict(
-        self, float32: Baseline, candidates: Sequence[Rounders], key: jax.Array, draws: int
+        self,
+        window: int,
+        float32: Baseline,
+        candidates: Sequence[Rounders],
+        key: jax.Array,
+        draws: int,
     ) -> dict[str, np.ndarray]:
         """Each layer's KL in each candidate, as `fisher.pull_back` gives it, from the head back."""
-        later, found = key, dict[str, np.ndarray]()
+        is_scored, found = self.is_scored(window), dict[str, np.ndarray]()
+        # The mean is over the scored rows alone.
+        later = Draws(key, is_scored * np.float32(len(is_scored) / is_scored.sum()) ** 0.5)
         stages = list(zip(self.stages, float32.inputs, strict=True))
-        for (prefix, layers, stage), x in reversed(stages[1:]):  # the embedding has no matmul
+        for (prefix, layers, stage), x in reversed(stages):
+            if stage.function is Decoder.first_rows:  # the embedding has no matmul
+                break
             table, later = stage.pull_back(tuple(layers), draws, x, later, candidates)
             found |= {prefix + name: row for name, row in jax.device_get(table).items()}
         return found
@@ -234,10 +237,77 @@ class StagedDecoder:
         """Each arm's loss, and its KL and top-1 agreement against the first."""
         reference = None
         for arm, weights in arms:
-            logits = np.asarray(self.with_weights(weights).logits(arm, window))
-            logits = logits[:-1]  # the last predicts no token
+            logits = self.scored_rows(self.with_weights(weights).logits(arm, window), window)
             reference = reference or Predictions(logits)
-            yield reference.score(logits, self.windows[window][1:])
+            yield reference.score(logits, self.targets(window))
+
+    def scored_rows(self, logits: jax.Array, window: int) -> np.ndarray:
+        rows = np.flatnonzero(self.is_scored(window))
+        is_run = rows[-1] - rows[0] + 1 == len(rows)  # which needs no copy
+        return np.asarray(logits)[slice(rows[0], rows[-1] + 1) if is_run else rows]
+
+    def targets(self, window: int) -> np.ndarray:
+        return self.windows[window][1:][self.is_scored(window)[:-1]]
+
+    def telemetry(self, precisions: Precisions, window: int) -> Tallies:
+        x, vectors = self.windows[window], Tallies()
+        for prefix, stage, own in self._calls(precisions):
+            found = jax.device_get(stage.watch(own, x))
+            vectors |= {prefix + name: row for name, row in found.items()}
+            x = stage.run(own, x)
+        return vectors
+
+
+def keeping(logits_of: Callable[[int], jax.Array]) -> Callable[[int], jax.Array]:
+    """The same function of a window, with a cache of bounded size for the first that it gets."""
+    kept: dict[int, jax.Array] = {}
+
+    def logits(window: int) -> jax.Array:
+        if window in kept:
+            return kept[window]
+        found = logits_of(window)
+        if found.size + sum(each.size for each in kept.values()) <= _KEPT_LOGITS:
+            kept[window] = found
+        return found
+
+    return logits
+
+
+class StagedDecoder(StagedModel):
+    def __init__(self, decoder: Decoder, windows: Windows) -> None:
+        super().__init__(windows)
+        self.decoder = decoder
+
+    def resolve(self, policy: Policy) -> Resolved:
+        return resolve(policy, self.decoder)
+
+    @functools.cached_property
+    def stages(self) -> list[tuple[str, list[str], Part]]:
+        model = self.decoder
+        ends = nnx.clone(model)
+        ends.blocks = nnx.List()
+        outer = list(layers_of(ends))
+        blocks = [
+            (f"blocks.{i}.", list(layers_of(block)), Part(_block, *nnx.split(block)))
+            for i, block in enumerate(model.blocks)
+        ]
+        first, last = (Part(f, *nnx.split(ends)) for f in (Decoder.first_rows, Decoder.logits))
+        cut = outer.index("norm")
+        return [("", outer[:cut], first), *blocks, ("", outer[cut:], last)]
+
+    def call(self, number: int, precisions: Precisions) -> tuple[str, Part, Precisions]:
+        (rounders, stores), (prefix, layers, stage) = precisions, self.stages[number]
+        own = {name: (rounders or {})[prefix + name] for name in layers}
+        weights = self._weights if number else {}  # a look-up is no matmul
+        paths = leaf_paths(stage.params) if stores or weights else ()
+        stored = {
+            p: s for p in paths if (s := stores.get(prefix + p)) and prefix + p not in weights
+        }
+        if weights:
+            stage = stage.with_params(
+                {p: weights[prefix + p] for p in paths if prefix + p in weights}
+            )
+        return prefix, stage, Precisions(own, stored)
 
     def module(self, precisions: Precisions | None = None) -> Decoder:
         """A copy of the decoder, with the weights that these precisions store."""
@@ -259,23 +329,58 @@ class StagedDecoder:
         install(layers_of(model), precisions.rounders, {})
         return np.asarray(generate(model, prompt, steps))
 
-    def telemetry(self, precisions: Precisions, window: int) -> Tallies:
-        x, vectors = self.windows[window], Tallies()
-        for prefix, stage, own in self._calls(precisions):
-            found = jax.device_get(stage.watch(own, x))
-            vectors |= {prefix + name: row for name, row in found.items()}
-            x = stage.run(own, x)
-        return vectors
+
+class CheckpointModel(StagedModel):
+    """A checkpoint's, as the commands take it. The first run loads the weights."""
+
+    checkpoint: Checkpoint
+
+    @property
+    @abc.abstractmethod
+    def params(self) -> object:
+        """Their shapes, at least."""
+
+    @property
+    @abc.abstractmethod
+    def workload(self) -> Workload:
+        """Of the longest window."""
+
+    @property
+    @abc.abstractmethod
+    def source_bytes(self) -> int:
+        """Of the parameters, as the checkpoint stores them."""
+
+    @abc.abstractmethod
+    def kv_bytes_per_token(self, plan: Plan) -> float | None:
+        """What one more token adds to the KV cache."""
+
+    @abc.abstractmethod
+    def continued(self, precisions: Precisions, prompt: np.ndarray, steps: int) -> np.ndarray:
+        """The prompt and its greedy continuation."""
+
+    @property
+    def weights_sha256(self) -> str:
+        return self.checkpoint.sha256
+
+    @property
+    def context(self) -> int:
+        return max(map(len, self.windows))
 
 
-class Pretrained(StagedDecoder):
-    """A checkpoint's. The first run loads the weights."""
+class Pretrained(StagedDecoder, CheckpointModel):
+    """In our own decoder."""
 
     def __init__(
-        self, checkpoint: Checkpoint, windows: Windows, fine_tuned: Decoder | None = None
+        self,
+        checkpoint: Checkpoint,
+        windows: Windows,
+        fine_tuned: Decoder | None = None,
+        *,
+        scored: Windows | None = None,
     ) -> None:
         """`fine_tuned` has weights that take the place of the checkpoint's."""
-        self.checkpoint, self.windows, self._fine_tuned = checkpoint, windows, fine_tuned
+        StagedModel.__init__(self, windows, scored)
+        self.checkpoint, self._fine_tuned = checkpoint, fine_tuned
 
     @functools.cached_property
     def decoder(self) -> Decoder:  # type: ignore[override]
@@ -287,9 +392,23 @@ class Pretrained(StagedDecoder):
         return resolve(policy, self.checkpoint)
 
     @property
+    def params(self) -> nnx.State:
+        return nnx.state(self.checkpoint.abstract)
+
+    @property
     def workload(self) -> Workload:
-        shape = 1, len(self.windows[0])
-        return decoder_evidence(self.checkpoint.decoder_config, shape).workload
+        return decoder_evidence(self.checkpoint.decoder_config, (1, self.context)).workload
+
+    def kv_bytes_per_token(self, plan: Plan) -> float:
+        config, total = self.checkpoint.decoder_config, 0
+        heads = config.kv_heads or config.heads
+        size = config.head_size or config.width // config.heads
+        for block in range(config.layers):
+            for layer, role in (("scores", "keys"), ("mix", "values")):
+                quantizer = getattr(plan.layers[f"blocks.{block}.attn.{layer}"][-1], role)
+                # Of a window, whose tokens may share a scale.
+                total += stored_bytes(self.context * heads * size, self.context, size, quantizer)
+        return total / self.context
 
     @property
     def weights_sha256(self) -> str:
@@ -302,5 +421,4 @@ class Pretrained(StagedDecoder):
 
     @property
     def source_bytes(self) -> int:
-        """Of the parameters, as the checkpoint stores them."""
         return sum(x.nbytes for x in jax.tree.leaves(nnx.state(self.decoder, nnx.Param)))

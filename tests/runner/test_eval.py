@@ -1,5 +1,6 @@
 import json
 import shlex
+from unittest import mock
 
 import jax
 import ml_dtypes
@@ -8,7 +9,11 @@ import pytest
 from scipy import special, stats
 
 import gfjax as gf
+from gfjax.analysis.probes import Predictions
 from gfjax.cli import main
+from gfjax.evaluation.policies import read_policies
+from gfjax.models.pretrained import Checkpoint
+from gfjax.models.staged import Pretrained
 from tests.checkpoints import TEXT, reference_logits, tensors_of, write_checkpoint
 from tests.support import ROOT, real_figures
 
@@ -55,6 +60,44 @@ def test_figures_match_the_whole_model_run_by_hand(hot):
     )
     assert arm["top1"] == pytest.approx((low.argmax(-1) == reference.argmax(-1)).mean(), abs=0.03)
     assert arm["bits"] == 8
+
+
+def test_the_kv_cache_costs_its_codes_and_scales_for_each_token(tmp_path):
+    folder = write_checkpoint(tmp_path, "llama")  # 2 blocks, each with one head of 8 for keys
+    policies = {"int4": {"cache": "int4"}, "some": [{"layers": "blocks.0.*", "keys": "e4m3"}]}
+    checkpoint = Checkpoint(folder)
+    model = Pretrained(checkpoint, [np.zeros(16, np.int32)])
+    sizes = [
+        model.kv_bytes_per_token(model.resolve(p).plan) for p in read_policies(policies).values()
+    ]
+    assert sizes == [2 * 2 * 8 * 4, 2 * 2 * (8 / 2 + 4), 8 + 3 * 8 * 4]
+
+
+def test_each_policy_is_shown_and_stored_as_it_comes_and_a_repeated_call_resumes(hot, capsys):
+    folder, _, whole = hot
+    given = folder, folder / "text.txt", ["gf16", "fp16", ODD], folder / "resumed"
+    options, calls = {"tokens": 50, "context": 16}, []
+
+    def counted(logits):
+        calls.append(1)
+        if len(calls) == 8:  # in the second window of fp16
+            raise KeyboardInterrupt
+        return Predictions(logits)
+
+    with mock.patch("gfjax.evaluation.scoring.Predictions", counted):
+        with pytest.raises(KeyboardInterrupt):
+            gf.runner.evaluate(*given, **options)
+        loss, delta = whole["arms"]["fp32"]["loss"], whole["arms"]["gf16"]["delta"]["mean"]
+        assert f"fp32: loss {loss:.5f}\ngf16: Δ loss {delta:+.5f}, KL" in capsys.readouterr().err
+        assert gf.runner.evaluate(*given, **options) == whole
+        assert len(calls) == 4 * 3 + 1
+        with mock.patch.object(Pretrained, "call", side_effect=AssertionError):
+            assert gf.runner.evaluate(*given, **options) == whole
+        for file in (folder / "resumed/measurements").iterdir():
+            file.write_text(file.read_text().replace("3", "4"))
+        assert gf.runner.evaluate(*given, **options) == whole
+    other = gf.runner.evaluate(*given[:2], [], given[3], **options | {"context": 8, "tokens": 48})
+    assert other["arms"]["fp32"]["loss"] != loss
 
 
 def test_the_params_role_rounds_the_checkpoints_weights(tmp_path):

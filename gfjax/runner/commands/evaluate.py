@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from gfjax.data.corpus import TextOptions
-from gfjax.errors import GfjaxError
+from gfjax.errors import GfjaxError, located
 from gfjax.evaluation.policies import read_policies
 from gfjax.evaluation.scoring import Evaluation
 from gfjax.files import PathLike
@@ -12,9 +12,11 @@ from gfjax.models.pretrained import Checkpoint
 from gfjax.progress import Progress
 from gfjax.reports.display import shown
 from gfjax.reports.evaluation import eval_finding
+from gfjax.results.costs import MemoryLike, read_memory
 from gfjax.results.runs import MARGIN
 from gfjax.results.scores import MAX_AUTO_TOKENS
 from gfjax.runner.config.schema import export_kinds, positive
+from gfjax.runner.store.evaluations import StoredMeasurements
 from gfjax.runner.store.folder import Folder
 
 
@@ -38,19 +40,22 @@ def evaluate(
     calibration_field: str | None = None,
     dtype: str | None = None,
     calibration_dtype: str | None = None,
+    calibration_rule: str | float | None = None,
+    memory: MemoryLike = None,
 ) -> dict[str, Any]:
     """Scores a pretrained model under each policy, against float32.
 
     Args:
         model: A Hugging Face name or a local folder: see `gf.models.load_pretrained`.
-        text: A text file, or another corpus.
+        text: A text file, or another corpus. Of conversations, the assistant's tokens are scored.
         policies: Each as it is typed on the command line, where `NAME=POLICY` gives it a
             name, or a mapping from names to policies.
-        out: A folder for results.json and report.html.
+        out: A folder for results.json and report.html. With one, a repeated call resumes.
         tokens: At most so many, from the start, are cut into windows. A short last one is left out.
             `auto` takes the windows of the first 131,072 in a random order, and scores a policy
             until its interval lies wholly inside or wholly outside ±margin.
         context: The tokens in a window, of which all but the first are scored. By default 256.
+            A conversation is one window, cut short after so many: by default 2048.
         export: As for `run`.
         progress: Whether to show progress on standard error.
         margin: The largest difference in the loss that does not matter, in nats.
@@ -58,13 +63,15 @@ def evaluate(
             they do if the tokenizer adds one.
         revision: The branch, tag or commit of a model on the Hugging Face hub.
         sample: A prompt, which each arm continues greedily for 32 tokens.
-        calibration: Another text, from which `scale: calibrated` and `rounding: gptq` take
-            their statistics. It may repeat no passage of what is scored.
+        calibration: Another text, from which `scale: calibrated`, `smooth` and `rounding: gptq`
+            take their statistics. It may repeat no passage of what is scored.
         calibration_tokens: How many of its tokens, from its start. By default 4096, or all of a
             shorter text.
         field, calibration_field: Where those two are JSON Lines or Parquet, the column that holds
-            the text. By default `text`.
+            the text. By default `text`, or else `messages`.
         dtype, calibration_dtype: Where they are `.bin` files, their tokens' type, as `data.dtype`.
+        calibration_rule: For `scale: calibrated`, as `rule` is for `gf.calibrate`.
+        memory: The constants behind `energy`: a `gf.hardware.Memory`, or a mapping of some of them.
 
     Returns:
         What results.json holds.
@@ -84,9 +91,22 @@ def evaluate(
     count = MAX_AUTO_TOKENS if isinstance(tokens, str) else tokens
     scored = TextOptions(text, count, field, dtype, context, bos)
     other = TextOptions(calibration, calibration_tokens, calibration_field, calibration_dtype)
+    with located("`memory=`"):
+        memory = read_memory(memory)
     display = Progress(progress)
-    checkpoint = Checkpoint(model, revision)
-    evaluation = Evaluation(checkpoint, named, scored, other, sample, display, is_auto=is_auto)
+    with display.bar("reading the model and the text"):
+        evaluation = Evaluation(
+            Checkpoint(model, revision),
+            named,
+            scored,
+            other,
+            sample,
+            display,
+            memory=memory,
+            is_auto=is_auto,
+            rule=calibration_rule,
+            measured=StoredMeasurements(folder.path) if folder else None,
+        )
     if folder:
         with folder.held(display.say):
             folder.record({})
@@ -96,6 +116,6 @@ def evaluate(
     if folder:
         from gfjax.reports.html.eval_page import eval_page
 
-        with folder.held(display.say):
+        with folder.held(display.say), display.bar("writing the report"):
             folder.publish(eval_page(results, evaluation.plans, samples), kinds, display.say)
     return shown(results, 'repeat the call with tokens="auto"')

@@ -103,6 +103,10 @@ class Architecture(abc.ABC):
     def name_in_ids(self, layer: str) -> str:
         return layer
 
+    def examples_in(self, batch: int) -> int:
+        """Or for text, tokens."""
+        return batch * self.example.inputs.size if self.task is LANGUAGE else batch
+
     def _abstract_model(self) -> Any:
         return nnx.eval_shape(lambda: self.source.build(self.example, 0))
 
@@ -190,14 +194,15 @@ class Architecture(abc.ABC):
         self, model: Any, rounders: Mapping[str, Rounders] | None, batch: Any
     ) -> tuple[jax.Array, jax.Array]:
         """Each example's loss, and the outputs. Without rounders, the program has no rounding."""
-        inputs, targets = self.task.examples(batch)
+        inputs, targets, *weights = self.task.examples(batch)
         if rounders is None:
             outputs = call(model, inputs)
         elif self._on_layers:
             outputs = LayerProgram(call, model, inputs).run(rounders)
         else:
             outputs = Program(call, (model, inputs), {}).run(rounders)
-        return self.losses_of(outputs, targets), outputs
+        losses = self.losses_of(outputs, targets)
+        return (losses * weights[0] if weights else losses), outputs
 
     def losses_of(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
         """In multiples of `example.loss_unit`."""

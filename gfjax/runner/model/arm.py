@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from gfjax.errors import GfjaxError
+from gfjax.hardware import Memory
 from gfjax.nn.delayed import History
 from gfjax.optim.loss_scale import INITIAL_SCALE
 from gfjax.optim.resolved import Precisions, Resolved
@@ -14,6 +15,7 @@ from gfjax.optim.storage import Storage
 from gfjax.policy import Policy, Precision
 from gfjax.policy.carriers import Carriers, device_carriers
 from gfjax.policy.cost import mean_bits
+from gfjax.results.costs import silicon_of
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.runner.config.schema import Train
 from gfjax.runner.model.architecture import Architecture
@@ -102,8 +104,16 @@ class Arm(Resolved):
     def histories(self) -> dict[str, History]:
         return self.architecture.stacking.stack(self.architecture.empty_histories(self.plan))
 
-    def bits(self, architecture: Architecture) -> float:
+    @property
+    def _durations(self) -> list[int]:
         ends = [0, *self.plan.phase_ends(self.train.steps)]
-        durations = [end - start for start, end in itertools.pairwise(ends)]
+        return [end - start for start, end in itertools.pairwise(ends)]
+
+    def bits(self, architecture: Architecture) -> float:
         workload = architecture.workload(self.train.batch)
-        return mean_bits(workload, self.plan.layers, durations, training=True)
+        return mean_bits(workload, self.plan.layers, self._durations, training=True)
+
+    def silicon(self, memory: Memory) -> dict[str, Any]:
+        batch = self.train.batch
+        given = self.architecture.workload(batch), self.architecture.examples_in(batch), memory
+        return silicon_of(self.plan, *given, training=True, durations=self._durations)

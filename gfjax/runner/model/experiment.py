@@ -15,11 +15,13 @@ from gfjax.data.dataset import ArrayFacts, Example, Facts
 from gfjax.data.schema import Data
 from gfjax.errors import GfjaxError, located, nearest, unknown
 from gfjax.files import PathLike, as_path, bundled
+from gfjax.hardware import Memory
 from gfjax.policy import Policy
 from gfjax.policy.export import policy_as_data
 from gfjax.policy.policy import Syntax
 from gfjax.policy.syntax import check_keys
 from gfjax.policy.yaml import MAX_DEPTH, read_yaml
+from gfjax.results.costs import read_memory
 from gfjax.results.runs import MARGIN, Point, Sweeps
 from gfjax.runner.config.overrides import apply_override
 from gfjax.runner.config.schema import (
@@ -44,7 +46,10 @@ from gfjax.runner.model.task import LANGUAGE, TASKS, Task, task_of
 from gfjax.sections import Section, read_section
 
 ConfigLike = PathLike | Mapping[str, object]
-KEYS = ("data", "model", "train", "mesh", *SEED_KEYS, "tune", "formats", "arms", "margin", "task")
+KEYS = (
+    *("data", "model", "train", "mesh", *SEED_KEYS, "tune"),
+    *("formats", "arms", "margin", "memory", "task"),
+)
 MAX_RUNS = 100_000
 
 
@@ -77,6 +82,7 @@ class Experiment:
     batches: frozenset[int]  # the sizes of every arm and candidate
     sweeps: Sweeps
     margin: float | None  # by default it follows the loss, unless that is in nats
+    memory: Memory  # the constants behind `energy`
 
     @property
     def comparisons(self) -> int:
@@ -114,6 +120,7 @@ class Experiment:
             **seeds_as_data(self.seeds, self.max_seeds),
             **tuning,
             **({"margin": self.margin} if self.margin != _default_margin(self.task) else {}),
+            **({"memory": dataclasses.asdict(self.memory)} if self.memory != Memory() else {}),
             "arms": {
                 name: {"policy": policy_as_data(arm.plan.policy), "train": trains[name]}
                 for name, arm in self.arms.items()
@@ -167,6 +174,8 @@ def load_config(
         # The loss is loaded first, since a factory keeps track of what is imported after it.
         task = loaded.task if loaded else task_of(task_name)
         margin = positive("margin", raw["margin"]) if "margin" in raw else _default_margin(task)
+        with located("memory"):
+            memory = read_memory(raw.get("memory"))
         origin = loaded.origin if loaded else source_of(model, on_text=task is LANGUAGE)
         arrays = None if task is LANGUAGE or facts else _arrays(data, model, task, origin)
         if task is LANGUAGE:
@@ -207,6 +216,7 @@ def load_config(
             batches=frozenset(variant.train.batch for _, variant in every),
             sweeps=sweeps,
             margin=margin,
+            memory=memory,
         )
 
 

@@ -30,9 +30,14 @@ class Task:
     has_logits: bool = False
     own: UserFunction | None = None
 
-    def examples(self, batch: Any) -> tuple[jax.Array, jax.Array]:
-        """A batch's inputs and targets."""
-        return (batch[:, :-1], batch[:, 1:]) if self is LANGUAGE else batch
+    def examples(self, batch: Any) -> tuple[jax.Array, ...]:
+        """A batch's inputs and targets, and for conversations each token's weight."""
+        return tuple(batch) if isinstance(batch, tuple | list) else (batch[:, :-1], batch[:, 1:])
+
+    @property
+    def counts(self) -> str:
+        """What an energy is given for."""
+        return "token" if self is LANGUAGE else "example"
 
     def distances(self, reference: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """From float32's outputs: a KL, or else the squared differences."""

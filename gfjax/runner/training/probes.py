@@ -13,7 +13,7 @@ import numpy as np
 from gfjax.analysis.instrumentation import Tallies, first_nonfinite, in_use, measure
 from gfjax.analysis.probes import sqnr_db
 from gfjax.compiler import RUNS_ONCE
-from gfjax.data.dataset import as_arrays
+from gfjax.data.dataset import WEIGHT, as_arrays
 from gfjax.nn.base import saved_for_backward
 from gfjax.optim.resolved import Precisions
 from gfjax.policy import Rounders
@@ -97,32 +97,47 @@ class Evaluator:
             scores["val_accuracy"] = right if math.isfinite(scores["val_loss"]) else math.nan
         return scores
 
-    def probe(self, weights: Weights, arm: Arm) -> Probed:
+    @property
+    def first_batch(self) -> np.ndarray:
+        return self._batch(0)
+
+    def settled(self, weights: Weights, arm: Arm) -> TrainState:
         """Under the arm's last precision, once its delayed scales and loss scale have settled."""
         precisions = arm.precisions(1.0)
         weights = weights._replace(histories=arm.histories())
         # A training step gives the gradient, with no further program to compile.
-        arguments = step_arguments(arm.train, [self._batch(0)], self.seed, 0)
+        arguments = step_arguments(arm.train, [self.first_batch], self.seed, 0)
         state = initial_state(arm.method, weights, precisions.stores, arm.train, self.seed)
         for tries in range(_MOST_TRIES):
             state, _ = train_step(self.architecture, arm.method, state, precisions, *arguments)
-            gradient = np.concatenate(jax.tree.leaves(on_host(state.gradient)), axis=None)
             again = weights._replace(histories=state.weights.histories)
             state = state._replace(
                 weights=stored_weights(again, precisions.stores, np.int32(self.seed))
             )
-            overflows = arm.train.loss_scale == "dynamic" and not np.isfinite(gradient).all()
+            is_dynamic = arm.train.loss_scale == "dynamic"
+            overflows = is_dynamic and not np.isfinite(_gradient(state)).all()
             if not overflows and (not weights.histories or tries >= _SETTLING):
                 break
+        return state
+
+    def probe(self, weights: Weights, arm: Arm) -> Probed:
+        state, precisions = self.settled(weights, arm), arm.precisions(1.0)
         example = self.architecture.example
         predictions = min(KL_TOKENS, KL_LOGITS // example.outputs)
         each = example.targets.size if self.architecture.task.has_logits else 1
         count = min(len(self.examples), max(predictions // each, 1))
         passes = self._passes(state.weights, precisions, count, outputs=True)
         outputs = [own for _, own in passes]
+        if WEIGHT in (self.examples.dtype.names or ()):
+            is_scored = np.split(self.examples[WEIGHT][:count] > 0, range(0, count, self.batch)[1:])
+            outputs = [own[rows] for own, rows in zip(outputs, is_scored, strict=True)]
         if moments := example.target_moments:  # the mean would cancel in every difference
             outputs = [own.reshape(len(own), -1) * moments.std for own in outputs]
-        return Probed(outputs, gradient)
+        return Probed(outputs, _gradient(state))
+
+
+def _gradient(state: TrainState) -> np.ndarray:
+    return np.concatenate(jax.tree.leaves(on_host(state.gradient)), axis=None)
 
 
 class NextStep(NamedTuple):

@@ -1,0 +1,38 @@
+"""Where a policy's damage comes from."""
+
+import numpy as np
+
+from gfjax.analysis.instrumentation import in_use
+from gfjax.files import json_safe
+from gfjax.models.staged import StagedModel, Weights, for_window
+from gfjax.optim.resolved import Precisions
+from gfjax.policy import Plan
+from gfjax.policy.paths import any_block
+from gfjax.ptq.prepared import Prepared
+from gfjax.results.telemetry import Sample, as_sample
+
+
+def telemetry_of(model: StagedModel, plan: Plan, arm: Prepared, window: int) -> Sample:
+    vectors = model.with_weights(arm.weights).telemetry(for_window(arm.precisions, window), window)
+    return as_sample(in_use(vectors, plan))
+
+
+def kl_by_kind(
+    model: StagedModel, plan: Plan, arm: Prepared, float32: Precisions
+) -> dict[str, float | None]:
+    """The KL that each kind of layer causes alone on the first window, the largest first."""
+    rounders, stores = for_window(arm.precisions, 0)
+    assert plan.evidence is not None
+    uses = plan.evidence.uses
+    kinds = list(dict.fromkeys(any_block(p) for p, row in plan.layers.items() if row[-1].roles))
+
+    def alone(kind: str) -> tuple[Precisions, Weights]:
+        assert rounders is not None and float32.rounders is not None
+        own = {path: each for path, each in rounders.items() if any_block(path) == kind}
+        stored = {p: each for p, each in stores.items() if any_block(p).startswith(f"{kind}.")}
+        weights = {p: x for p, x in arm.weights.items() if (u := uses[p]) and u.layers[0] in own}
+        return Precisions({**float32.rounders, **own}, stored), weights
+
+    _, *scores = model.scores([(float32, {}), *map(alone, kinds)], 0)
+    found = {kind: each["kl"] for kind, each in zip(kinds, scores, strict=True)}
+    return json_safe(dict(sorted(found.items(), key=lambda x: -np.nan_to_num(x[1], nan=np.inf))))
