@@ -158,7 +158,8 @@ def _scatter(
     sizes = [1 if axis in dropped else next(lengths) for axis in range(x.ndim)]
     modes = lax.GatherScatterMode
     mode = modes.CLIP if params["mode"] == modes.CLIP else modes.FILL_OR_DROP
-    return scattered(x, sign * terms, *_gather_of(x.shape, indices, numbers, sizes, mode), adder)
+    terms = terms if sign > 0 else -terms  # a multiplication would flush subnormal numbers
+    return scattered(x, terms, *_gather_of(x.shape, indices, numbers, sizes, mode), adder)
 
 
 def _broadcast(params: Params, adder: Adder, x: jax.Array) -> jax.Array:
