@@ -63,6 +63,7 @@ def dot_exact(
     *,
     formats: QuantizerLike | tuple[QuantizerLike, QuantizerLike] = "fp32",
     initial: float = 0.0,
+    shift: int = 0,
 ) -> float:
     """Σ x·y in rational arithmetic, as an `Accumulator` adds it, in any mode but `stochastic`.
 
@@ -73,6 +74,7 @@ def dot_exact(
             and tell an aligned sum which operands are subnormal.
         initial: What the total starts at. An integer total is returned as it is, though
             `gf.matmul` rounds it to float32.
+        shift: An aligned sum's products are multiplied by 2^shift, as by a pair of MX scales.
 
     >>> gf.testing.dot_exact([1, 545 / 512], [1, 962 / 2**20], "gf16")
     1.001953125
@@ -86,9 +88,11 @@ def dot_exact(
         raise GfjaxError(
             f"the reference sums bare elements; for {scaled[0]}, use {scaled[0].format}"
         )
+    if shift and (isinstance(adder, AmdChip) or not isinstance(adder, Aligned | Chip)):
+        raise GfjaxError(f"{adder} moves no exponents; leave `shift=` out, and scale the numbers")
     total = float(initial)
     if isinstance(adder, Aligned | Chip):
-        return _promoted(terms, adder, left, right, total)
+        return _promoted(terms, adder, left, right, total, shift)
     if isinstance(adder, IntegerAdder):
         return _integer(terms, adder, left, right, total)
     if isinstance(adder, ExactAdder):
@@ -140,7 +144,7 @@ def _integer(
 
 
 def _promoted(
-    terms: Terms, adder: Accumulator, left: Quantizer, right: Quantizer, total: float
+    terms: Terms, adder: Accumulator, left: Quantizer, right: Quantizer, total: float, shift: int
 ) -> float:
     """A chip's or an aligned adder's sum."""
     row = adder.row_for(left, right) if isinstance(adder, Chip) else None
@@ -153,8 +157,8 @@ def _promoted(
                 total = _AMD[str(adder.name)](chunk, total, formats, number)
                 continue
             assert unit.align is not None
-            given = [(a, left.format, b, right.format) for a, b in chunk]
-            given.append((total, unit.format.format, 1.0, _FP32))
+            given = [(a, left.format, b, right.format, shift) for a, b in chunk]
+            given.append((total, unit.format.format, 1.0, _FP32, 0))
             exact = _aligned_chunk(given, unit.align, row.lowest if row else None)
             total = round_exact(exact, unit.format)
         return total
@@ -174,16 +178,23 @@ def _exponent(value: Number, format: NumberFormat) -> int:
 
 
 def _aligned_chunk(
-    terms: list[tuple[float, NumberFormat, float, NumberFormat]], align: int, lowest: int | None
+    terms: list[tuple[float, NumberFormat, float, NumberFormat, int]],
+    align: int,
+    lowest: int | None,
 ) -> float | Fraction:
-    """The sum of products a · b, each cut at `align` bits below the largest exponent."""
-    if special := [a * b for a, _, b, _ in terms if not (math.isfinite(a) and math.isfinite(b))]:
+    """The sum of products a · b · 2^shift, each cut at `align` bits below the largest exponent."""
+    if special := [a * b for a, _, b, *_ in terms if not (math.isfinite(a) and math.isfinite(b))]:
         return sum(special)
-    exponents = [_exponent(a, of_a) + _exponent(b, of_b) for a, of_a, b, of_b in terms if a and b]
+    exponents = [
+        _exponent(a, of_a) + _exponent(b, of_b) + shift
+        for a, of_a, b, of_b, shift in terms
+        if a and b
+    ]
     if not exponents:
         return 0.0
     step = Fraction(2) ** (max(*exponents, exponents[0] if lowest is None else lowest) - align)
-    total = step * sum(math.trunc(Fraction(a) * Fraction(b) / step) for a, _, b, _ in terms)
+    products = (Fraction(math.ldexp(a, shift)) * Fraction(b) for a, _, b, _, shift in terms)
+    total = step * sum(math.trunc(product / step) for product in products)
     return total if abs(total) < 2**128 else math.inf if total > 0 else -math.inf
 
 
