@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gfjax.linalg import einsum, matmul
     from gfjax.policy import Accumulator, Policy, Precision, Rule
     from gfjax.ptq.quantize import calibrate, quantize_model
+    from gfjax.pytorch import from_torch
     from gfjax.rounding.codec import decode, decode_scaled, encode, encode_scaled
     from gfjax.rounding.learned import LearnedFormat
     from gfjax.rounding.quantize import quantize, quantize_gradient
@@ -48,6 +49,7 @@ __all__ = [
     "einsum",
     "encode",
     "encode_scaled",
+    "from_torch",
     "get_format",
     "golden_pct",
     "hardware",
@@ -66,7 +68,7 @@ _MODULES = ("analysis", "hardware", "models", "nn", "ops", "optim", "runner", "t
 _HOMES = (  # the lightest first
     *("errors", "formats", "rounding.scale", "rounding.quantizer", "rounding.quantize"),
     *("rounding.codec", "rounding.learned", "policy", "linalg", "transform", "analysis"),
-    "ptq.quantize",
+    *("pytorch", "ptq.quantize"),
 )
 
 
