@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks.commands import ROOT, cost_of_run
+from benchmarks.commands import ROOT, cost_of
 from benchmarks.peers import Absent, Finding
 from benchmarks.timing import race, versus
 from benchmarks.training import STEPS_A_CALL
@@ -52,9 +52,11 @@ def stepper(tree: Path, layers: int, program: str = _STEPPER) -> Iterator[Callab
         yield call
 
 
-def quick_start(tree: Path) -> None:
+def quick_start(tree: Path, config: object) -> None:
     with tempfile.TemporaryDirectory() as name:
-        cost_of_run(Path(name), Path(name, "out"), tree=tree)
+        cost_of(
+            "-m", "gfjax", "run", config, "--out", Path(name, "out"), cache=Path(name), tree=tree
+        )
 
 
 def beside_first(compare: Callable[[Path], Iterator[Finding]]) -> Iterator[Finding]:
@@ -78,9 +80,11 @@ def compare(first: Path) -> Iterator[Finding]:
         t = {key: times / STEPS_A_CALL for key, times in t.items()}
         work = f"training step, gf16, {layers} layers"
         yield versus(work, t["ours"], FIRST, t["first"], 1.05, 0.9)
-    trees = {"ours": ROOT, "first": first}
-    t = race({k: functools.partial(quick_start, x) for k, x in trees.items()}, 3, warm_up=0)
-    yield versus("quickstart, cache empty", t["ours"], f"{FIRST}'s", t["first"], 1.25, 0.7)
+    its = first / "configs/quickstart.yaml"  # which has three seeds, and reaches no verdict
+    starts = {"ours": (ROOT, its), "first": (first, its), "today's": (ROOT, "quickstart")}
+    t = race({k: functools.partial(quick_start, *x) for k, x in starts.items()}, 3, warm_up=0)
+    yield versus(f"{FIRST}'s quickstart, cache empty", t["ours"], FIRST, t["first"], 1.25, 0.7)
+    yield versus("today's quickstart, cache empty", t["today's"], f"{FIRST}'s", t["first"], 2.5)
 
 
 def rows() -> Iterator[Finding]:

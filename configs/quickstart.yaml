@@ -1,9 +1,11 @@
 # Six formats on the built-in corpus, small enough for a laptop's CPU.
 data: {eval_tokens: 2048}
-model: {layers: 5, width: 32, heads: 4, context: 16}
+# So narrow a model needs larger initial weights than the default, or its training is chaotic.
+model: {layers: 5, width: 32, heads: 4, context: 16, init_std: 0.1}
 # With train.telemetry_every=300 the report also has range plots.
-train: {steps: 300, batch: 12, lr: 0.002, telemetry_every: 0}
-seeds: 3
+train: {steps: 300, batch: 12, lr: 0.004, telemetry_every: 0}
+seeds: auto        # each arm gets seeds until it has its verdict
+margin: 0.02       # a difference in the loss that does not matter, in nats
 # A 16-bit arm does everything in its format: it computes in it, and stores the weights and Adam's
 # state in it. For float32 master weights, as in mixed-precision training, pass arms.fp16=fp16.
 arms:              # the first is the baseline

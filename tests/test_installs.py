@@ -40,9 +40,11 @@ def test_it_installs_and_runs_the_quick_start(kind, built, tmp_path):
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/gfjax/py.typed"))) == 1
     results = json.loads(call("venv/bin/gfjax", "run", "quickstart", "--json"))
     assert {name: arm["status"] for name, arm in results["arms"].items()} == {
-        **dict.fromkeys(["fp32", "gf16", "bf16", "e5m2"], "ok"),
-        **dict.fromkeys(["fp16", "golden"], "diverged"),  # as the README shows
+        **dict.fromkeys(["fp32", "gf16", "bf16", "golden", "e5m2"], "ok"),
+        "fp16": "diverged",  # as the README shows
     }
+    assert results["arms"]["gf16"]["verdict"] == "equivalent"
+    assert "inconclusive" not in {arm["verdict"] for arm in results["arms"].values()}
     assert b"<svg" in (tmp_path / "runs/quickstart/report.html").read_bytes()
 
 

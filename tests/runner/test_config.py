@@ -89,6 +89,7 @@ def test_a_runs_id_changes_with_all_that_determines_it_and_nothing_else():
             f"arms.a={{format: gf16, {o}}}"
             for o in ("rounding: up", "overflow: saturate", "gradient: clipped")
         ),
+        "model.init_std=0.1",
         "arms.a={matmul: gf16}",
         "arms.a={compute: gf16, time: [0, 0.5]}",
         "arms.a={compute: gf16, time: [0, 0.6]}",
@@ -96,6 +97,23 @@ def test_a_runs_id_changes_with_all_that_determines_it_and_nothing_else():
     ]
     other_data = ids(load_config({"arms": {"a": "gf16"}}), "y")[0]
     assert len({id_with(), other_data, *map(id_with, different)}) == len(different) + 2
+
+
+@pytest.mark.parametrize(("given", "std"), [({}, 0.02), ({"init_std": 0.1}, 0.1)])
+def test_the_initial_weights_have_the_deviation_that_the_config_gives(given, std):
+    model = {"layers": 2, "width": 32, "heads": 2} | given
+    params = (
+        load_config({"model": model, "arms": {"a": "gf16"}})
+        .architecture(64)
+        .initial_weights(0)
+        .params
+    )
+    found = {path.split(".")[-2]: float(x.std()) for path, x in params.items()}
+    expected = dict.fromkeys(("embed", "qkv", "up", "head"), std) | {
+        "out": std / 2,
+        "down": std / 2,
+    }
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=0.1)
 
 
 def test_the_learning_rate_is_optaxs_warmup_and_cosine():
