@@ -8,6 +8,7 @@ import numpy as np
 
 from gfjax.formats import Format, NumberFormat
 from gfjax.formats.integer import Integer
+from gfjax.formats.tapered import Posit, Takum
 from gfjax.rounding.quantizer import Quantizer
 
 
@@ -65,6 +66,7 @@ class Instance(NamedTuple):
     inputs: dict[str, str]
     output: tuple[str, str]  # the port and its wire
     bits: int  # of that wire
+    base: int | None  # if it carries a `Number`
     count: float  # of copies. A fraction stands for one that several units share.
     in_lane: bool
     part: str | None  # of the area, if it is not the module's own
@@ -110,16 +112,19 @@ class Circuit:
         self.inputs[name] = bits * self.lanes if self._in_lane else bits
         return f"{name}[i*{bits}+:{bits}]" if self._in_lane else name
 
-    def place(self, module: str, parameters: dict[str, Any], bits: int, **ports: str) -> None:
-        """The last of the ports is the output."""
+    def place(
+        self, module: str, parameters: dict[str, Any], carried: Number | int, **ports: str
+    ) -> None:
+        """The last of the ports is the output: a number, or a code of so many bits."""
         *inputs, output = ports.items()
+        wire = (carried.bits, carried.base) if isinstance(carried, Number) else (carried, None)
         where = self._count, self._in_lane, self._part
-        self.instances.append(Instance(module, parameters, dict(inputs), output, bits, *where))
+        self.instances.append(Instance(module, parameters, dict(inputs), output, *wire, *where))
 
     def decode(self, name: str, code: str, format: NumberFormat | Register | None) -> Number:
         """None stands for e8m0."""
         module, parameters, number = _decoder(name, format)
-        self.place(module, parameters, number.bits, code=code, number=name)
+        self.place(module, parameters, number, code=code, number=name)
         return number
 
     def multiply(self, name: str, x: Number, y: Number) -> Number:
@@ -138,7 +143,7 @@ class Circuit:
             special=x.special or y.special,
         )
         parameters = _widths(x, "X_") | _widths(y, "Y_") | {"EXP": product.exp_bits}
-        self.place("dot_multiply", parameters, product.bits, x=x.wire, y=y.wire, product=name)
+        self.place("dot_multiply", parameters, product, x=x.wire, y=y.wire, product=name)
         return product
 
     def normalise(self, name: str, x: Number) -> Number:
@@ -151,7 +156,7 @@ class Circuit:
         normal = x._replace(wire=name, exp_bits=steps_for(highest), digits=digits)
         normal = normal._replace(base=base, highest=highest, slack=0)
         parameters = _widths(x) | {"STEPS": steps} | _widths(normal, "OUT_")
-        self.place("dot_normalise", parameters, normal.bits, number=x.wire, normal=name)
+        self.place("dot_normalise", parameters, normal, number=x.wire, normal=name)
         return normal
 
     def add(self, name: str, x: Number, y: Number, total: Quantizer) -> Number:
@@ -163,7 +168,7 @@ class Circuit:
         parameters = _widths(x, "X_") | _widths(y, "Y_")
         parameters |= {"X_OFFSET": x.lead - floor, "Y_OFFSET": y.lead - floor}
         parameters |= {"EXP": result.exp_bits, "DOWNWARD": total.rounding == "down"}
-        self.place("dot_add", parameters, result.bits, x=x.wire, y=y.wire, sum=name)
+        self.place("dot_add", parameters, result, x=x.wire, y=y.wire, sum=name)
         return result
 
     def aligned_sum(
@@ -188,7 +193,7 @@ class Circuit:
         parameters |= {"OFFSET": origin - floor, "C_OFFSET": c.lead - floor, "LOWEST": least}
         parameters |= {"SUM_EXP": result.exp_bits}
         ports = {"products": products.wire, "scale": scale.wire, "c": c.wire, "sum": name}
-        self.place("dot_aligned_sum", parameters, result.bits, **ports)
+        self.place("dot_aligned_sum", parameters, result, **ports)
         return result
 
     def exact_sum(self, name: str, terms: Number, lanes: int, c: str, total: Register) -> None:
@@ -204,10 +209,7 @@ class Circuit:
         parameters = {"LANES": self.lanes, "A_BITS": a.width, "A_SIGNED": a.signed}
         parameters |= {"B_BITS": b.width, "B_SIGNED": b.signed}
         parameters |= {"WIDTH": width, "SATURATES": saturates}
-        ports = {
-            "a": self.port("a", self.lanes * a.width),
-            "b": self.port("b", self.lanes * b.width),
-        }
+        ports = {port: self.port(port, self.lanes * x.width) for port, x in (("a", a), ("b", b))}
         self.place("dot_integer_sum", parameters, width, **ports, c=c, result=name)
 
     def encode(
@@ -223,7 +225,7 @@ class Circuit:
             own |= {"SATURATES": total.overflow == "saturate"}
         else:  # A takum or a codebook has no module, and is priced as a posit.
             module, bias, least_bits = "dot_round_posit", 0, 1
-            own = {"WIDTH": format.bits, "ES": format.layout.get("es", 2)}
+            own = {"WIDTH": format.bits, "ES": format.exp_bits if isinstance(format, Posit) else 2}
         offset = x.lead + bias
         field = max(steps_for(max(-offset, offset + x.highest + 1)), least_bits) + 1
         infinite = 128 + bias if within_float32 and x.top > 128 else 0
@@ -253,19 +255,23 @@ def _sum(name: str, digits: int, base: int, highest: int, special: bool) -> Numb
 Decoder = tuple[str, dict[str, Any], Number]  # the module, its parameters and its output
 
 
+def decoded(format: NumberFormat | Register | None) -> Number:
+    """What is known of a format's values."""
+    return _decoder("", format)[2]
+
+
 def _decoder(name: str, format: NumberFormat | Register | None) -> Decoder:
     if format is None:
         return "dot_decode_e8m0", {}, Number(name, 8, 1, -127, 254, -127, 128, 1, special=True)
     if isinstance(format, Format):
         return _float_decoder(name, format)
-    if isinstance(format, Integer | Register):
-        return _integer_decoder(
-            name, Register.of(format) if isinstance(format, Integer) else format
-        )
-    layout: dict[str, Any] = format.layout
-    if "posit" in layout:
-        return _posit_decoder(name, format.bits, layout.get("es", 2))
-    if "takum" in layout:
+    if isinstance(format, Integer):
+        return _integer_decoder(name, Register.of(format))
+    if isinstance(format, Register):
+        return _integer_decoder(name, format)
+    if isinstance(format, Posit):
+        return _posit_decoder(name, format.bits, format.exp_bits)
+    if isinstance(format, Takum):
         digits, finest = format.bits - 4, -255 - max(format.bits - 12, 0)
         number = Number(name, 9, digits, -255 - digits, 510, finest, 255, digits, special=True)
         return "dot_decode_takum", {"WIDTH": format.bits}, number

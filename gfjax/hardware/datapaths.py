@@ -17,6 +17,10 @@ class Design(NamedTuple):
     second: Circuit | None = None  # it takes the total, and rounds it or promotes it
     register: Register | None = None  # the layout of an exact total
 
+    @property
+    def circuits(self) -> list[Circuit]:
+        return [self.dot, self.second] if self.second else [self.dot]
+
 
 @functools.lru_cache(maxsize=256)
 def design_of(unit: Unit) -> Design:
@@ -30,9 +34,8 @@ def design_of(unit: Unit) -> Design:
     if unit.promotes_inside:
         _promote(dot, unit, _block_sum(dot, unit))
         return Design(dot)
-    {"aligned": _aligned, "integer": _integer, "rounded": _rounded}.get(unit.adder, _in_turn)(
-        dot, unit
-    )
+    builders = {"aligned": _aligned, "integer": _integer, "rounded": _rounded}
+    builders.get(unit.adder, _in_turn)(dot, unit)
     if not unit.promote:
         return Design(dot)
     second = Circuit("dot_promote")
@@ -45,11 +48,11 @@ def _products(dot: Circuit, unit: Unit, *, normal: bool = False) -> Number:
     """With `normal`, an integer has the exponent of its leading one."""
     with dot.each_lane():
         numbers = []
-        for port, operand in (("a", unit.a), ("b", unit.b)):
+        for port, operand in unit.operands.items():
             x = dot.decode(f"{port}_number", dot.port(port, operand.format.bits), operand.format)
-            numbers.append(
-                dot.normalise(f"{port}_normal", x) if normal and operand.is_integer else x
-            )
+            if normal and operand.is_integer:
+                x = dot.normalise(f"{port}_normal", x)
+            numbers.append(x)
         return dot.multiply("products", *numbers)
 
 
@@ -57,7 +60,7 @@ def _scale(circuit: Circuit, unit: Unit, operands: dict[str, Operand], name: str
     """The product of these operands' block scales."""
     if not operands:
         return None
-    for port, operand in (("a", unit.a), ("b", unit.b)):
+    for port, operand in unit.operands.items():
         circuit.port(f"{port}_scale", operand.scale_bits)
     scales = [
         circuit.decode(f"{port}_{name}", f"{port}_scale", operand.scale and operand.scale.format)
@@ -101,9 +104,8 @@ def _register_for(unit: Unit, room: int) -> Register:
     """It holds any sum of 2^room bare products."""
     if unit.a.is_integer and unit.b.is_integer:
         a, b = _integers(unit)
-        return Register(
-            a.width + b.width + room + (not (a.signed or b.signed)), a.finest + b.finest
-        )
+        product = a.width + b.width if a.signed or b.signed else a.width + b.width + 1
+        return Register(product + room, a.finest + b.finest)
     return _holding(_products(Circuit(""), unit), room)
 
 
@@ -211,10 +213,12 @@ def _promote(circuit: Circuit, unit: Unit, total: Number) -> None:
     """c + total · (a_scale · b_scale), with each step in float32."""
 
     def as_float32(x: Number) -> Number:
-        return circuit.round(f"{x.wire}_float", x, FLOAT32) if x.precision > 24 else x
+        fits = x.precision <= 24 and x.finest >= -149 and x.top <= 128
+        return x if fits else circuit.round(f"{x.wire}_float", x, FLOAT32)
 
     with circuit.copies(1, "scales"):
         if scale := _scale(circuit, unit, unit.factors, "factor"):
-            total = as_float32(circuit.multiply("scaled", as_float32(total), as_float32(scale)))
+            scale = as_float32(scale) if unit.rounds_factor else scale
+            total = as_float32(circuit.multiply("scaled", as_float32(total), scale))
     with circuit.copies(1, "promotion"):
         _accumulate(circuit, total, FLOAT32)

@@ -87,10 +87,7 @@ def energy_class(cell: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def cost_of(unit: Unit) -> Cost:
-    design = design_of(unit)
-    cells = cells_of(design.dot) + _zero_point_cells(unit)
-    if design.second:
-        cells += cells_of(design.second)
+    cells = sum(map(cells_of, design_of(unit).circuits), _zero_point_cells(unit))
     parts: dict[str, float] = {}
     energy = 0.0
     for (part, cell), count in cells.items():

@@ -65,11 +65,8 @@ def _decode_tapered(width: int, steps: int) -> Counts:
 
 
 def _multiply(p: Parameters) -> Counts:
-    array = (
-        (p["X_DIGITS"] - 0.5) * (p["Y_DIGITS"] - 0.5)
-        if 1 not in (p["X_DIGITS"], p["Y_DIGITS"])
-        else 0
-    )
+    x, y = p["X_DIGITS"], p["Y_DIGITS"]
+    array = 0 if 1 in (x, y) else (x - 0.5) * (y - 0.5)
     return {"partial product": array, "exponent bit": min(p["X_EXP"], p["Y_EXP"]) - 0.5}
 
 

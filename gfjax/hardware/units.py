@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from gfjax.adders.accumulator import Accumulator
 from gfjax.adders.aligned import Aligned
 from gfjax.adders.chips import Chip
+from gfjax.adders.exact import ExactAdder
+from gfjax.adders.integer import IntegerAdder
 from gfjax.adders.scheme import block_length, is_mx
 from gfjax.adders.sequential import Sequential
 from gfjax.display import counted
@@ -38,6 +40,12 @@ class Operand:
     def scale_bits(self) -> int:
         return self.scale.format.bits if self.scale and self.scale.format else 8
 
+    @property
+    def quantizer(self) -> Quantizer:
+        """One that a `Precision` takes, and that has this operand."""
+        bare = "channel" if self.format.needs_scale else None
+        return Quantizer(self.format, scale=self.scale or bare)
+
     def __str__(self) -> str:
         return str(Quantizer(self.format, scale=self.scale))
 
@@ -54,7 +62,7 @@ class Unit:
     promote: int | None = None  # after so many terms, the total moves on to a float32 one
     inner: Quantizer = FLOAT32
     product: Quantizer | None = None
-    chip: str | None = None  # if its adder is only like that chip's
+    chip: Chip | None = None
 
     @staticmethod
     def of(accumulator: Accumulator | None, left: Quantizer, right: Quantizer) -> "Unit":
@@ -64,32 +72,67 @@ class Unit:
             return _standard(a, b)
         adder = accumulator.spelled_out(left, right)
         unit = Unit(a, b, "sequential", adder.chunk, adder.format, promote=adder.promote)
+        if isinstance(accumulator, Chip):
+            row = accumulator.row_for(left, right)
+            method = {"exact": "rounded", "tree": "tree"}.get(row.method, "aligned")
+            unit = replace(unit, adder=method, lanes=row.chunk, total=row.format)
+            return replace(unit, align=row.align or 0, lowest=row.lowest, chip=accumulator)
         if isinstance(adder, Aligned):
-            assert adder.align is not None
-            row = accumulator.row_for(left, right) if isinstance(accumulator, Chip) else None
-            return replace(unit, adder="aligned", align=adder.align, lowest=row and row.lowest)
+            return replace(unit, adder="aligned", align=adder.align or 0)
+        if isinstance(adder, IntegerAdder):
+            return _promoting_each_block(replace(unit, adder="integer"))
+        if isinstance(adder, ExactAdder):
+            return replace(unit, adder="exact")
         if isinstance(adder, Sequential):
-            return replace(unit, inner=adder.inner, product=adder.product)
+            unit = replace(unit, inner=adder.inner, product=adder.product)
+            return replace(unit, adder="tree") if adder.tree else unit
         raise GfjaxError(f"gfjax has no hardware for the adder {adder}, and so no price")
 
     @property
+    def accumulator(self) -> Accumulator:
+        """The adder of one step, which does not promote."""
+        if self.chip:
+            return Accumulator(str(self.chip.name))
+        if self.adder == "aligned":
+            return Accumulator(self.total, chunk=self.lanes, align=self.align)
+        if self.adder in ("integer", "exact"):
+            return Accumulator("exact" if self.adder == "exact" else self.total, chunk=self.lanes)
+        is_tree = self.adder == "tree"
+        return Accumulator(
+            self.total, chunk=self.lanes, inner=self.inner, product=self.product, tree=is_tree
+        )
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        return {"a": self.a, "b": self.b}
+
+    @property
+    def scaled(self) -> dict[str, Operand]:
+        """By port, the operands that have block scales."""
+        return {port: x for port, x in self.operands.items() if x.scale}
+
+    @property
     def factors(self) -> dict[str, Operand]:
-        """By port, the operands whose block scales multiply the total as it is promoted."""
-        if self.adder not in ("aligned", "integer"):
-            return {}
-        scaled = {port: x for port, x in (("a", self.a), ("b", self.b)) if x.scale}
-        return {p: x for p, x in scaled.items() if self.adder == "integer" or not is_mx(x.scale)}
+        """Those whose scales multiply the total as it is promoted."""
+        if self.adder == "aligned":
+            return {port: x for port, x in self.scaled.items() if not is_mx(x.scale)}
+        return self.scaled if self.adder == "integer" or self.chip else {}
 
     @property
     def scaled_terms(self) -> dict[str, Operand]:
-        """By port, the operands whose block scales multiply the terms."""
-        scaled = {port: x for port, x in (("a", self.a), ("b", self.b)) if x.scale}
-        return {port: x for port, x in scaled.items() if port not in self.factors}
+        """Those whose scales multiply the terms."""
+        return {port: x for port, x in self.scaled.items() if port not in self.factors}
+
+    @property
+    def rounds_factor(self) -> bool:
+        """Whether the factors' product is rounded to float32. An MX scale's is not."""
+        return not any(is_mx(x.scale) for x in self.factors.values())
 
     @property
     def promotes_inside(self) -> bool:
         """Whether each chunk is scaled and promoted, so that the total is the float32 one."""
-        return bool(self.factors) and self.promote == self.lanes
+        has_module = self.adder in ("aligned", "integer")
+        return has_module and bool(self.factors) and self.promote == self.lanes
 
     def __str__(self) -> str:
         into = f"into {self.total}"
@@ -104,11 +147,9 @@ class Unit:
         parts = [f"{self.a} × {self.b}", counted(self.lanes, "lane"), how]
         if self.product:
             parts.insert(2, f"products in {self.product}")
-        if self.lowest is not None:
-            parts.append(f"exponents from {self.lowest}")
         if self.promote:
             parts.append(f"promoted every {self.promote} terms")
-        return ", ".join(parts) + (f", like {self.chip}" if self.chip else "")
+        return ", ".join(parts) + (f" ({self.chip.name})" if self.chip else "")
 
 
 def _standard(a: Operand, b: Operand) -> Unit:
