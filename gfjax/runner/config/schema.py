@@ -24,6 +24,7 @@ class Model(Section):
     width: Count | None = None
     heads: Count | None = None
     context: Count = 32
+    init_std: Positive | None = None
     patch: Count | None = None
     outputs: Count | None = None
     pretrained: str | None = None
@@ -47,6 +48,8 @@ class Model(Section):
             for key in ("factory", "layers", "width", "heads"):
                 if getattr(self, key) is not None:
                     raise GfjaxError(f"a pretrained model brings its own shape; leave `{key}` out")
+            if self.init_std is not None:
+                raise GfjaxError("a pretrained model brings its own weights; leave `init_std` out")
         elif self.factory is not None:
             if not is_function(self.factory):
                 raise GfjaxError(f"a factory is written module:function; got {self.factory!r}")
