@@ -5,6 +5,7 @@ data:              # Tiny Shakespeare, from Andrej Karpathy's char-rnn
 model: {layers: 2, width: 64, heads: 4, context: 32}
 train: {steps: 200, batch: 12, lr: 2e-3, warmup: 20, eval_every: 200, telemetry_every: 0}
 seeds: 3
+margin: 0.02
 arms:
   fp32: fp32
   compute e$em$m:

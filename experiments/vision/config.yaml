@@ -3,6 +3,7 @@ data: {path: digits.npz, val_fraction: 0.3}   # the script writes it, into runs/
 model: {layers: 5, width: 32, heads: 2, patch: 2}
 train: {steps: 400, batch: 32, lr: 2e-3, warmup: 20, eval_every: 400, telemetry_every: 0}
 seeds: 5
+margin: 0.02
 arms:
   fp32: fp32
   $role $format:
