@@ -56,6 +56,8 @@ class Smoothing:
         return np.frombuffer(self.data, "<f4")
 
     def __str__(self) -> str:
+        if (self.factors == 1).all():
+            return "none"
         count = f"{len(self.factors)} factors"
         return count if self.strength is None else f"{self.strength:g} ({count})"
 

@@ -25,7 +25,7 @@ from gfjax.policy.paths import lineage
 from gfjax.policy.smoothing import AUTO, OFF, Channels, Smoother, Smoothing, needs_factors
 from gfjax.ptq.base import Call, ModelOnData, Options, Quantization, changed, flag_of
 from gfjax.ptq.sweep import to_nearest
-from gfjax.rounding.bits import Int32, to_bits
+from gfjax.rounding.bits import Int32
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.rounder import choose_row, with_key
 from gfjax.rounding.scale import Scale
@@ -40,10 +40,16 @@ _WIDEST = 2.0**60  # a factor, or its reciprocal
 class Seen(NamedTuple):
     """What a layer has met in each input channel."""
 
-    inputs: Any  # the largest magnitude
-    weights: Any
-    checksum: Any  # of the inputs' bits, in any order
-    rows: Any
+    inputs: np.ndarray  # the largest magnitude
+    weights: np.ndarray
+    checksum: np.ndarray  # of the inputs' bits, in any order
+    rows: int
+
+    @staticmethod
+    def of(x: np.ndarray, w: np.ndarray) -> "Seen":
+        """For operands [rows, channels]."""
+        inputs, weights = (np.abs(each).max(0, initial=0) for each in (x, w))
+        return Seen(inputs, weights, x.view(np.uint32).sum(0, np.uint32), len(x))
 
     def joined(self, other: "Seen") -> "Seen":
         if len(self.inputs) != len(other.inputs):
@@ -61,7 +67,7 @@ class _Listener:
     """It takes a `Smoother`'s place. Its layer is data, so that equal blocks share a program."""
 
     layer: Any
-    hear: Callable[[np.ndarray, Seen], None] = dataclasses.field(metadata={"static": True})
+    hear: Callable[[int, Seen], None] = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def choose(options: Sequence["_Listener"], index: Int32) -> "_Listener":
@@ -70,30 +76,27 @@ class _Listener:
     def operands(
         self, x: jax.Array, in_x: Channels, w: jax.Array, in_w: Channels
     ) -> tuple[jax.Array, jax.Array]:
-        jax.debug.callback(self.hear, self.layer, _seen(x, tuple(in_x), w, tuple(in_w)))
+        send = self.hear
+
+        def hear(layer: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
+            send(int(layer), Seen.of(_by_channel(x, in_x), _by_channel(w, in_w)))
+
+        jax.debug.callback(hear, self.layer, x, w)
         return x, w
 
 
-@functools.partial(jax.jit, static_argnums=(1, 3))
-def _seen(x: jax.Array, in_x: Channels, w: jax.Array, in_w: Channels) -> Seen:
-    def by_channel(array: jax.Array, channels: Channels) -> jax.Array:
-        last = jnp.moveaxis(jnp.float32(array), channels, range(-len(channels), 0))
-        return last.reshape(-1, math.prod(array.shape[axis] for axis in channels))
-
-    x, w = by_channel(x, in_x), by_channel(w, in_w)
-    # As bits, magnitudes keep their order, and NaN is the largest.
-    sizes = (to_bits(jnp.abs(each)).max(0, initial=0).view(jnp.float32) for each in (x, w))
-    return Seen(*sizes, to_bits(x).sum(0, dtype=jnp.int32), len(x))  # type: ignore[call-arg]
+def _by_channel(x: np.ndarray, channels: Channels) -> np.ndarray:
+    last = np.moveaxis(np.asarray(x, np.float32), channels, range(-len(channels), 0))
+    return last.reshape(-1, math.prod(x.shape[axis] for axis in channels))
 
 
 def _listen(model: ModelOnData, given: Quantization, options: Options) -> dict[str, list[Seen]]:
     """By layer, what each of its calls meets in float32."""
     heard, numbers, lock = dict[int, list[Seen]](), dict[str, int](), threading.Lock()
 
-    def hear(layer: np.ndarray, seen: Seen) -> None:
-        new = Seen(*map(np.array, seen[:3]), int(seen.rows))
+    def hear(layer: int, new: Seen) -> None:
         with lock:
-            own = heard.setdefault(int(layer), [])
+            own = heard.setdefault(layer, [])
             if own and len(own[-1].inputs) == len(new.inputs):
                 new = own.pop().joined(new)
             own.append(new)
@@ -127,9 +130,9 @@ class Group(NamedTuple):
         factors[is_live] = live
         return Smoothing.of(factors.clip(1 / _WIDEST, _WIDEST), strength)
 
-    def candidates(self) -> np.ndarray:
-        rows = [self.smoothing(strength).factors for strength in STRENGTHS]
-        return np.stack([np.ones_like(rows[0]), *rows])
+    def candidates(self) -> list[Smoothing]:
+        """No smoothing comes first. It has factors too, so that equal blocks share a program."""
+        return [Smoothing.of(np.ones_like(self.inputs)), *map(self.smoothing, STRENGTHS)]
 
 
 def _groups(
@@ -226,7 +229,10 @@ def _search(
     errors = {layer: np.zeros(1 + len(STRENGTHS)) for layer in layers}
     matmuls, on_trial, done = Matmuls(), functools.cache(_on_trial), 0
     for stage in model.stages(Policy(), given.params, layers):
-        candidates = {layer: group_of[layer].candidates() for layer in stage.layers}
+        candidates = {
+            layer: np.stack([each.factors for each in group_of[layer].candidates()])
+            for layer in stage.layers
+        }
         rows = min(group_of[layer].rows for layer in stage.layers)
         for call in stage.calls[:: max(rows // SEARCH_ROWS, 1)]:
             _collect(matmuls, call, stage.flags(layers))
@@ -280,7 +286,7 @@ def _chosen(group: Group, errors: Mapping[str, np.ndarray]) -> Smoothing | str:
         return OFF
     total = np.sum([errors[layer] for layer in group.layers], 0)
     best = int(np.nan_to_num(total, nan=np.inf, posinf=np.inf).argmin())
-    return group.smoothing(STRENGTHS[best - 1]) if best else OFF
+    return group.candidates()[best]
 
 
 def _finished(policy: Policy, layers: Mapping[str, Precision], found: Mapping[str, Any]) -> Policy:

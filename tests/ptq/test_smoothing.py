@@ -75,7 +75,7 @@ def test_auto_keeps_the_least_error_of_a_group_and_may_keep_no_smoothing():
     def model(p, x):
         return x @ p["q"], x @ p["k"], jnp.sign(x) @ p["exact"]
 
-    exact = np.rint(W[2]).clip(-3, 3) + 7 * np.eye(8, dtype=np.float32) * (np.arange(8) < 1)
+    exact = np.rint(W[2]).clip(-3, 3)
     exact[0] = 7  # so that int4 holds both operands as they are
     params = {"q": W[0], "k": W[1], "exact": exact}
     _, policy = smoothed(model, params, X, "auto", matmul=INT4)
@@ -84,7 +84,7 @@ def test_auto_keeps_the_least_error_of_a_group_and_may_keep_no_smoothing():
     assert min(errors) < 0.5 * errors[0]
     for layer in "qk":
         assert_same_bits(factors(policy, layer), tried[np.argmin(errors)])
-    assert policy.precision("exact") == gf.Precision(matmul=INT4, smooth=False)
+    assert str(policy.precision("exact")) == "int4/channel, smooth=none"
 
 
 def convolve(w, x, groups):
