@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gfjax import __version__
-from gfjax.cli import device, evaluate, experiments, export, numbers, searches
+from gfjax.cli import device, evaluate, experiments, export, hardware, numbers, searches
 from gfjax.cli.output import stdout_for_results
 from gfjax.errors import GfjaxError
 
@@ -26,6 +26,7 @@ app.command()(numbers.chips)
 app.command("round", context_settings={"ignore_unknown_options": True})(numbers.round_values)
 app.command()(numbers.compare)
 app.command()(numbers.vectors)
+app.command()(hardware.rtl)
 app.command()(device.selftest)
 
 
