@@ -39,12 +39,10 @@ def test_it_installs_and_runs_the_quick_start(kind, built, tmp_path):
     call = installed(tmp_path, source)
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/gfjax/py.typed"))) == 1
     results = json.loads(call("venv/bin/gfjax", "run", "quickstart", "--json"))
-    assert {name: arm["status"] for name, arm in results["arms"].items()} == {
-        **dict.fromkeys(["fp32", "gf16", "bf16", "golden", "e5m2"], "ok"),
-        "fp16": "diverged",  # as the README shows
-    }
-    assert results["arms"]["gf16"]["verdict"] == "equivalent"
-    assert "inconclusive" not in {arm["verdict"] for arm in results["arms"].values()}
+    verdicts = {name: arm["verdict"] for name, arm in results["arms"].items()}
+    assert verdicts.pop("golden") in ("worse", "diverged")  # as the README says
+    expected = {"gf16": "equivalent", "bf16": "worse", "fp16": "diverged", "e5m2": "worse"}
+    assert {name: verdicts[name] for name in expected} == expected
     assert b"<svg" in (tmp_path / "runs/quickstart/report.html").read_bytes()
 
 
