@@ -21,6 +21,17 @@ def has_role(works: Iterable[Work], role: str) -> bool:
     return any(role not in ("weights", "activations") or role in (w.left, w.right) for w in works)
 
 
+def without_gptq(candidate: Candidate) -> Candidate:
+    """Rounded to nearest instead."""
+    if not isinstance(candidate, Quantizer) or candidate.rounding != "gptq":
+        return candidate
+    return Quantizer(
+        candidate, rounding=Quantizer(candidate.format, scale=candidate.scale).rounding
+    )
+
+
 def precision_of(role: str, candidate: Candidate) -> Precision:
     given: dict[str, Any] = dict.fromkeys(role.split(","), candidate)
+    if given.keys() == {"weights", "embeddings"}:  # a look-up has no inputs for GPTQ to go by
+        given["embeddings"] = without_gptq(candidate)
     return candidate if isinstance(candidate, Precision) else Precision(**given)

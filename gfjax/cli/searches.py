@@ -6,7 +6,18 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from gfjax.cli.calling import call, print_results, warn
-from gfjax.cli.options import Bos, Context, Dtype, Export, Field, Out, Overrides
+from gfjax.cli.evaluate import CalibrationRule, MemoryOption
+from gfjax.cli.options import (
+    Bos,
+    CalibrationField,
+    CalibrationTokens,
+    Context,
+    Dtype,
+    Export,
+    Field,
+    Out,
+    Overrides,
+)
 from gfjax.cli.output import JsonFlag
 
 Subject = Annotated[
@@ -45,6 +56,10 @@ def search(
     max_kl: Annotated[
         float | None, Option(help="For a pretrained model: the KL from float32 to allow.")
     ] = None,
+    max_mb: Annotated[
+        float | None,
+        Option(metavar="SIZE", help="Or a size in MB, within which to find the least damage."),
+    ] = None,
     text: Text = None,
     field: Field = None,
     dtype: Dtype = None,
@@ -61,13 +76,22 @@ def search(
     context: Context = None,
     scan: ScanKind = "auto",
     cost: Annotated[
-        str, Option(help="What to minimise: bits, or weight-bytes for the model's size.")
-    ] = "bits",
+        str | None,
+        Option(help="What to minimise: bits (the default), weight-bytes, area or energy."),
+    ] = None,
+    memory: MemoryOption = None,
+    calibration: Annotated[
+        Path | None, Option(help="Other text, with which narrow weights are rounded by GPTQ.")
+    ] = None,
+    calibration_tokens: CalibrationTokens = None,
+    calibration_field: CalibrationField = None,
+    calibration_dtype: Dtype = None,
+    calibration_rule: CalibrationRule = None,
     out: Out = None,
     export: Export = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find the schedule with the fewest bits within a budget. Status 1 means that none is."""
+    """Find the cheapest schedule within a budget. Status 1 means that none is."""
     overrides, formats = _sorted_words(overrides, formats)
     results = call("search", locals())
     warn(list(results["arms"])[-1], results["warnings"])

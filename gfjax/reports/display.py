@@ -5,10 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gfjax.analysis.display import DisplayedDict
-from gfjax.display import Rows, View
+from gfjax.display import View
 from gfjax.files import PathLike
+from gfjax.reports.costs import cost_lines, units_table
 from gfjax.reports.evaluation import basis_lines, eval_table, needs_more_tokens, sample_lines
-from gfjax.reports.searches import estimate_notes, search_table, sensitivity_table
+from gfjax.reports.searches import (
+    calibration_lines,
+    estimate_notes,
+    search_table,
+    sensitivity_table,
+)
 from gfjax.reports.training import basis_line, needs_more_seeds, results_table
 from gfjax.results.runs import RunResults
 from gfjax.results.scores import AnyResults, EvalResults, SearchResults, as_dict
@@ -57,20 +63,26 @@ def run_again(
 
 
 def view_of(results: AnyResults, again: str = "") -> View:
-    """The table that a command prints, and the sentences under it.
+    """The tables that a command prints, and the sentences under them.
 
     `again` is the command or call that adds seeds or tokens, for where a verdict needs them.
     """
     advice = ["To go on to a verdict:", f"  {again}"] if again else []
     if isinstance(results, RunResults):
-        table, remarks = results_table(results), [basis_line(results), *results.remarks]
+        table, units = results_table(results), units_table(results.arms)
+        remarks = [basis_line(results), *cost_lines(results), *results.remarks]
         remarks = advice + remarks if needs_more_seeds(results) else remarks
     elif isinstance(results, EvalResults):
-        table, remarks = eval_table(results), basis_lines(results)
+        table, units = eval_table(results), units_table(results.arms)
+        remarks = basis_lines(results) + cost_lines(results)
         remarks = advice + remarks if needs_more_tokens(results) else remarks
         remarks += [] if results.prompt is None else ["", *sample_lines(results)]
     elif isinstance(results, SearchResults):
-        table, remarks = search_table(results), estimate_notes(results.sensitivity)
+        table, units = search_table(results), units_table(dict([*results.arms.items()][-1:]))
+        remarks = cost_lines(results) + calibration_lines(results)
+        remarks += estimate_notes(results.sensitivity)
     else:
-        table, remarks = sensitivity_table(results.sensitivity), estimate_notes(results.sensitivity)
-    return [Rows(table.columns, table.rows, table.left), "", results.finding, *remarks]
+        table, units = sensitivity_table(results.sensitivity), None
+        remarks = estimate_notes(results.sensitivity)
+    tables = table.parts() + (units.parts() if units else [])
+    return [*(part for each in tables for part in (each, "")), results.finding, *remarks]

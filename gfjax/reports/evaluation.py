@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gfjax.analysis.statistics import INCONCLUSIVE
 from gfjax.display import counted
+from gfjax.reports.costs import cost_cells, cost_record, figure
 from gfjax.reports.tables import (
     ReportTable,
     Terms,
@@ -125,14 +126,19 @@ def sample_lines(results: EvalResults) -> list[str]:
 
 
 def eval_table(results: EvalResults) -> ReportTable:
-    rows, records = [], []
+    rows, records, priced = [], [], cost_cells(results)
     for name, arm in results.arms.items():
         windows = len(arm.by_window["loss"])
-        row = {
-            "policy": name,
+        costs = {
             "bits/operand": f"{arm.bits:.3g}",
             "bits/parameter": cell(arm.bits_per_parameter, ".3g"),
             "MB": cell(arm.weight_bytes and arm.weight_bytes / 1e6, ".4g"),
+            **({"KV B/token": figure(arm.kv_bytes_per_token)} if arm.kv_bytes_per_token else {}),
+            **priced[name],
+        }
+        row = {
+            "policy": name,
+            **costs,
             **({} if results.max_windows is None else {"windows": str(windows)}),
             "loss": cell(arm.loss, ".5f"),
             "Δ loss": cell(arm.delta.mean, "+.5f"),
@@ -154,5 +160,7 @@ def eval_table(results: EvalResults) -> ReportTable:
             | {"verdict": row["verdict"], "equivalent": None if is_baseline else arm.equivalent}
             | {"weight_bytes": arm.weight_bytes, "bits_per_parameter": arm.bits_per_parameter}
             | {"margin": results.margin, "windows": windows}
+            | cost_record(arm)
+            | {"kv_bytes_per_token": arm.kv_bytes_per_token}
         )
-    return ReportTable.of(rows, records, ("policy", "verdict"), _table_note(results))
+    return ReportTable.of(rows, records, ("policy", "verdict"), _table_note(results), costs)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from gfjax.display import Rows
 from gfjax.results.runs import Delta, Location
 
 _LATEX = str.maketrans(
@@ -23,11 +24,13 @@ _LATEX = str.maketrans(
         "×": r"$\times$",
         "±": r"$\pm$",
         "≈": r"$\approx$",
+        "µ": r"$\mu$",
         "–": "--",
     }
 )
 _FORMULA = re.compile(r"\s*[=+@-](?!\d*\.?\d+(e[+-]?\d+)?$)")  # but not a signed number
 MOST_NAMED = 6  # more arms than this are counted
+_WIDEST = 110  # characters
 
 
 class ReportTable(NamedTuple):
@@ -36,6 +39,7 @@ class ReportTable(NamedTuple):
     left: Sequence[int]  # the columns that hold text
     records: Sequence[Mapping[str, object]]  # with every digit
     footnote: str = ""  # for LaTeX, where the table stands alone
+    costs: Collection[str] = ()  # the columns that a wide table shows apart
 
     @staticmethod
     def of(
@@ -43,11 +47,25 @@ class ReportTable(NamedTuple):
         records: Sequence[Mapping[str, object]],
         text: Collection[str],
         footnote: str = "",
+        costs: Collection[str] = (),
     ) -> "ReportTable":
         """From rows that name each cell's column. The columns in `text` hold no numbers."""
         left = [i for i, column in enumerate(rows[0]) if column in text]
         cells = [list(row.values()) for row in rows]
-        return ReportTable(list(rows[0]), cells, left, records, footnote)
+        return ReportTable(list(rows[0]), cells, left, records, footnote, costs)
+
+    def parts(self) -> list[Rows]:
+        """Itself, or if that is too wide to read, its accuracy and then its costs."""
+        widths = (max(map(len, cells)) + 2 for cells in zip(self.columns, *self.rows, strict=True))
+        apart = [i for i, column in enumerate(self.columns) if column in self.costs]
+        every = range(len(self.columns))
+        if not apart or sum(widths) <= _WIDEST:
+            return [self._with_columns(every)]
+        return [self._with_columns(c) for c in ([i for i in every if i not in apart], [0, *apart])]
+
+    def _with_columns(self, kept: Sequence[int]) -> Rows:
+        columns, *rows = ([row[i] for i in kept] for row in (self.columns, *self.rows))
+        return Rows(columns, rows, [place for place, i in enumerate(kept) if i in self.left])
 
     def as_csv(self) -> str:
         keys = list(dict.fromkeys(key for record in self.records for key in record))
@@ -55,21 +73,25 @@ class ReportTable(NamedTuple):
         return csv_text(itertools.chain([keys], rows))
 
     def as_latex(self) -> str:
-        """A `tabular` that needs the booktabs package."""
+        """A `tabular` for each part. It needs the booktabs package."""
+        first, *others = self.parts()
+        return "\n\\medskip\n".join([_tabular(first, self.footnote), *map(_tabular, others)])
 
-        def line(cells: Sequence[str], text: Sequence[int]) -> str:
-            escaped = [cell.translate(_LATEX) for cell in cells]
-            signed = (c if i in text else c.replace("{-}", "$-$") for i, c in enumerate(escaped))
-            return " & ".join(signed) + r" \\"
 
-        every = range(len(self.columns))
-        sides = "".join("l" if i in self.left else "r" for i in every)
-        head = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", line(self.columns, every)]
-        body = [line(row, self.left) for row in self.rows]
-        foot = [r"\bottomrule"]
-        if self.footnote:
-            foot.append(rf"\multicolumn{{{len(sides)}}}{{l}}{{{self.footnote.translate(_LATEX)}}}")
-        return "\n".join([*head, r"\midrule", *body, *foot, r"\end{tabular}", ""])
+def _tabular(table: Rows, footnote: str = "") -> str:
+    def line(cells: Sequence[str], text: Collection[int]) -> str:
+        escaped = [cell.translate(_LATEX) for cell in cells]
+        signed = (c if i in text else c.replace("{-}", "$-$") for i, c in enumerate(escaped))
+        return " & ".join(signed) + r" \\"
+
+    every = range(len(table.columns))
+    sides = "".join("l" if i in table.left else "r" for i in every)
+    head = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", line(table.columns, every)]
+    body = [line(row, table.left) for row in table.rows]
+    foot = [r"\bottomrule"]
+    if footnote:
+        foot.append(rf"\multicolumn{{{len(sides)}}}{{l}}{{{footnote.translate(_LATEX)}}}")
+    return "\n".join([*head, r"\midrule", *body, *foot, r"\end{tabular}", ""])
 
 
 class Terms(NamedTuple):

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from gfjax.analysis.statistics import INCONCLUSIVE
+from gfjax.reports.costs import SIZE, cost_cells, cost_record
 from gfjax.reports.tables import (
     MOST_NAMED,
     ReportTable,
@@ -188,7 +189,8 @@ def results_table(results: RunResults) -> ReportTable:
     losses = [abs(loss) for loss in results.arms[results.baseline].val_loss if loss]
     if not terms.is_nats and not all(0.1 <= loss < 1000 for loss in losses):
         plain, signed = ".3e", "+.2e"  # a loss in the targets' unit may have any size
-    rows, records = [], []
+    rows, records, priced = [], [], cost_cells(results)
+    is_fine_tune = results.is_fine_tune
     for name, arm in results.arms.items():
         is_baseline = name == results.baseline
         delta = Delta() if is_baseline else arm.delta
@@ -205,6 +207,8 @@ def results_table(results: RunResults) -> ReportTable:
         accuracy_record, accuracy_cells = _accuracy_columns(arm, is_baseline)
         tuned = {key: (arm.tuned or {}).get(key) for key in results.tune}
         seeds = sum(map(bool, arm.diverged_at)) + len(losses)
+        size = {"MB": cell(SIZE.of(arm), ".4g")} if is_fine_tune else {}
+        costs = {"bits": f"{arm.bits:.3g}", **size, **priced[name]}
         records.append(
             {"arm": name, "status": arm.status, "bits": arm.bits, "val_loss": loss}
             | {"delta": delta.mean, "low": delta.low, "high": delta.high, "verdict": verdict}
@@ -216,13 +220,16 @@ def results_table(results: RunResults) -> ReportTable:
             | accuracy_record
             | {"margin": results.margin, "seeds": seeds}
             | {f"tuned.{key}": value for key, value in tuned.items()}
+            | cost_record(arm)
+            | ({"initial_loss": arm.initial_loss} if is_fine_tune else {})
         )
         rows.append(
             {
                 "arm": name,
-                "bits": f"{arm.bits:.3g}",
+                **costs,
                 **{key: "–" if value is None else label(value) for key, value in tuned.items()},
                 **({} if results.max_seeds is None else {"seeds": str(seeds)}),
+                **({"loss before": cell(arm.initial_loss, plain)} if is_fine_tune else {}),
                 "val loss": cell(loss, plain),
                 "Δ loss": cell(delta.mean, signed),
                 "95% interval": span(delta.low, delta.high, signed),
@@ -232,7 +239,7 @@ def results_table(results: RunResults) -> ReportTable:
                 "grad dB": cell(arm.gradient_sqnr_db, ".1f"),
             }
         )
-    return ReportTable.of(rows, records, ("arm", "verdict"), table_note(results))
+    return ReportTable.of(rows, records, ("arm", "verdict"), table_note(results), costs)
 
 
 def _accuracy_columns(

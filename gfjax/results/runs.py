@@ -124,7 +124,7 @@ class Trial(BaseModel):
     loss: Finite  # None if it diverged
 
 
-class TrainedArm(Costs):
+class TrainedArm(Costs, BaseModel):
     """Each list has an entry for each of its seeds, which is None until that run has ended.
 
     Its seeds are the first so many of the experiment's.
@@ -187,3 +187,7 @@ class RunResults(BaseModel):
     data: Facts
     config: dict[str, Any]
     environments: list[Environment]
+
+    @property
+    def is_fine_tune(self) -> bool:
+        return "pretrained" in self.config["model"]

@@ -139,6 +139,7 @@ class SearchResults(Verified, ScanResults):
     measure: Measure
     budget: float | None  # None in a search within a size
     max_mb: float | None = None
+    calibration: CalibrationText | None = None
     energy_per: str = "token"  # or `example`
     memory: Memory | None = None
     policy: list[dict[str, object]]

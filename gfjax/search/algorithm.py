@@ -1,4 +1,4 @@
-"""The search for the schedule with the fewest bits within a budget, given ways to score one.
+"""The search for the cheapest schedule within a budget, given ways to score one.
 
 While they are small, the layers' degradations add up, so a solver can share out an allowance for
 their sum. The sum only ranks schedules: trials of whole schedules set the allowance, and the winner
@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from gfjax.search.schedules import Schedule
 
 _OPTIMISM = 3  # an estimate counts as this many times lower, so that promising formats get measured
 _MAX_STEPS_BACK = 6
+Solution = TypeVar("Solution", Choice, Choice | None)
 
 
 class Effort(NamedTuple):
@@ -49,7 +50,7 @@ class Search:
 
     def __post_init__(self) -> None:
         space = self.space = self.scan.space
-        self._bits = np.array(
+        self._prices = np.array(
             [[float(space.share(layer, q)) for q in space.formats] for layer in space.layers]
         )
         self.tried: dict[Choice, float] = {}
@@ -58,20 +59,29 @@ class Search:
     def schedule(self, choice: Choice) -> Schedule:
         return tuple(self.space.formats[column] for column in choice)
 
+    def holds(self, attempt: Attempt) -> bool:
+        return attempt.bound <= self.budget
+
     def run(self) -> Attempt:
         """The winner. If its bound is above the budget, nothing met it, and it came closest."""
-        for column in range(len(self.space.formats)):
-            self._try((column,) * len(self.space.layers))
+        self._try_single_formats()
         allowance = self._fit()
-        for factor in self.effort.frontier:
-            self._try(allocation.cheapest(self._bits, self.scan.table(), allowance * factor))
+        self._try_frontier(allowance)
         self._polish(allowance)
         self._confirm(allowance)
         for choice in self._single_formats():  # one that looks cheaper gets its chance
             if not self._is_beaten(self.schedule(choice)):
                 self._attempt(choice)
-        met = [attempt for attempt in self.attempts if attempt.bound <= self.budget]
+        met = list(filter(self.holds, self.attempts))
         return met[-1] if met else min(self.attempts, key=lambda attempt: attempt.bound)
+
+    def _try_single_formats(self) -> None:
+        for column in range(len(self.space.formats)):
+            self._try((column,) * len(self.space.layers))
+
+    def _try_frontier(self, allowance: float) -> None:
+        for factor in self.effort.frontier if math.isfinite(allowance) else ():
+            self._try(allocation.cheapest(self._prices, self.scan.table(), allowance * factor))
 
     def _attempt(self, choice: Choice) -> float:
         self._try(choice)
@@ -88,11 +98,11 @@ class Search:
         return [choice for choice in self._passed() if len(set(choice)) == 1]
 
     def _is_beaten(self, schedule: Schedule) -> bool:
-        """Whether it has been verified, or one with no more bits has held."""
-        bits = self.space.bits
+        """Whether it has been verified, or one that costs no more has held."""
+        price = self.space.price
         return any(
             each.schedule == schedule
-            or (each.bound <= self.budget and bits(each.schedule) <= bits(schedule))
+            or (self.holds(each) and price(each.schedule) <= price(schedule))
             for each in self.attempts
         )
 
@@ -103,12 +113,17 @@ class Search:
         return self.tried[choice]
 
     def _cheapest(self, allowance: float) -> Choice:
+        return self._on_measurements(
+            functools.partial(allocation.cheapest, self._prices, allowance=allowance)
+        )
+
+    def _on_measurements(self, solve: Callable[[np.ndarray], Solution]) -> Solution:
         """Solves and measures in turn, until the solution rests on no rough estimate."""
         while True:
             guessed, table = np.isnan(self.scan.measured) & self.scan.is_rough, self.scan.table()
             table[guessed] /= _OPTIMISM
-            choice = allocation.cheapest(self._bits, table, allowance)
-            places = [place for place in enumerate(choice) if guessed[place]]
+            choice = solve(table)
+            places = [place for place in enumerate(choice or ()) if guessed[place]]
             if not places:
                 return choice
             for place in places:
@@ -122,10 +137,10 @@ class Search:
             degradation = self._try(choice)
             if degradation <= self.budget:
                 low = allowance
-                is_last = allocation.total(self._bits, choice) <= self._bits.min(1).sum()
+                is_last = allocation.total(self._prices, choice) <= self._prices.min(1).sum()
             else:
                 high = allowance
-                is_last = choice == allocation.safest(self._bits, self.scan.table())
+                is_last = choice == allocation.safest(self._prices, self.scan.table())
             if is_last or high < 1.05 * low or len(self.tried) - before >= self.effort.fitting:
                 break
             if low and high < math.inf:
@@ -139,15 +154,15 @@ class Search:
     def _passed(self) -> list[Choice]:
         """The cheapest first."""
         passed = [choice for choice in self.tried if self.tried[choice] <= self.budget]
-        return sorted(passed, key=lambda c: (self.space.bits(self.schedule(c)), self.tried[c]))
+        return sorted(passed, key=lambda c: (self.space.price(self.schedule(c)), self.tried[c]))
 
     def _polish(self, allowance: float) -> None:
         """Errors can cancel, so a schedule may pass although its sum says that it should not."""
         for _ in range(self.effort.polishing if self._passed() else 0):
-            below = allocation.total(self._bits, self._passed()[0])
+            below = allocation.total(self._prices, self._passed()[0])
             limit = 4 * max(allowance, self.budget)
             table = self.scan.table()
-            choice = allocation.next_best(self._bits, table, below, limit, [*self.tried])
+            choice = allocation.next_best(self._prices, table, below, limit, [*self.tried])
             if choice is None:
                 return
             self._try(choice)
@@ -173,14 +188,14 @@ class Search:
         limit = self.tried[missed[-1]] * step
         safer = [choice for choice in self._passed() if 0 < self.tried[choice] <= limit]
         options = [choice for choice in (self._cheapest(allowance), *safer) if choice not in missed]
-        cost = functools.partial(allocation.total, self._bits)
+        cost = functools.partial(allocation.total, self._prices)
         return min(options, key=cost) if options else self._cheapest(0)
 
-    def frontier(self) -> list[tuple[float, float]]:
-        """(bits, degradation) of each schedule tried that no cheaper one beat."""
-        points: list[tuple[float, float]] = []
-        every = sorted((self.space.bits(self.schedule(c)), d) for c, d in self.tried.items())
-        for bits, degradation in every:
-            if degradation < (points[-1][1] if points else math.inf):
-                points.append((bits, degradation))
+    def frontier(self) -> list[tuple[Schedule, float]]:
+        """Each schedule tried that no cheaper one beat, with its degradation."""
+        points: list[tuple[Schedule, float]] = []
+        every = [(self.schedule(choice), found) for choice, found in self.tried.items()]
+        for schedule, found in sorted(every, key=lambda x: (self.space.price(x[0]), x[1])):
+            if found < (points[-1][1] if points else math.inf):
+                points.append((schedule, found))
         return points

@@ -1,6 +1,6 @@
 """One format for each layer, as a multiple-choice knapsack, solved by SciPy's MILP.
 
-`bits` and `degradation` are arrays [layer, format], and both add up over the layers.
+`prices` and `degradation` are arrays [layer, format], and both add up over the layers.
 """
 
 from collections.abc import Sequence
@@ -14,38 +14,43 @@ def total(table: np.ndarray, choice: Choice) -> float:
     return float(table[np.arange(len(table)), choice].sum())
 
 
-def safest(bits: np.ndarray, degradation: np.ndarray) -> Choice:
-    """Each layer's format with the least degradation, and of equals the one with fewest bits."""
-    return tuple(int(np.lexsort(row)[0]) for row in zip(bits, degradation, strict=True))
+def safest(prices: np.ndarray, degradation: np.ndarray) -> Choice:
+    """Each layer's format with the least degradation, and of equals the cheapest."""
+    return tuple(int(np.lexsort(row)[0]) for row in zip(prices, degradation, strict=True))
 
 
-def cheapest(bits: np.ndarray, degradation: np.ndarray, allowance: float) -> Choice:
-    """The fewest bits with at most this degradation. Where nothing has so little, the safest."""
-    usable = _undominated(bits, degradation) & (degradation <= allowance)
+def cheapest_of_all(prices: np.ndarray, degradation: np.ndarray) -> Choice:
+    """Each layer's format with the least price, and of equals the safest."""
+    return tuple(int(np.lexsort(row)[0]) for row in zip(degradation, prices, strict=True))
+
+
+def cheapest(prices: np.ndarray, degradation: np.ndarray, allowance: float) -> Choice:
+    """The least price with at most this degradation. Where nothing has so little, the safest."""
+    usable = _undominated(prices, degradation) & (degradation <= allowance)
     if not allowance > 0 or not usable.any(1).all():
-        return safest(bits, degradation)
-    found = _solve(usable, bits / bits.max(), degradation / allowance, 1)
-    return safest(bits, degradation) if found is None else found
+        return safest(prices, degradation)
+    found = _solve(usable, prices / prices.max(), degradation / allowance, 1)
+    return safest(prices, degradation) if found is None else found
 
 
 def next_best(
-    bits: np.ndarray,
+    prices: np.ndarray,
     degradation: np.ndarray,
     below: float,
     allowance: float,
     tried: Sequence[Choice],
 ) -> Choice | None:
-    """The least degradation with fewer bits than `below`, within the allowance and untried."""
+    """The least degradation at a price under `below`, within the allowance and untried."""
     usable = degradation <= allowance
     if not allowance > 0 or not usable.any(1).all():
         return None
-    found = _solve(usable, degradation / allowance, bits / below, 1 - 1e-5, tried)
+    found = _solve(usable, degradation / allowance, prices / below, 1 - 1e-5, tried)
     return found if found and total(degradation, found) <= allowance else None
 
 
-def _undominated(bits: np.ndarray, degradation: np.ndarray) -> np.ndarray:
-    """Formats with less degradation than any of no more bits. Of twins, the first."""
-    order = np.lexsort((degradation, bits))
+def _undominated(prices: np.ndarray, degradation: np.ndarray) -> np.ndarray:
+    """Formats with less degradation than any that costs no more. Of twins, the first."""
+    order = np.lexsort((degradation, prices))
     ranked = np.take_along_axis(degradation, order, 1)
     shifted = np.pad(ranked[:, :-1], ((0, 0), (1, 0)), constant_values=np.inf)
     best = np.minimum.accumulate(shifted, 1)

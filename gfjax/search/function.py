@@ -28,7 +28,7 @@ _VERSION = 2  # raise it with any change to what `simulate` rounds
 
 
 class Function(SearchTarget):
-    passes = 1
+    passes, stores_params = 1, False
 
     def __init__(
         self,
@@ -50,6 +50,8 @@ class Function(SearchTarget):
         self._measure = self._probing = measure_for(_shapes(first), measure, damage)
         self.name = getattr(function, "__name__", type(function).__name__)
         self.workload, self._codes = first.evidence.workload, [each.code for each in self._programs]
+        self.params = {path: first.inputs[leaf] for leaf, path in first.call.weights.items()}
+        self.examples, self.energy_per = _examples(args)
         self.seen = "its arguments"
         self.unseen = counted(len(held_out), "held-out input") if held_out else None
         self._compiled: dict[str, Callable[..., Any]] = {}
@@ -133,6 +135,16 @@ def _shapes(program: Program) -> Any:
         return found
 
     return jax.eval_shape(result, program.inputs)
+
+
+def _examples(args: Arguments) -> tuple[int, str]:
+    """By the first array of data with two axes or more. Its integers are tokens."""
+    for x in jax.tree.leaves(args[1:] or args):
+        if getattr(x, "ndim", 0) > 1 and x.size:
+            return (
+                (x.size, "token") if jnp.issubdtype(x.dtype, jnp.integer) else (len(x), "example")
+            )
+    return 1, "example"
 
 
 def _digest(arrays: object) -> str:

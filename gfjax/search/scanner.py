@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
@@ -15,16 +16,25 @@ from gfjax.files import fingerprint
 from gfjax.policy import Plan, Policy
 from gfjax.policy.export import as_data
 from gfjax.progress import Progress
+from gfjax.results.costs import silicon_of
 from gfjax.results.runs import environment
 from gfjax.results.scores import RoleScan, ScanResults, SearchResults, Sensitivity
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.search.algorithm import Attempt, Search
 from gfjax.search.scans import GradientScan, NoiseScan, SensitivityScan
-from gfjax.search.schedules import SIZED, Schedule, SearchSpace, counted_format
+from gfjax.search.schedules import SIZED, Schedule, SearchSpace, counted_format, needs_data
 from gfjax.search.target import QUICK, SearchTarget
+from gfjax.search.within_size import SearchWithinSize
 
 Entries = MutableMapping[str, Any]
 _PREDICTED = "backward pass"  # a kind of entry
+
+
+class Limit(NamedTuple):
+    """A search's budget."""
+
+    of: str  # `mb`, or else the measure of damage
+    value: float
 
 
 class Journal(NamedTuple):
@@ -87,15 +97,19 @@ class Scanner(NamedTuple):
                 scans[space.role] = scan.results()
         return self._scan_results(spaces[0], scans)
 
-    def search(self, space: SearchSpace, budget: float) -> tuple[SearchResults, Plan]:
+    def search(self, space: SearchSpace, limit: Limit) -> tuple[SearchResults, Plan]:
         """With the winner's plan."""
+        kind, budget = Search, limit.value
+        if limit.of == "mb":
+            whole_bytes = math.floor(round(limit.value * 1e6, 3))
+            kind, budget = SearchWithinSize, 8 * whole_bytes / self.target.parameters
         with self._scanning(space) as (scan, journal):
-            search = Search(scan, budget, self.target.effort, journal.trial, journal.verify)
+            search = kind(scan, budget, self.target.effort, journal.trial, journal.verify)
             winner = search.run()
             policy = space.policy(winner.schedule)
             self.target.leave_evidence(policy)
             plan = self.target.resolve(policy).plan
-            return self._search_results(search, winner, plan), plan
+            return self._search_results(search, winner, plan, limit), plan
 
     @contextlib.contextmanager
     def _scanning(self, space: SearchSpace) -> Iterator[tuple[SensitivityScan, Journal]]:
@@ -125,6 +139,7 @@ class Scanner(NamedTuple):
         if (kind := self.scan) == "auto":
             is_quick = len(space.layers) * len(space.formats) * self.target.probe_work <= QUICK
             is_served = self.target.measure == "kl" and space.role in (*SERVED_ROLES, SIZED)
+            is_served &= not any(map(needs_data, space.formats))
             # A search that is under way goes on as it began, and so comes to the same answer.
             had_gradients = any(key.startswith(_PREDICTED) for key in journal.entries)
             by_gradient = is_served and (had_gradients or not journal.entries)
@@ -145,31 +160,45 @@ class Scanner(NamedTuple):
             **environment(),
         )
 
-    def _search_results(self, search: Search, winner: Attempt, plan: Plan) -> SearchResults:
+    def _search_results(
+        self, search: Search, winner: Attempt, plan: Plan, limit: Limit
+    ) -> SearchResults:
         space, target, measure = search.space, self.target, self.target.measure
         marks = {str(each): space.uniform(each) for each in space.formats}
         marks["golden"] = space.golden()
-        marks["searched" if winner.bound <= search.budget else "closest"] = winner.schedule
+        marks["searched" if search.holds(winner) else "closest"] = winner.schedule
 
-        def point(schedule: Schedule, degradation: float) -> dict[str, Any]:
-            found = {"bits": space.bits(schedule), measure: degradation}
-            if space.sizes:
-                resolved = target.resolve(space.policy(schedule))
+        @functools.cache
+        def costs(schedule: Schedule) -> dict[str, Any]:
+            resolved = target.resolve(space.policy(schedule))
+            given = resolved.plan, target.workload, target.examples, target.memory
+            found = silicon_of(*given, training=target.training) | {"bits": space.bits(schedule)}
+            if space.cost == "weight-bytes":
                 found["weight_bytes"] = resolved.weight_bytes(target.params)
             return found
 
+        def point(schedule: Schedule, degradation: float) -> dict[str, Any]:
+            return costs(schedule) | {measure: degradation}
+
         def verified(attempt: Attempt) -> dict[str, Any]:
             found = point(attempt.schedule, statistics.fmean(attempt.values))
-            met = attempt.bound <= search.budget
+            met = search.holds(attempt)
             return found | {"bound": attempt.bound, "met": met, "values": attempt.values}
 
         checked = {attempt.schedule: verified(attempt) for attempt in search.attempts}
         scanned = self._scan_results(space, {space.role: search.scan.results()})
         content = {
             "role": space.role,
-            "cost": "weight-bytes" if space.sizes else "bits",
+            "cost": space.cost,
             "measure": measure,
-            "budget": search.budget,
+            **(
+                {"budget": limit.value}
+                if limit.of != "mb"
+                else {"budget": None, "max_mb": limit.value}
+            ),
+            "energy_per": target.energy_per,
+            "memory": target.memory,
+            **({"calibration": target.calibration} if target.calibration else {}),
             "policy": [space.rule_as_data(*rule) for rule in space.rules(winner.schedule)],
             "schedule": {layer: str(q) for layer, q in space.by_layer(winner.schedule).items()},
             "attempts": list(map(verified, search.attempts)),
@@ -177,7 +206,7 @@ class Scanner(NamedTuple):
                 name: point(each, search.trial(each)) | {"verified": checked.get(each)}
                 for name, each in marks.items()
             },
-            "frontier": [{"bits": bits, measure: value} for bits, value in search.frontier()],
+            "frontier": [point(*each) for each in search.frontier()],
             "warnings": plan.warnings(),
         }
         return SearchResults.model_validate(dict(scanned) | verified(winner) | content)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gfjax.analysis.fisher import corrected, to_measure
 from gfjax.analysis.probes import sqnr_db
-from gfjax.analysis.roles import Candidate, precision_of
+from gfjax.analysis.roles import Candidate, precision_of, without_gptq
 from gfjax.linalg import matmul
 from gfjax.policy.paths import any_block
 from gfjax.results.scores import EstimateCheck, RoleScan
@@ -31,7 +31,10 @@ def _log_noise(candidate: Candidate) -> float:
     rng = np.random.default_rng(0)
     x = (rng.standard_normal((32, 256)) * np.exp(rng.standard_normal((32, 256)) / 2)).astype("f4")
     key = jax.random.key(0)
+    candidate = without_gptq(candidate)
     if isinstance(candidate, Quantizer):
+        if candidate.scale and candidate.scale.is_calibrated:
+            candidate = Quantizer(candidate, scale="tensor")
         db = sqnr_db(x, quantize(x, Quantizer(candidate, kahan=False), key=key))
     else:
         summed = matmul(x[:16], x[16:].T, precision_of("accumulator", candidate), key)

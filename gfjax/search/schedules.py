@@ -1,4 +1,4 @@
-"""`SearchSpace`: the schedules that a search chooses among, their bits, and their policies."""
+"""`SearchSpace`: the schedules that a search chooses among, their prices, and their policies."""
 
 import collections
 import dataclasses
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from gfjax.analysis.roles import Candidate, precision_of, roles_in
+from gfjax.analysis.roles import Candidate, precision_of, roles_in, without_gptq
 from gfjax.policy import Policy, Precision, Rule
 from gfjax.policy.cost import Work, Workload, multiply_adds
 from gfjax.policy.export import as_data, roles_as_data
@@ -18,6 +18,13 @@ from gfjax.rounding.quantizer import FLOAT32, Quantizer
 
 Schedule = tuple[Candidate, ...]  # one for each of a space's layers
 SIZED = "weights,embeddings"  # one role to a search: each layer takes whichever of the two it has
+
+
+def needs_data(candidate: Candidate) -> bool:
+    """Whether it takes statistics from a calibration text."""
+    formats = candidate.operands().values() if isinstance(candidate, Precision) else [candidate]
+    quantizers = [each for each in formats if isinstance(each, Quantizer)]
+    return any(q.rounding == "gptq" or (q.scale and q.scale.is_calibrated) for q in quantizers)
 
 
 def counted_format(candidate: Candidate) -> Quantizer:
@@ -38,7 +45,7 @@ class SearchSpace:
 
     For a role that sets operands, a schedule's bits are the `bits` of every report. Other roles
     leave those at 32, so their own mean width is counted instead, with the same weights.
-    With `sizes`, the bits are instead the mean over the parameters, and measure the model's size.
+    Under the cost `weight-bytes`, they are the mean over the parameters, and so measure the size.
     """
 
     role: str
@@ -47,8 +54,9 @@ class SearchSpace:
     depths: Mapping[str, float]  # of every layer that a rule could match
     workload: Workload
     training: bool
-    # By format and layer, what its parameters add to the bits. Under None, all other parameters.
-    sizes: Mapping[Candidate, Mapping[str | None, Fraction]] | None = None
+    cost: str = "bits"  # what is minimised
+    # For any other cost: by format and layer, what it adds to the price. Under None, all the rest.
+    prices: Mapping[Candidate, Mapping[str | None, Fraction]] | None = None
     # With `embeddings`: the roles that each layer has, and the layer whose weight it looks up.
     roles: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
     tied: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -59,30 +67,40 @@ class SearchSpace:
         return Fraction(counted_format(candidate).bits_per_element(max(work.summed, 1)))
 
     @functools.cached_property
-    def share(self) -> Callable[[str, Candidate], Fraction]:
-        """What a layer in a format adds to a schedule's bits."""
+    def _bits_of(self) -> Callable[[str, Candidate], Fraction]:
         total = multiply_adds(self.workload) or 1
 
         @functools.cache
-        def share(layer: str, candidate: Candidate) -> Fraction:
-            if self.sizes:
-                return self.sizes[candidate].get(layer, Fraction())
+        def bits_of(layer: str, candidate: Candidate) -> Fraction:
             works = self.workload.get(layer, ())
             bits = sum((w.multiply_adds * self._width(w, candidate) for w in works), Fraction())
             return bits / total
 
-        return share
+        return bits_of
+
+    def share(self, layer: str, candidate: Candidate) -> Fraction:
+        """What a layer in a format adds to a schedule's price."""
+        if self.prices is None:
+            return self._bits_of(layer, candidate)
+        return self.prices[candidate].get(layer, Fraction())
+
+    def price(self, schedule: Schedule) -> float:
+        """Its bits, its area or its energy, as `cost` says."""
+        if self.prices is None:
+            return self.bits(schedule)
+        rest = self.prices[self.formats[0]].get(None, 0)
+        return float(rest + sum(map(self.share, self.layers, schedule)))
 
     def bits(self, schedule: Schedule) -> float:
+        if self.cost == "weight-bytes":
+            return self.price(schedule)
         chosen = dict(zip(self.layers, schedule, strict=True))
-        if self.sizes:
-            rest = self.sizes[self.formats[0]].get(None, 0)
-            return float(rest + sum(self.share(*choice) for choice in chosen.items()))
-        return float(sum(self.share(layer, chosen.get(layer, FLOAT32)) for layer in self.workload))
+        return float(sum(self._bits_of(name, chosen.get(name, FLOAT32)) for name in self.workload))
 
     def by_layer(self, schedule: Schedule) -> dict[str, Candidate]:
         """A tied table takes the format of the matmul that shares it, and so stays tied."""
         chosen = dict(zip(self.layers, schedule, strict=True))
+        chosen |= {layer: without_gptq(chosen[layer]) for layer in filter(self.looks_up, chosen)}
         return {table: chosen[layer] for table, layer in self.tied.items()} | chosen
 
     def looks_up(self, layer: str) -> bool:

@@ -1,10 +1,8 @@
 """From the roles and formats that were asked for to the spaces that are scanned, all checked."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from fractions import Fraction
 from typing import Any
 
 import jax
@@ -18,8 +16,9 @@ from gfjax.policy.evidence import Evidence
 from gfjax.policy.paths import leaf_paths, parent
 from gfjax.policy.precision import CACHED, OPERANDS, SHORTHANDS, STORED
 from gfjax.policy.yaml import parse_yaml
-from gfjax.rounding.quantizer import FLOAT32
-from gfjax.search.schedules import SIZED, SearchSpace, counted_format
+from gfjax.rounding.quantizer import FLOAT32, Quantizer
+from gfjax.search.prices import COSTS, priced
+from gfjax.search.schedules import SIZED, SearchSpace, counted_format, needs_data
 from gfjax.search.target import SearchTarget, scales_of
 
 LADDER = (
@@ -28,18 +27,21 @@ LADDER = (
 )
 # For the roles that round single numbers, and so can have no scale.
 PLAIN_LADDER = ("e5m2", "e5m4", "e5m6", *LADDER[-6:])
+_GPTQ_BITS = 8  # a wider format loses too little for GPTQ to be worth its time
 
 
 def space_to_search(
     target: SearchTarget, role: str | None, formats: Sequence[object] | None, cost: str, scan: str
 ) -> SearchSpace:
-    check_choice("cost", cost, ("bits", "weight-bytes"))
+    check_choice("cost", cost, COSTS)
     if role is None:
-        role = "matmul" if cost == "bits" else SIZED
+        role = SIZED if cost == "weight-bytes" else "matmul"
     is_for_inference = cost == "weight-bytes" or not target.training
-    space = _space(target, role, _formats(target, formats, [role], is_for_inference), searched=True)
-    space = space if cost == "bits" else _by_size(target, space)
-    _check_scan(target, scan, [role])
+    candidates = _formats(target, formats, [role], is_for_inference)
+    if target.has_calibration and role in (SIZED, "weights"):
+        candidates = _with_gptq(candidates)
+    space = priced(target, _space(target, role, candidates, searched=True), cost)
+    _check_scan(target, scan, [role], candidates)
     schedules = [*map(space.uniform, space.formats), space.golden()]
     _share_program(target, list(map(space.policy, schedules)))
     return space
@@ -53,19 +55,20 @@ def spaces_to_scan(
     spaces = [_space(target, role, candidates, searched=False) for role in roles]
     if not spaces:
         raise GfjaxError("name at least one role, such as weights")
-    _check_scan(target, scan, roles)
+    _check_scan(target, scan, roles, candidates)
     # One program for all the roles: each policy has them all in one format.
     _share_program(target, [Policy(*(s.policy(s.uniform(q)) for s in spaces)) for q in candidates])
     return spaces
 
 
 def _share_program(target: SearchTarget, policies: Sequence[Policy]) -> None:
-    """From now on, one program of the target serves every mixture of these."""
     with_tables = any(policy.about(["embeddings"]).rules for policy in policies)
-    target.among = [target.resolve(policy) for policy in (_float32(with_tables), *policies)]
+    target.expect([_float32(with_tables), *policies])
 
 
-def _check_scan(target: SearchTarget, scan: str, roles: Sequence[str]) -> None:
+def _check_scan(
+    target: SearchTarget, scan: str, roles: Sequence[str], formats: Sequence[Candidate]
+) -> None:
     check_choice("scan", scan, ("auto", "direct", "gradient", "estimate"))
     if scan != "gradient":
         return
@@ -75,6 +78,11 @@ def _check_scan(target: SearchTarget, scan: str, roles: Sequence[str]) -> None:
             other = "to training, which counts the error of the weights' gradients too"
         raise GfjaxError(
             f"the scan `gradient` gives a KL alone, and the damage here is {other}; "
+            "use the scan `direct` or `estimate`"
+        )
+    if any(map(needs_data, formats)):
+        raise GfjaxError(
+            "the scan `gradient` cannot foresee what GPTQ or calibration does; "
             "use the scan `direct` or `estimate`"
         )
     for role in roles:
@@ -120,6 +128,17 @@ def _formats(
     return formats
 
 
+def _with_gptq(formats: list[Candidate]) -> list[Candidate]:
+    """For the narrow ones that would round to nearest, unless the user has picked some."""
+
+    def changed(each: Candidate) -> Candidate:
+        if not isinstance(each, Quantizer) or each.format.bits > _GPTQ_BITS or each.hadamard:
+            return each
+        return Quantizer(each, rounding="gptq") if each.rounding.startswith("nearest") else each
+
+    return formats if any(map(needs_data, formats)) else list(map(changed, formats))
+
+
 def _space(
     target: SearchTarget, role: str, formats: list[Candidate], searched: bool
 ) -> SearchSpace:
@@ -128,6 +147,11 @@ def _space(
     for candidate in formats:
         with located(f"`formats=`: {candidate}"):
             precision_of(role, candidate).check_whole()
+            if needs_data(candidate) and not target.has_calibration:
+                raise GfjaxError(
+                    "it takes statistics from a text, as only a pretrained model's search with "
+                    "`calibration=` can"
+                )
             if any(scale.history for scale in scales_of(candidate)):
                 raise GfjaxError("a delayed scale needs a history; use scale: tensor")
             if any(scale.is_learned for scale in scales_of(candidate)):
@@ -159,28 +183,6 @@ def _space(
     return SearchSpace(*given, roles=roles, tied=tied)
 
 
-def _by_size(target: SearchTarget, space: SearchSpace) -> SearchSpace:
-    """The same schedules, whose cost is the mean width of the model's parameters."""
-    if target.params is None:
-        raise GfjaxError("a function stores no parameters to count; use the cost `bits`")
-    if not roles_in(space.role) & {"weights", "embeddings", "params"}:
-        raise GfjaxError(f"`{space.role}` does not change the model's size; leave `role=` out")
-    count, chosen = sum(x.size for x in jax.tree.leaves(target.params)), set(space.layers)
-
-    def shares(candidate: Candidate) -> dict[str | None, Fraction]:
-        resolved = target.resolve(space.policy(space.uniform(candidate)))
-        found: dict[str | None, Fraction] = collections.defaultdict(Fraction)
-        for part in resolved.parts(target.params):
-            stored = [parent(part.stored_as) or part.stored_as]
-            owners = stored if "params" in roles_in(space.role) else part.layers
-            layer = next((owner for owner in owners if owner in chosen), None)
-            found[layer] += Fraction(8 * part.bytes, count)
-        return dict(found)
-
-    candidates = dict.fromkeys([*space.formats, *space.golden()])
-    return dataclasses.replace(space, sizes={each: shares(each) for each in candidates})
-
-
 def _check_role(target: SearchTarget, role: str, searched: bool) -> None:
     if role != SIZED:
         check_choice("role", role, (*SHORTHANDS, *ROLES))
@@ -189,7 +191,7 @@ def _check_role(target: SearchTarget, role: str, searched: bool) -> None:
         raise GfjaxError(f"`{role}` {reason}; compare its formats in a sweep, with `gfjax run`")
     if role in ("gradients", "storage") and not target.training:
         raise GfjaxError(f"`{role}` is about training; give a config, or choose another role")
-    if role == "params" and target.params is None:
+    if role == "params" and not target.stores_params:
         raise GfjaxError("a function stores no parameters; use the role `weights`")
 
 

@@ -4,13 +4,16 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from gfjax.analysis.roles import Candidate
+from gfjax.hardware.workload import Memory
 from gfjax.optim.resolved import Resolved
 from gfjax.policy import Policy, Precision
 from gfjax.policy.cost import Workload, multiply_adds
 from gfjax.policy.policy import Syntax
+from gfjax.results.scores import CalibrationText
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.scale import Scale
 from gfjax.search.algorithm import Effort
@@ -28,9 +31,15 @@ class SearchTarget(abc.ABC):
     unseen: str | None  # what verifies it
     workload: Workload  # of one forward pass
     passes: int  # of that size in a probe
-    params: object = None  # where stored roles apply
+    examples: int  # how many tokens or examples that pass takes
+    energy_per = "token"  # or `example`
+    memory = Memory()
+    params: object
+    stores_params = True  # whether the stored roles apply
     bos: bool | None = None  # whether a pretrained model's windows start with that token
     is_storable = True  # whether `identity` is complete, so that measurements can be kept
+    has_calibration = False  # whether it has been given a text for that
+    calibration: CalibrationText | None = None  # if a candidate uses it
     training = False
     task = "language"  # a config's, whose unit the loss has
     syntax = Syntax()
@@ -38,6 +47,14 @@ class SearchTarget(abc.ABC):
 
     @abc.abstractmethod
     def resolve(self, policy: Policy) -> Resolved: ...
+
+    def expect(self, policies: Sequence[Policy]) -> None:
+        """From now on, one program serves every mixture of these."""
+        self.among = list(map(self.resolve, policies))
+
+    def measured_on(self) -> list[Any]:
+        """What `identity` lacks until `expect` has been called, as plain data."""
+        return []
 
     @abc.abstractmethod
     def probe(self, policy: Policy) -> float:
@@ -57,6 +74,10 @@ class SearchTarget(abc.ABC):
 
     def leave_evidence(self, policy: Policy) -> None:  # noqa: B027, for most have none to leave
         """Makes any files of a verification those of this policy's."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self.params))
 
     @property
     def pass_work(self) -> int:

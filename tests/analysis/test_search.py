@@ -224,4 +224,4 @@ def test_the_next_best_schedules_come_in_order_and_none_comes_twice():
 def test_the_frontier_holds_only_schedules_that_no_cheaper_one_beats():
     space = space_of(LAYERS[:1], formats=FORMATS[:3])
     found, _ = search(space, lambda s: {FORMATS[0]: 2, FORMATS[1]: 3, FORMATS[2]: 1}[s[0]], 1.5)
-    assert found.frontier() == [(10, 2), (14, 1)]
+    assert [(space.bits(each), d) for each, d in found.frontier()] == [(10, 2), (14, 1)]

@@ -155,7 +155,7 @@ def test_telemetry_is_sampled_during_training_and_changes_no_bit(results, tmp_pa
     assert sorted(path.name for path in samples.iterdir()) == ["31.json", "61.json"]
     facts = json.loads((samples / "31.json").read_text())["layers"]["head"]["weights"]
     assert facts["underflow"] == facts["count"] == 24 * results["data"]["vocab"]
-    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<svg") == 3 + len(arms)
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<svg") == 5 + len(arms)
 
 
 def test_a_switch_in_time_takes_effect_at_its_step(finished):

@@ -131,7 +131,7 @@ def test_a_browser_shows_the_finding_the_names_and_every_figure(finished, tmp_pa
     assert page["rows"][: len(results["arms"])] == list(results["arms"])
     assert set(ODD_NAMES) <= set(page["labels"])
     assert (page["scripts"], page["requests"], page["overflow"]) == (0, 0, 0)
-    assert len(page["figures"]) == 4 and min(page["figures"]) > 100
+    assert len(page["figures"]) == 6 and min(page["figures"]) > 100
 
 
 def test_a_sweep_takes_formats_as_objects():

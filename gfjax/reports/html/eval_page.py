@@ -4,9 +4,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from gfjax.policy import Plan
+from gfjax.reports.costs import units_table
 from gfjax.reports.evaluation import basis_lines, eval_table
 from gfjax.reports.html import ranges
 from gfjax.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, plain_ticks, short
+from gfjax.reports.html.trade_offs import draw_trade_offs
 from gfjax.reports.tables import where
 from gfjax.results.scores import EvalResults, ScoredArm
 from gfjax.results.telemetry import Sample
@@ -27,7 +29,10 @@ def eval_page(results: EvalResults, plans: dict[str, Plan], samples: dict[str, S
     causes = Drawing("causes", 1.2 + 0.25 * len(kinds), lambda f: _causes(f, arms, kinds))
     drawings = [drawing for drawing, rows in ((distances, arms), (causes, kinds)) if rows]
     values = {"ranges": shown, "basis": basis_lines(results)}
-    return Page("eval", results, {"results": eval_table(results)}, drawings, plans, values)
+    tables = {"results": eval_table(results)}
+    if units := units_table(results.arms):
+        tables["units"] = units
+    return Page("eval", results, tables, [*draw_trade_offs(results), *drawings], plans, values)
 
 
 def _colour(row: int) -> str:

@@ -12,9 +12,11 @@ from matplotlib.ticker import LogLocator, PercentFormatter
 
 from gfjax.data.tables import how_read
 from gfjax.policy import Plan
+from gfjax.reports.costs import units_table
 from gfjax.reports.html import ranges
 from gfjax.reports.html.heat_maps import draw_learned, draw_sweep
 from gfjax.reports.html.page import COLOURS, Drawing, Page, arm_axis, note, plain_ticks, short
+from gfjax.reports.html.trade_offs import draw_trade_offs
 from gfjax.reports.tables import Terms, where
 from gfjax.reports.training import basis_line, results_table, seeds_table
 from gfjax.results.runs import RunResults, label
@@ -44,11 +46,14 @@ def run_page(
     tables = {"results": results_table(results)}
     if seeds := seeds_table(results):
         tables["seeds"] = seeds
+    if units := units_table(results.arms):
+        tables["units"] = units
     tall = 1.0 + 0.32 * len(results.arms)
     legend = 0.25 * math.ceil(len(results.arms) / _legend_columns(results))
     drawings = [
         *(draw_sweep(results, i, points) for i, points in enumerate(results.sweeps.values(), 1)),
         *draw_learned(results),
+        *draw_trade_offs(results),
         Drawing("differences", tall, lambda figure: _differences(figure, results)),
         Drawing("curves", 3.4 + legend, lambda figure: _curves(figure, results, rows)),
         Drawing("probes", tall, lambda figure: _probes(figure, results)),

@@ -28,6 +28,7 @@ from gfjax.runner.store.folder import NUMERICS_VERSION, numerics_of, read_remade
 from gfjax.runner.store.metrics import columns_of, metric_rows
 from gfjax.runner.store.reuse import is_unchanged
 from gfjax.runner.store.runs import Manifest, Outcomes, RunStore, probe_id
+from gfjax.runner.training.initial import initial_losses
 from gfjax.runner.training.learning import formats_from
 from gfjax.runner.training.probes import Evaluator
 from gfjax.runner.training.stopping import Stopping
@@ -165,7 +166,10 @@ def conclude(
     probes = _probe_all(experiment, manifest, baseline, store, display)
     architecture = experiment.architecture(outputs_of(manifest["data"]))
     constant = constant_loss(architecture, store.held_out())
-    results = summarise(experiment, manifest, baseline, records, choices, probes, resolve, constant)
+    before = initial_losses(experiment, manifest, store, display)
+    results = summarise(
+        experiment, manifest, baseline, records, choices, probes, resolve, constant, before
+    )
     rows = metric_rows(experiment, records)
     plans = {name: arm.plan for name, arm in experiment.arms.items()}
     summaries = {name: arm.summary() for name, arm in experiment.arms.items()}

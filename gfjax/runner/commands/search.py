@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import jax
 
 from gfjax.data.corpus import TextOptions
-from gfjax.errors import GfjaxError
+from gfjax.errors import GfjaxError, located
+from gfjax.evaluation.calibrated_search import OnTextWithPasses
 from gfjax.files import PathLike
 from gfjax.policy.export import policy_file
 from gfjax.progress import Progress
 from gfjax.reports.display import shown
 from gfjax.reports.searches import search_finding, sensitivity_finding
+from gfjax.results.costs import MemoryLike, read_memory
 from gfjax.runner.commands.run import run
 from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.model.experiment import load_config
@@ -24,12 +26,13 @@ from gfjax.runner.store.journal import StoredEntries
 from gfjax.runner.training.search_target import Trained
 from gfjax.search.function import Arguments, Function
 from gfjax.search.measures import Damage
-from gfjax.search.scanner import Scanner
+from gfjax.search.scanner import Limit, Scanner
 from gfjax.search.spaces import space_to_search, spaces_to_scan
 from gfjax.search.target import SearchTarget
 from gfjax.search.text import OnText
 
 _OUTPUTS = ("results.json", "report.html")
+_READING, _WRITING = "reading the model and the data", "writing the report"
 SubjectLike = PathLike | Mapping[str, object] | Callable[..., object]
 
 
@@ -38,6 +41,12 @@ class _FunctionOptions(NamedTuple):
     held_out: Sequence[Arguments] | None
     damage: Damage | None
     is_searched: bool
+
+
+class _Passes(NamedTuple):
+    calibration: TextOptions
+    rule: str | float | None
+    display: Progress
 
 
 def search(
@@ -57,14 +66,21 @@ def search(
     scan: str = "auto",
     export: Sequence[str] = (),
     progress: bool = True,
-    cost: str = "bits",
+    cost: str | None = None,
     field: str | None = None,
     bos: bool | None = None,
     dtype: str | None = None,
     damage: Damage | None = None,
     max_damage: float | None = None,
+    max_mb: float | None = None,
+    memory: MemoryLike = None,
+    calibration: PathLike | None = None,
+    calibration_tokens: int | None = None,
+    calibration_field: str | None = None,
+    calibration_dtype: str | None = None,
+    calibration_rule: str | float | None = None,
 ) -> dict[str, Any]:
-    """Finds the per-layer schedule with the fewest bits within a budget, and verifies it.
+    """Finds the cheapest per-layer schedule within a budget, and verifies it.
 
     It writes policy.yaml, results.json and report.html. Where nothing meets the budget, `met` is
     false and closest.yaml takes the place of policy.yaml. A repeated search resumes.
@@ -93,13 +109,21 @@ def search(
             noise. `auto` is `direct` where that is quick, and else the first of those that applies.
         export: As for `run`.
         progress: As for `run`.
-        cost: What to minimise. `bits` is the operands' mean width over the multiply-adds.
+        cost: What to minimise. By default `bits`, the operands' mean width over the multiply-adds.
+            `area` is their mean number of transistors, and `energy` that of the forward pass.
             `weight-bytes` is the model's size, and `bits` is then the mean over its parameters.
         field, bos, dtype: As for `evaluate`.
         damage: For a function with any result, your own measure. `damage(reference, result)` gets
             float32's result and another, and returns a number that is 0 if they are equal.
         max_damage: How much of it is allowed. With no `damage`, it limits the outputs' squared
             relative error.
+        max_mb: A size, in millions of bytes, in place of a budget for the damage. The search then
+            looks for the least damage within it.
+        memory: As for `evaluate`. By default a config's own.
+        calibration: For a pretrained model, another text. Candidates for the weights that have
+            8 bits or fewer then use GPTQ, unless one asks for GPTQ or a calibrated scale itself.
+        calibration_tokens, calibration_field, calibration_dtype, calibration_rule: As for
+            `evaluate`.
 
     Returns:
         What results.json holds.
@@ -114,31 +138,35 @@ def search(
     (True, {'a': 'e4m3', 'b': 'e4m3'})
     >>> low = gf.simulate(model, gf.Policy.load(folder / "policy.yaml"))
     """
-    budgets = {"kl": max_kl, "loss": max_loss, "damage": max_damage}
-    given = [key for key, value in budgets.items() if value is not None]
-    if len(given) != 1:
-        for_function = "; a function takes either, or `max_damage=`" if callable(subject) else ""
-        raise GfjaxError(
-            "give one budget: `max_loss=` for a config, or `max_kl=` for a pretrained model"
-            + for_function
-        )
-    (measure,) = given
-    budget, kinds = positive(f"`max_{measure}=`", budgets[measure]), export_kinds(export)
+    limit = _limit(subject, kl=max_kl, loss=max_loss, damage=max_damage, mb=max_mb)
+    kinds, cost, display = export_kinds(export), _cost_under(limit, cost), Progress(progress)
+    with located("`memory=`"):
+        constants = read_memory(memory)
     out = _default_folder(subject, "search") if out is None else out
     folder = Folder(out, "search", _OUTPUTS, either=("policy.yaml", "closest.yaml"))
     on_text = TextOptions(text, tokens, field, dtype, context, bos)
     on_function = _FunctionOptions(args, held_out or None, damage, is_searched=True)
-    target = _target(subject, measure, folder.path, on_text, overrides, on_function)
-    space, display = space_to_search(target, role, formats, cost, scan), Progress(progress)
+    other = TextOptions(calibration, calibration_tokens, calibration_field, calibration_dtype)
+    is_calibrated = any(option is not None for option in (*other, calibration_rule))
+    passes = _Passes(other, calibration_rule, display) if is_calibrated else None
+    if passes and calibration is None:
+        raise GfjaxError("the options of a calibration are about `calibration=`; give that too")
+    measure = None if limit.of == "mb" else limit.of
+    with display.bar(_READING):
+        target = _target(subject, measure, folder.path, on_text, overrides, on_function, passes)
+        if memory is not None:
+            target.memory = constants
+        space = space_to_search(target, role, formats, cost, scan)
     with _scanner(target, scan, folder, display) as scanner:
-        results, plan = scanner.search(space, budget)
+        results, plan = scanner.search(space, limit)
         results.finding = search_finding(results)
 
         from gfjax.reports.html.search_page import search_page
 
         name = "policy.yaml" if results.met else "closest.yaml"
         policy = policy_file(results.policy, f"{target.name}: {results.finding}")
-        folder.publish(search_page(results, plan), kinds, display.say, **{name: policy})
+        with display.bar(_WRITING):
+            folder.publish(search_page(results, plan), kinds, display.say, **{name: policy})
     return shown(results)
 
 
@@ -172,21 +200,42 @@ def sensitivity(
     >>> {role: table["damage"] for role, table in found["sensitivity"]["roles"].items()}
     {'weights': {'layer': [0.5]}, 'activations': {'layer': [0.0]}}
     """
-    kinds = export_kinds(export)
+    kinds, display = export_kinds(export), Progress(progress)
     out = _default_folder(subject, "sensitivity") if out is None else out
     folder = Folder(out, "sensitivity", _OUTPUTS)
     on_text = TextOptions(text, tokens, field, dtype, context, bos)
     on_function = _FunctionOptions(args, None, damage, is_searched=False)
-    target = _target(subject, None, folder.path, on_text, overrides, on_function)
-    spaces, display = spaces_to_scan(target, roles, formats, scan), Progress(progress)
+    with display.bar(_READING):
+        target = _target(subject, None, folder.path, on_text, overrides, on_function)
+        spaces = spaces_to_scan(target, roles, formats, scan)
     with _scanner(target, scan, folder, display) as scanner:
         results = scanner.sensitivity(spaces)
         results.finding = sensitivity_finding(results.sensitivity)
 
         from gfjax.reports.html.search_page import search_page
 
-        folder.publish(search_page(results), kinds, display.say)
+        with display.bar(_WRITING):
+            folder.publish(search_page(results), kinds, display.say)
     return shown(results)
+
+
+def _limit(subject: SubjectLike, **budgets: float | None) -> Limit:
+    given = [key for key, value in budgets.items() if value is not None]
+    if len(given) != 1:
+        kinds = "`max_loss=` for a config, `max_kl=` for a pretrained model"
+        if callable(subject):
+            kinds = "`max_kl=` for logits, `max_loss=` for a loss, `max_damage=` for any result"
+        raise GfjaxError(f"give one budget: {kinds}, or `max_mb=` for a size")
+    (key,) = given
+    return Limit(key, positive(f"`max_{key}=`", budgets[key]))
+
+
+def _cost_under(limit: Limit, cost: str | None) -> str:
+    if limit.of != "mb":
+        return "bits" if cost is None else cost
+    if cost not in (None, "weight-bytes"):
+        raise GfjaxError("`max_mb=` limits the size and minimises the damage; leave `cost=` out")
+    return "weight-bytes"
 
 
 @contextlib.contextmanager
@@ -210,6 +259,7 @@ def _target(
     on_text: TextOptions,
     overrides: Sequence[str],
     on_function: _FunctionOptions,
+    passes: _Passes | None = None,
 ) -> SearchTarget:
     if jax.process_count() > 1:
         raise GfjaxError("a search runs in one process; start it without jax.distributed")
@@ -217,7 +267,7 @@ def _target(
     kind = "a function" if callable(subject) else "a pretrained model" if is_model else "a config"
     args, held_out, damage, is_searched = on_function
     by_kind = {
-        "a pretrained model": on_text._asdict(),
+        "a pretrained model": on_text._asdict() | {"calibration": passes},
         "a function": {"args": args, "held_out": held_out, "damage": damage},
         "a config": {"overrides": overrides or None},
     }
@@ -234,7 +284,7 @@ def _target(
         return Trained(load_config(subject, overrides or (), needs_arms=False), out, run)
     if on_text.text is None or isinstance(subject, Mapping):
         raise GfjaxError(f"a KL is measured on a pretrained model and a text. {rule}")
-    return OnText(subject, on_text)
+    return OnTextWithPasses(subject, on_text, *passes) if passes else OnText(subject, on_text)
 
 
 def _default_folder(given: SubjectLike, command: str) -> Path:

@@ -8,7 +8,9 @@ from typing import Any
 from gfjax.analysis.statistics import verdict
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, as_path
+from gfjax.reports.costs import cost_record
 from gfjax.reports.searches import search_table
+from gfjax.results.costs import Costs
 from gfjax.results.runs import MARGIN, Delta, label
 from gfjax.results.scores import SearchResults
 from gfjax.runner.store.folder import read_json
@@ -18,6 +20,7 @@ _ALWAYS = (
     *("folder", "command", "name", "task", "arm", "seed", "status", "val_loss", "difference"),
     *("baseline", "delta", "low", "high", "verdict", "equivalent", "margin"),
     *("bits", "weight_bytes", "kl", "gradient_sqnr_db", "run"),
+    *("area", "energy", "units", "area_of_units"),
 )
 _BY_SEED = ("diverged_at", "skipped_steps", "loss_scale", "stalled")
 
@@ -113,7 +116,9 @@ def _compared(results: Row, name: str) -> Row:
     arm, margin = results["arms"][name], results.get("margin", MARGIN)
     row = {"arm": name, "baseline": results["baseline"], "margin": margin}
     figures = ("bits", "weight_bytes", "kl", "gradient_sqnr_db", "output_mse", "perplexity", "top1")
-    row |= {key: arm[key] for key in figures if key in arm}
+    row |= {key: arm[key] for key in (*figures, "kv_bytes_per_token", "initial_loss") if key in arm}
+    if "area" in arm:
+        row |= cost_record(Costs.model_validate(arm))
     if name == results["baseline"]:
         return row | {"verdict": "baseline"}
     delta, has_learned = Delta(**arm.get("delta", {})), results.get("beats_constant", True)
@@ -141,6 +146,7 @@ def _evaluated(results: Row) -> Iterator[Row]:
 def _searched(results: Row) -> Iterator[Row]:
     found, names = SearchResults.model_validate(results), {"schedule": "arm", "loss": "delta"}
     shared = {"command": "search", "role": found.role, "budget": found.budget}
+    shared |= {"max_mb": found.max_mb} if found.max_mb else {}
     for record in search_table(found).records:
         status = "diverged" if record[found.measure] is None else "ok"
         yield shared | {names.get(key, key): x for key, x in record.items()} | {"status": status}

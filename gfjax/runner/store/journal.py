@@ -23,7 +23,7 @@ class StoredEntries(collections.UserDict[str, Any]):
         # The program may move the last bit of a measurement, and the reference's with it.
         program = [schedule_of(each) for each in target.among]
         facts = [_FORWARD_VERSION, target.identity, space.role, space.layers, program]
-        name = fingerprint(facts + _corrections(target, space))
+        name = fingerprint(facts + target.measured_on() + _corrections(target, space))
         self._path = folder / "measurements" / f"{name}.json"
         self.data = (read_measured(self._path) or {}).get("entries", {})
 

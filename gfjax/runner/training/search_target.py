@@ -67,6 +67,8 @@ class Trained(SearchTarget):
         )
         self.params = self._architecture.shapes.params
         self.workload = self._architecture.workload(batch)
+        self.examples = self._architecture.examples_in(batch)
+        self.energy_per, self.memory = experiment.task.counts, experiment.memory
         self.identity = setting_of(experiment, self._dataset.facts, batch) | {
             "baseline": training_of(experiment.arms[self._first]),
             "train": training_of(self.resolve(Policy()))["train"],

@@ -43,6 +43,7 @@ def summarise(
     probes: dict[str, list[Probe]],
     sizes: Sequence[float] | None,
     constant: float | None,
+    initial_losses: dict[str, float | None],
 ) -> RunResults:
     architecture = experiment.architecture(outputs_of(manifest["data"]))
     unit = experiment.example.loss_unit
@@ -81,6 +82,8 @@ def summarise(
             output_mse=mean_of([probe.output_mse for probe in probes[name]]),
             gradient_sqnr_db=mean_of([probe.gradient_sqnr_db for probe in probes[name]]),
             bits=arm.bits(architecture),
+            **arm.silicon(experiment.memory),
+            initial_loss=initial_losses.get(name),
             weight_bytes=arm.weight_bytes(architecture.shapes.params),
             **lists,
             warnings=arm.plan.warnings(),
@@ -102,6 +105,8 @@ def summarise(
         comparisons=experiment.comparisons,
         tune=experiment.tune,
         margin=margin,
+        energy_per=experiment.task.counts,
+        memory=experiment.memory,
         constant_loss=constant,
         beats_constant=has_learned,
         remarks=remarks(arms),
