@@ -88,14 +88,14 @@ class Progress:
                 self.log("; ".join(f"{task.description}: {_standing(task)}" for task in tasks))
 
 
-def current() -> Progress | None:
+def current_progress() -> Progress | None:
     """That of the bar within which this is called. So a download deep inside can add its own."""
     return _showing.get()
 
 
 def inner_bar(label: str, total: int | None = None) -> AbstractContextManager[Advance]:
     """It is shown only within another."""
-    display = current()
+    display = current_progress()
     return display.bar(label, total) if display else nullcontext(lambda done, note: None)
 
 

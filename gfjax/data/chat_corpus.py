@@ -14,7 +14,7 @@ from gfjax.data.tokens import release, tokens_kept_for
 from gfjax.display import counted
 from gfjax.errors import GfjaxError
 from gfjax.models.chat import ChatTemplate
-from gfjax.models.pretrained import Checkpoint
+from gfjax.models.pretrained import AnyCheckpoint
 
 _BLOCK = 2**22  # tokens handled at a time, so that a memory-mapped corpus stays on disk
 
@@ -41,7 +41,7 @@ class ChatCorpus:
 
 
 def load_conversations(
-    data: Data, files: list[File], field: str, context: int, checkpoint: Checkpoint | None
+    data: Data, files: list[File], field: str, context: int, checkpoint: AnyCheckpoint | None
 ) -> ChatCorpus:
     name = str(data.url or data.path)
     if not checkpoint:
@@ -80,7 +80,7 @@ def load_conversations(
     return _split(rows, kept, held_out, max(data.eval_tokens // context, 1), facts)
 
 
-def _rows(files: list[File], field: str, length: int, checkpoint: Checkpoint) -> np.ndarray:
+def _rows(files: list[File], field: str, length: int, checkpoint: AnyCheckpoint) -> np.ndarray:
     template = ChatTemplate(checkpoint)
     row = np.dtype([("length", "i4"), ("tokens", "i4", length), ("is_assistant", "i4", length)])
 

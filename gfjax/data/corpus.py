@@ -23,7 +23,7 @@ from gfjax.data.tokens import first_tokens, release, tokens_of_files, tokens_of_
 from gfjax.errors import GfjaxError, check_count
 from gfjax.files import PathLike, as_path
 from gfjax.models.chat import ChatTemplate
-from gfjax.models.pretrained import Checkpoint
+from gfjax.models.pretrained import AnyCheckpoint
 
 _BLOCK = 2**22  # tokens handled at a time, so that a memory-mapped corpus stays on disk
 _SPREAD_OVER = 2**19  # tokens
@@ -81,7 +81,7 @@ def _windows(tokens: np.ndarray, starts: np.ndarray, length: int, bos: int | Non
 
 
 def load_corpus(
-    data: Data, context: int, checkpoint: Checkpoint | None = None
+    data: Data, context: int, checkpoint: AnyCheckpoint | None = None
 ) -> Corpus | ChatCorpus:
     """Text is cut into characters, or by a pretrained model's own tokenizer."""
     name = data.url or data.path or "the built-in corpus"
@@ -139,7 +139,7 @@ def builtin_text(val_fraction: float) -> tuple[str, str]:
     return "".join(kept[:cut]), "".join(kept[cut:])
 
 
-def _scan(tokens: np.ndarray, name: str, checkpoint: Checkpoint | None) -> tuple[str, int]:
+def _scan(tokens: np.ndarray, name: str, checkpoint: AnyCheckpoint | None) -> tuple[str, int]:
     """The hash of the tokens, whatever their dtype, and the size of their vocabulary."""
     digest, vocab = hashlib.sha256(), checkpoint.vocab if checkpoint else 0
     limit = min(vocab or MAX_VOCAB, MAX_VOCAB)
@@ -181,7 +181,7 @@ class TextOptions(NamedTuple):
     context: int | None = None
     bos: bool | None = None
 
-    def scored(self, checkpoint: Checkpoint, *, spread: bool = False) -> ScoredText:
+    def scored(self, checkpoint: AnyCheckpoint, *, spread: bool = False) -> ScoredText:
         """The first windows or conversations, or ones evenly `spread` over a long beginning."""
         assert self.text is not None
         name = str(path := as_path(self.text))
@@ -197,13 +197,13 @@ class TextOptions(NamedTuple):
         checkpoint.check_memory(checkpoint.stored_dtype, found.context)
         return found
 
-    def _sizes(self, checkpoint: Checkpoint, default: int) -> tuple[int, int]:
+    def _sizes(self, checkpoint: AnyCheckpoint, default: int) -> tuple[int, int]:
         """The tokens, and the context."""
         tokens, longest = check_count("`tokens=`", self.tokens, least=2), checkpoint.context
         context = min(default, longest, tokens) if self.context is None else self.context
         return tokens, check_count("`context=`", context, 2, longest)
 
-    def windows(self, checkpoint: Checkpoint, *, spread: bool = False) -> np.ndarray:
+    def windows(self, checkpoint: AnyCheckpoint, *, spread: bool = False) -> np.ndarray:
         """Likewise, but always of one running text, in which conversations follow each other."""
         path, _, field, dtype, _, bos = self
         assert path is not None
@@ -245,7 +245,7 @@ def _chat_field(files: list[File], field: str | None, dtype: str | None) -> str 
 
 
 def beginning_of(
-    checkpoint: Checkpoint, path: Path, field: str | None, dtype: str | None, tokens: int
+    checkpoint: AnyCheckpoint, path: Path, field: str | None, dtype: str | None, tokens: int
 ) -> np.ndarray:
     """Up to so many of a corpus's first tokens."""
     files = files_at(path)

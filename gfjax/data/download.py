@@ -12,6 +12,7 @@ from gfjax.data.kinds import File
 from gfjax.data.schema import Data
 from gfjax.errors import GfjaxError
 from gfjax.files import cache_folder, replacing, sha256_of
+from gfjax.progress import inner_bar
 
 TIMEOUT_SECONDS = 30  # of silence
 LONGEST = 3600  # seconds
@@ -54,9 +55,14 @@ def fetch(url: str, sha256: str) -> Path:
 def _download(url: str, path: Path) -> None:
     address, began = quote(url, safe=string.punctuation), time.monotonic()
     try:
-        with urlopen(address, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
+        with (
+            urlopen(address, timeout=TIMEOUT_SECONDS) as response,
+            path.open("wb") as file,
+            inner_bar("downloading kB", response.length and response.length // 1000) as advance,
+        ):
             while piece := response.read1(2**20):
                 file.write(piece)
+                advance(file.tell() // 1000, "")
                 if time.monotonic() - began > min(TIMEOUT_SECONDS + file.tell() / SLOWEST, LONGEST):
                     raise TimeoutError(f"too slow: {file.tell():,} bytes have come so far")
             if response.length:  # of the bytes that the server announced, those that never came

@@ -16,7 +16,7 @@ from gfjax.data.documents import PIECE, Document, documents_of, joined
 from gfjax.data.kinds import TEXT, File
 from gfjax.errors import GfjaxError
 from gfjax.files import cache_folder, fingerprint, replacing, sha256_of, write_file
-from gfjax.models.pretrained import Checkpoint
+from gfjax.models.pretrained import AnyCheckpoint
 
 LONG = 2**24  # characters
 _VERSION = 2  # of the way from files to tokens, which is part of a cached file's name
@@ -25,13 +25,15 @@ Tokens = tuple[np.ndarray, str | None]  # and, where they are characters, their 
 Passage = str | int | np.ndarray  # text that is tokenized at once, or tokens
 
 
-def tokens_of_passages(passages: Iterable[Passage], checkpoint: Checkpoint | None) -> Tokens:
+def tokens_of_passages(passages: Iterable[Passage], checkpoint: AnyCheckpoint | None) -> Tokens:
     """By a pretrained model's tokenizer, or each character's index in the sorted alphabet."""
     alphabet, dtype = _write(passages, checkpoint, file := io.BytesIO())
     return np.frombuffer(file.getbuffer(), dtype), alphabet
 
 
-def tokens_of_files(files: list[File], field: str | None, checkpoint: Checkpoint | None) -> Tokens:
+def tokens_of_files(
+    files: list[File], field: str | None, checkpoint: AnyCheckpoint | None
+) -> Tokens:
     documents, eos = _kept_apart(files, field, checkpoint)
     settings = [field or "text", checkpoint and checkpoint.tokenizer_sha256, eos]
     return tokens_kept_for(files, settings, _passages(documents, eos), checkpoint)
@@ -41,7 +43,7 @@ def tokens_kept_for(
     files: list[File],
     settings: Sequence[object],
     passages: Iterator[Passage],
-    checkpoint: Checkpoint | None,
+    checkpoint: AnyCheckpoint | None,
 ) -> Tokens:
     """Of passages that depend on nothing but these files and settings."""
     if pipe := next((file for file in files if file.path.is_fifo()), None):
@@ -68,7 +70,7 @@ def tokens_kept_for(
 
 
 def first_tokens(
-    files: list[File], field: str | None, checkpoint: Checkpoint, count: int
+    files: list[File], field: str | None, checkpoint: AnyCheckpoint, count: int
 ) -> np.ndarray:
     """Up to `count`. No more is read than they need."""
     documents, eos = _kept_apart(files, field, checkpoint)
@@ -91,7 +93,7 @@ def release(tokens: object) -> None:
 
 
 def _kept_apart(
-    files: list[File], field: str | None, checkpoint: Checkpoint | None
+    files: list[File], field: str | None, checkpoint: AnyCheckpoint | None
 ) -> tuple[Iterable[Document], int | None]:
     """The documents and the token between them. Without such a token, they are joined into one."""
     documents = documents_of(files, field)
@@ -114,7 +116,7 @@ def _passages(documents: Iterable[Document], eos: int | None) -> Iterator[Passag
 
 
 def _write(
-    passages: Iterable[Passage], checkpoint: Checkpoint | None, file: BinaryIO
+    passages: Iterable[Passage], checkpoint: AnyCheckpoint | None, file: BinaryIO
 ) -> tuple[str | None, str]:
     """Writes the tokens, and returns their alphabet and their dtype."""
     if not checkpoint:
@@ -139,7 +141,7 @@ def _write_characters(texts: Iterable[str], file: BinaryIO) -> tuple[str, str]:
     return "".join(map(chr, np.flatnonzero(is_seen))), indices.dtype.str
 
 
-def _beginning(checkpoint: Checkpoint, pieces: Iterator[str], tokens: int) -> np.ndarray:
+def _beginning(checkpoint: AnyCheckpoint, pieces: Iterator[str], tokens: int) -> np.ndarray:
     """Only the start is tokenized, with a margin, since a cut can change the last few tokens."""
     text, size = "", 8 * tokens + 4096
     while True:

@@ -11,7 +11,8 @@ from gfjax.data.corpus import TextOptions, beginning_of
 from gfjax.data.scored_text import ScoredText
 from gfjax.errors import GfjaxError, check_count, located, warn_of
 from gfjax.files import as_path
-from gfjax.models.pretrained import Checkpoint
+from gfjax.models.other_families import Imported
+from gfjax.models.pretrained import AnyCheckpoint
 from gfjax.models.staged import Pretrained, tokens_sha256
 from gfjax.policy import Policy
 from gfjax.progress import Progress
@@ -32,7 +33,7 @@ class CalibrationWindows(NamedTuple):
 
 
 def calibration_windows(
-    checkpoint: Checkpoint,
+    checkpoint: AnyCheckpoint,
     options: TextOptions,
     policies: Iterable[Policy],
     rule: str | float | None = None,
@@ -69,7 +70,7 @@ def _checked_rule(rule: str | float, policies: Sequence[Policy]) -> str | float:
     return rule
 
 
-def _windows(checkpoint: Checkpoint, path: Path, options: TextOptions) -> CalibrationWindows:
+def _windows(checkpoint: AnyCheckpoint, path: Path, options: TextOptions) -> CalibrationWindows:
     longest = checkpoint.context
     asked = CALIBRATION_TOKENS if options.tokens is None else options.tokens
     asked = check_count("`calibration_tokens=`", asked, least=2)
@@ -110,7 +111,11 @@ def _all_of(text: np.ndarray, context: int, bos: int | None) -> list[np.ndarray]
 
 
 def prepared(
-    name: str, policy: Policy, model: Pretrained, seen: CalibrationWindows | None, display: Progress
+    name: str,
+    policy: Policy,
+    model: Pretrained | Imported,
+    seen: CalibrationWindows | None,
+    display: Progress,
 ) -> Prepared:
     if not (seen and needs_text(policy)):
         return prepare(policy, model, lambda done: None)
@@ -123,7 +128,7 @@ def prepared(
 
 
 def check_apart(
-    checkpoint: Checkpoint, seen: CalibrationWindows, scored: ScoredText, bos: bool
+    checkpoint: AnyCheckpoint, seen: CalibrationWindows, scored: ScoredText, bos: bool
 ) -> None:
     """Their windows may start at different places of one text, so runs of tokens are compared.
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from gfjax.errors import GfjaxError, located
-from gfjax.models.pretrained import Checkpoint
+from gfjax.models.pretrained import AnyCheckpoint
 from gfjax.policy import Policy
 from gfjax.policy.policy import Syntax
 from gfjax.policy.precision import SETTINGS
@@ -61,7 +61,7 @@ def still_to_apply(policy: Policy, applied_already: Policy) -> Policy:
     return policy.with_rules([*policy.about(set(SETTINGS) - applied).rules, *later.rules])
 
 
-def exported_with(checkpoint: Checkpoint) -> Policy:
+def exported_with(checkpoint: AnyCheckpoint) -> Policy:
     """Empty if it is no export. policy.yaml invites changes, so it serves only for early ones."""
     with located(checkpoint.name):
         if not checkpoint.files.those_of([FACTS]):

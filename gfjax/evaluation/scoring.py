@@ -23,8 +23,9 @@ from gfjax.evaluation.policies import BASELINE, exported_with, still_to_apply
 from gfjax.files import fingerprint
 from gfjax.hardware import Memory
 from gfjax.models.generation import NonFiniteLogitsError
-from gfjax.models.pretrained import Checkpoint
-from gfjax.models.staged import Pretrained, for_window, keeping
+from gfjax.models.other_families import model_of
+from gfjax.models.pretrained import AnyCheckpoint
+from gfjax.models.staged import for_window, keeping
 from gfjax.policy import Plan, Policy
 from gfjax.policy.cost import mean_bits
 from gfjax.policy.export import policy_as_data
@@ -49,7 +50,7 @@ class Evaluation:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: AnyCheckpoint,
         policies: dict[str, Policy],
         text: TextOptions,
         calibration: TextOptions,
@@ -74,7 +75,7 @@ class Evaluation:
         found = text.scored(checkpoint)
         self._text = _shuffled(found) if is_auto else found
         windows, scored = self._text.padded()
-        self._model = model = Pretrained(checkpoint, windows, scored=scored)
+        self._model = model = model_of(checkpoint, windows, scored)
         self._applied = exported_with(checkpoint)
         self.plans: dict[str, Plan] = {}
         self._sizes, self._to_apply = {}, {}

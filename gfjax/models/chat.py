@@ -19,7 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gfjax.errors import GfjaxError, located
 from gfjax.files import fingerprint, read_text
-from gfjax.models.pretrained import Checkpoint, Files
+from gfjax.models.pretrained import AnyCheckpoint, Files
 
 ASSISTANT = "assistant"
 Message = Mapping[str, Any]
@@ -52,7 +52,7 @@ class Conversation(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint) -> None:
         self._checkpoint, files = checkpoint, checkpoint.files
         with located(checkpoint.name):
             settings = files.json(_SETTINGS) if files.has(_SETTINGS) else {}

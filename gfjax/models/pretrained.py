@@ -4,13 +4,14 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import io
 import itertools
 import json
 import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,9 +27,10 @@ from gfjax.models.decoder import Decoder
 from gfjax.models.families import family_of, our_tensor
 from gfjax.models.memory import available
 from gfjax.policy.paths import dotted
+from gfjax.progress import current_progress
 
 # Masks and rotation rates that older checkpoints store, though they follow from the config.
-_BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$")
+BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$")
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _HALVES = ("bfloat16", "float16")
 _ADAPTER = "adapter_config.json"
@@ -52,6 +54,26 @@ def optional_module(name: str) -> ModuleType:
         ) from None
 
 
+@contextlib.contextmanager
+def _download_bar(file: str) -> Iterator[dict[str, type]]:
+    """The hub client's arguments that put its progress among a command's, if any is shown."""
+    if (display := current_progress()) is None:
+        yield {}
+        return
+    from tqdm import tqdm  # which the hub's client brings
+
+    class Forwarded(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: object, **__: object) -> None:
+            if self.total:
+                advance(100 * self.n // self.total, f"{self.total / 1e6:,.0f} MB in all")
+
+    with display.bar(f"fetching {file}", 100) as advance:
+        yield {"tqdm_class": Forwarded}
+
+
 class Files:
     """A checkpoint's files by name. Those on the hub are fetched when they are first asked for."""
 
@@ -72,7 +94,8 @@ class Files:
             return self._folder / file if (self._folder / file).is_file() else None
         hub = optional_module("huggingface_hub")
         try:
-            return Path(hub.hf_hub_download(self.name, file, revision=self._revision))
+            with _download_bar(file) as shown:
+                return Path(hub.hf_hub_download(self.name, file, revision=self._revision, **shown))
         except Exception as error:  # its errors come from several libraries
             absent = getattr(getattr(error, "response", None), "status_code", None) == 404
             if file != "config.json" and (
@@ -146,8 +169,15 @@ class Files:
         return list(map(self.get, names))
 
 
-class Checkpoint:
-    """A model's files. Its config is read at once, and the rest when it is needed."""
+class AnyCheckpoint:
+    """A language model's files. Its config is read at once, and the rest when it is needed.
+
+    A subclass knows the architecture.
+    """
+
+    vocab: int
+    context: int  # the longest
+    text_config: Mapping[str, Any]  # the part of the config that is about text
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(name)
@@ -162,19 +192,13 @@ class Checkpoint:
             # What the config says. Only estimates of memory rely on it.
             stated = config.get("dtype") or config.get("torch_dtype")
             self.stored_dtype = jnp.dtype(stated if stated in _HALVES else "float32")
-            with located("config.json"):
-                self.family = family_of(config)
-                self.text_config = self.family.text_config(config)
-                self.decoder_config = self.family.read_config(self.text_config)
-                self.abstract = nnx.eval_shape(lambda: Decoder(self.decoder_config, nnx.Rngs(0)))
-            self.vocab, self.context = self.decoder_config.vocab, self.decoder_config.context
 
     def starts_with_bos(self, choice: bool | None) -> bool:
         """Whether a text begins with the BOS token. With no choice, the tokenizer decides."""
         if choice is not None:
             return choice
         with located(self.name):
-            if self.files.find("tokenizer.json"):
+            if self.has_tokenizer:
                 return bool(self._leading)
             # Only without that file does transformers heed this one.
             settings = "tokenizer_config.json"
@@ -184,10 +208,10 @@ class Checkpoint:
     @functools.cached_property
     def _leading(self) -> list[int]:
         """What the tokenizer puts before a text."""
-        if not self.files.find("tokenizer.json"):
+        if not self.has_tokenizer:
             return []
         try:
-            return _leading_tokens(self.files.json("tokenizer.json").get("post_processor") or {})
+            return _leading_tokens(self.tokenizer_json().get("post_processor") or {})
         except (LookupError, TypeError, AttributeError):
             raise _damaged("tokenizer.json", "it has a damaged post_processor") from None
 
@@ -217,46 +241,133 @@ class Checkpoint:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(x.shape) for x in jax.tree.leaves(self.abstract))
+        raise NotImplementedError
 
     @functools.cached_property
-    def _weights(self) -> list[Path]:
+    def sha256(self) -> str:
+        """Of the weights, and of all else that decides what the model computes."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def weight_files(self) -> list[Path]:
         return self.files.weights(self.config.get("transformers_weights"))
+
+    @staticmethod
+    def opened(path: Path) -> Any:
+        safetensors = optional_module("safetensors")
+        try:
+            return safetensors.safe_open(path, framework="np")
+        except (safetensors.SafetensorError, OSError) as error:
+            raise _damaged(path.name, error) from None
+
+    def memory_needed(self, dtype: np.dtype, context: int) -> tuple[int, str]:
+        """The bytes for the weights and for one window, and how the weights are held."""
+        raise NotImplementedError
+
+    def check_memory(self, dtype: np.dtype, context: int = 0) -> None:
+        """No weight is fetched for it."""
+        (needed, held), limit = self.memory_needed(dtype, context), available()
+        if needed > limit:
+            shorter = f", or lower `context=` from {context:,}" if context else ""
+            raise GfjaxError(
+                f"{self.name} needs about {needed / 1e9:,.1f} GB of memory or more, for "
+                f"{self.parameters:,} parameters in {held}. The device has {limit / 1e9:,.1f} GB. "
+                f"Choose a smaller model{shorter}"
+            )
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self.files.find("tokenizer.json"))
+
+    def tokenizer_json(self) -> dict[str, Any]:
+        return self.files.json("tokenizer.json")
+
+    @property
+    def tokenizer_sha256(self) -> str:
+        with located(self.name):
+            return sha256_of(self.files.get("tokenizer.json"))
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        with located(self.name):
+            tokenizers = optional_module("tokenizers")
+            # Taken out here, since the library's versions have different ways to turn them off.
+            whole = self.tokenizer_json() | {"truncation": None, "padding": None}
+            try:
+                tokenizer = tokenizers.Tokenizer.from_str(json.dumps(whole))
+                # From version 1.0 on, only a compiled one encodes.
+                return tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()
+            except Exception as error:  # the library raises nothing narrower
+                raise _damaged("tokenizer.json", error) from None
+
+    def tokenize(self, text: str) -> np.ndarray:
+        return self._known(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def tokens_with_places(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens, and the characters at which each starts and ends."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        starts, ends = np.reshape(encoding.offsets, (-1, 2)).T
+        return self._known(encoding.ids), starts, ends
+
+    def _known(self, ids: list[int]) -> np.ndarray:
+        tokens = np.array(ids, np.int32)
+        if tokens.max(initial=0) >= self.vocab:
+            raise GfjaxError(
+                f"{self.name}: its tokenizer gives the token {tokens.max()}, and the model has "
+                f"{self.vocab}; they do not belong together"
+            )
+        return tokens
+
+    def prompt(self, text: str, bos: bool | None = None) -> np.ndarray:
+        """The text's tokens, after the BOS token if one is due and the text has not spelt it."""
+        tokens = self.tokenize(text)
+        if self.starts_with_bos(bos) and self.bos not in tokens[:1]:
+            return np.insert(tokens, 0, self.bos)
+        return tokens
+
+    def text_of(self, tokens: np.ndarray) -> str:
+        return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
+
+
+class Checkpoint(AnyCheckpoint):
+    """Of a family that our decoder has."""
+
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        super().__init__(name, revision)
+        with located(self.name), located("config.json"):
+            self.family = family_of(self.config)
+            self.text_config = self.family.text_config(self.config)
+            self.decoder_config = self.family.read_config(self.text_config)
+            self.abstract = nnx.eval_shape(lambda: Decoder(self.decoder_config, nnx.Rngs(0)))
+        self.vocab, self.context = self.decoder_config.vocab, self.decoder_config.context
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(x.shape) for x in jax.tree.leaves(self.abstract))
 
     @functools.cached_property
     def sha256(self) -> str:
         """Of the weights and the decoder's sizes and options. Stored ids depend on it."""
         with located(self.name):
-            parts = [sha256_of(path) for path in self._weights]
+            parts = [sha256_of(path) for path in self.weight_files]
         return hashlib.sha256(repr((parts, self.decoder_config.identity())).encode()).hexdigest()
 
     def _readers(self) -> dict[str, Callable[[], np.ndarray]]:
         """For each tensor, by its name without the family's prefix, a function that reads it."""
-        safetensors = optional_module("safetensors")
         readers: dict[str, Callable[[], np.ndarray]] = {}
-        for path in self._weights:
-            try:
-                file = safetensors.safe_open(path, framework="np")
-            except (safetensors.SafetensorError, OSError) as error:
-                raise _damaged(path.name, error) from None
+        for path in self.weight_files:
+            file = self.opened(path)
             for key in file.keys():  # noqa: SIM118, for it is no dict
-                if (name := self.family.tensor_name(key)) and not _BUFFERS.search(key):
+                if (name := self.family.tensor_name(key)) and not BUFFERS.search(key):
                     readers[name] = functools.partial(_read, file, key)
         return readers
 
-    def check_memory(self, dtype: np.dtype, context: int = 0) -> None:
-        """For the weights, and one window's logits and attention. No weight is fetched for it."""
-        config, limit = self.decoder_config, available()
+    def memory_needed(self, dtype: np.dtype, context: int) -> tuple[int, str]:
+        config = self.decoder_config
         window = 4 * context * (2 * config.vocab + config.heads * context)
         # Weights of 16 bits are widened as they are used, and the head is commonly the largest.
         widened = 4 * config.vocab * config.width if dtype.itemsize < 4 else 0
-        if (needed := dtype.itemsize * self.parameters + widened + window) > limit:
-            shorter = f", or lower `context=` from {context:,}" if context else ""
-            raise GfjaxError(
-                f"{self.name} needs about {needed / 1e9:,.1f} GB of memory or more, for "
-                f"{self.parameters:,} parameters in {dtype}. The device has {limit / 1e9:,.1f} GB. "
-                f"Choose a smaller model{shorter}"
-            )
+        return dtype.itemsize * self.parameters + widened + window, str(dtype)
 
     def model(self, *, as_stored: bool = False) -> Decoder:
         """In float32. `as_stored` leaves weights of 16 bits so, to be `widened` for each use."""
@@ -308,52 +419,6 @@ class Checkpoint:
                     "has no place; gfjax does not implement this variant"
                 )
         return model
-
-    @property
-    def tokenizer_sha256(self) -> str:
-        with located(self.name):
-            return sha256_of(self.files.get("tokenizer.json"))
-
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        with located(self.name):
-            tokenizers = optional_module("tokenizers")
-            # Taken out here, since the library's versions have different ways to turn them off.
-            whole = self.files.json("tokenizer.json") | {"truncation": None, "padding": None}
-            try:
-                tokenizer = tokenizers.Tokenizer.from_str(json.dumps(whole))
-                # From version 1.0 on, only a compiled one encodes.
-                return tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()
-            except Exception as error:  # the library raises nothing narrower
-                raise _damaged("tokenizer.json", error) from None
-
-    def tokenize(self, text: str) -> np.ndarray:
-        return self._known(self._tokenizer.encode(text, add_special_tokens=False).ids)
-
-    def tokens_with_places(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The tokens, and the characters at which each starts and ends."""
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        starts, ends = np.reshape(encoding.offsets, (-1, 2)).T
-        return self._known(encoding.ids), starts, ends
-
-    def _known(self, ids: list[int]) -> np.ndarray:
-        tokens = np.array(ids, np.int32)
-        if tokens.max(initial=0) >= self.vocab:
-            raise GfjaxError(
-                f"{self.name}: its tokenizer gives the token {tokens.max()}, and the model has "
-                f"{self.vocab}; they do not belong together"
-            )
-        return tokens
-
-    def prompt(self, text: str, bos: bool | None = None) -> np.ndarray:
-        """The text's tokens, after the BOS token if one is due and the text has not spelt it."""
-        tokens = self.tokenize(text)
-        if self.starts_with_bos(bos) and self.bos not in tokens[:1]:
-            return np.insert(tokens, 0, self.bos)
-        return tokens
-
-    def text_of(self, tokens: np.ndarray) -> str:
-        return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
 
 
 def _leading_tokens(processor: dict[str, Any]) -> list[int]:

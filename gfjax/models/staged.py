@@ -23,7 +23,7 @@ from gfjax.analysis.probes import Predictions
 from gfjax.compiler import COMPILER
 from gfjax.models.decoder import Block, Decoder, decoder_evidence, plan_evidence, widened
 from gfjax.models.generation import generate
-from gfjax.models.pretrained import Checkpoint
+from gfjax.models.pretrained import AnyCheckpoint, Checkpoint
 from gfjax.nn.program import LayerProgram
 from gfjax.nn.set_policy import install, layers_of
 from gfjax.optim.resolved import Precisions, Resolved
@@ -34,7 +34,7 @@ from gfjax.policy.cost import Workload, stored_bytes
 from gfjax.policy.evidence import INFERENCE
 from gfjax.policy.paths import leaf_paths
 from gfjax.rounding.rounder import needs_key, refuse_stateful, with_key
-from gfjax.transform.model import Observer, stateful_rounders
+from gfjax.transform.model import Model, Observer, stateful_rounders
 
 Weights = Mapping[str, np.ndarray]  # by path, for matmuls to take in place of the checkpoint's
 Windows = np.ndarray | Sequence[np.ndarray]
@@ -53,7 +53,7 @@ def for_window(precisions: Precisions, window: int) -> Precisions:
     return Precisions(with_key(precisions.rounders, keys[0]), with_key(precisions.stores, keys[1]))
 
 
-def _unrounded(layers: Iterable[str]) -> Precisions:
+def unrounded(layers: Iterable[str]) -> Precisions:
     return Precisions(dict.fromkeys(layers, Rounders()), {})
 
 
@@ -82,8 +82,8 @@ class Part:
     """The embedding, one block or the head."""
 
     function: Callable[..., jax.Array] = dataclasses.field(metadata={"static": True})
-    graph: nnx.GraphDef
-    params: nnx.State  # in the checkpoint's own dtype
+    graph: nnx.GraphDef | None
+    params: Any  # in the checkpoint's own dtype
 
     def with_params(self, params: Mapping[str, Any]) -> "Part":
         leaves, structure = jax.tree.flatten(self.params)
@@ -94,10 +94,11 @@ class Part:
         self, precisions: Precisions, x: jax.Array, observer: Observer | None = None
     ) -> jax.Array:
         params = rounded_params(widened(self.params), precisions.stores)
-        module = nnx.merge(self.graph, params, copy=True)
-        return LayerProgram(self.function, module, x).run(
-            precisions.rounders or {}, observer=observer
-        )
+        return self.program(params, x).run(precisions.rounders or {}, observer=observer)
+
+    def program(self, params: Any, x: jax.Array) -> Model:
+        assert self.graph is not None
+        return LayerProgram(self.function, nnx.merge(self.graph, params, copy=True), x)
 
     run = jax.jit(apply, compiler_options=COMPILER)
 
@@ -120,7 +121,7 @@ class Part:
         """In float32. `later` is the result's cotangents, or for the head how to draw them."""
 
         def run(observer: Observer, x: jax.Array) -> jax.Array:
-            return self.apply(_unrounded(layers), x, observer)
+            return self.apply(unrounded(layers), x, observer)
 
         def cotangents(y: jax.Array) -> jax.Array:
             if isinstance(later, Draws):
@@ -206,7 +207,7 @@ class StagedModel(abc.ABC):
             start = [*same[: len(float32.inputs) - 1], False].index(False)
             x, (head, own) = float32.inputs[start], calls[-1]
             if same[-1]:  # to round the head's large weight to float32 would only copy it
-                calls[-1] = head, _unrounded(own.rounders or ())
+                calls[-1] = head, unrounded(own.rounders or ())
         for stage, own in calls[start:]:
             x = stage.run(own, x)
         return x
@@ -311,7 +312,7 @@ class StagedDecoder(StagedModel):
 
     def module(self, precisions: Precisions | None = None) -> Decoder:
         """A copy of the decoder, with the weights that these precisions store."""
-        precisions = precisions or _unrounded(layers_of(self.decoder))
+        precisions = precisions or unrounded(layers_of(self.decoder))
         first, *stages = self._calls(precisions)  # the last has the embedding too
         *blocks, model = (
             nnx.merge(stage.graph, rounded_params(stage.params, own.stores), copy=True)
@@ -331,9 +332,9 @@ class StagedDecoder(StagedModel):
 
 
 class CheckpointModel(StagedModel):
-    """A checkpoint's, as the commands take it. The first run loads the weights."""
+    """A checkpoint's, as the commands take it."""
 
-    checkpoint: Checkpoint
+    checkpoint: AnyCheckpoint
 
     @property
     @abc.abstractmethod
@@ -368,7 +369,9 @@ class CheckpointModel(StagedModel):
 
 
 class Pretrained(StagedDecoder, CheckpointModel):
-    """In our own decoder."""
+    """In our own decoder. The first run loads the weights."""
+
+    checkpoint: Checkpoint
 
     def __init__(
         self,

@@ -15,8 +15,8 @@ from gfjax.data.scored_text import weighted
 from gfjax.display import counted
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike
-from gfjax.models.pretrained import Checkpoint
-from gfjax.models.staged import Baseline, Pretrained, for_window, keeping
+from gfjax.models.other_families import model_of, open_checkpoint
+from gfjax.models.staged import Baseline, for_window, keeping
 from gfjax.optim.resolved import Precisions, Resolved
 from gfjax.policy import Policy
 from gfjax.rounding.quantizer import Quantizer
@@ -30,7 +30,7 @@ class OnText(SearchTarget):
     measure, probed = "kl", "KL from float32, in nats per token"
 
     def __init__(self, model: PathLike, options: TextOptions) -> None:
-        checkpoint, name = Checkpoint(model), options.text
+        checkpoint, name = open_checkpoint(model), options.text
         if options.tokens is None:
             options = options._replace(tokens=_TOKENS)
         self._text = text = options.scored(checkpoint, spread=True)
@@ -44,7 +44,7 @@ class OnText(SearchTarget):
         self._seen = range(0, len(text), _EVERY)
         self._unseen = [i for i in range(len(text)) if i not in self._seen]
         windows, scored = text.padded()
-        self._model = Pretrained(checkpoint, windows, scored=scored)
+        self._model = model_of(checkpoint, windows, scored)
         self.name, self.params = checkpoint.name, self._model.params
         self.workload, shape = self._model.workload, (len(text), text.context)
         self.examples = text.context

@@ -8,7 +8,7 @@ from gfjax.errors import GfjaxError, located
 from gfjax.evaluation.policies import read_policies
 from gfjax.evaluation.scoring import Evaluation
 from gfjax.files import PathLike
-from gfjax.models.pretrained import Checkpoint
+from gfjax.models.other_families import open_checkpoint
 from gfjax.progress import Progress
 from gfjax.reports.display import shown
 from gfjax.reports.evaluation import eval_finding
@@ -46,7 +46,8 @@ def evaluate(
     """Scores a pretrained model under each policy, against float32.
 
     Args:
-        model: A Hugging Face name or a local folder: see `gf.models.load_pretrained`.
+        model: A Hugging Face name or a local folder, of a causal language model. A family that
+            `gf.models.load_pretrained` lacks goes through transformers, with the `torch` extra.
         text: A text file, or another corpus. Of conversations, the assistant's tokens are scored.
         policies: Each as it is typed on the command line, where `NAME=POLICY` gives it a
             name, or a mapping from names to policies.
@@ -96,7 +97,7 @@ def evaluate(
     display = Progress(progress)
     with display.bar("reading the model and the text"):
         evaluation = Evaluation(
-            Checkpoint(model, revision),
+            open_checkpoint(model, revision),
             named,
             scored,
             other,
