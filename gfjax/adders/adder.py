@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from gfjax.adders.accumulator import Accumulator
+from gfjax.adders.integer import Peaks
 from gfjax.adders.scheme import Registers, Scheme
 from gfjax.errors import GfjaxError
 from gfjax.rounding.bits import Int32
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
-from gfjax.rounding.rounder import Ints, Rounder, choose_among
+from gfjax.rounding.rounder import Ints, Rounder, Tap, choose_among
 
 OPERANDS = ("weights", "activations", "gradients")
 Roles = tuple[str, str]  # of a matmul's operands
@@ -48,6 +49,12 @@ class Schemes(NamedTuple):
         if isinstance(found := table[left, right], str):
             raise GfjaxError(found)
         return found
+
+    def peaks(self) -> "Schemes":
+        def peaks(found: Scheme | str) -> Scheme | str:
+            return found if isinstance(found, str) else found.peaks() or Peaks(None)
+
+        return self._replace(by_roles=tuple((p, peaks(found)) for p, found in self.by_roles))
 
     def without_weights(self) -> "Schemes":
         table = dict(self.by_roles)
@@ -101,6 +108,21 @@ class Adder:
         """For a layer in which an activation stands in the weight's place."""
         options = tuple(each and each.without_weights() for each in self.options)
         return dataclasses.replace(self, options=options)
+
+    @property
+    def has_integer_total(self) -> bool:
+        found = (scheme for each in self.options if each for _, scheme in each.by_roles)
+        return any(isinstance(scheme, Scheme) and scheme.peaks() for scheme in found)
+
+    def with_tap(self, tap: Tap) -> "Adder":
+        """The tap is given the `peaks` of each matmul."""
+        total = dataclasses.replace(self.registers.total, tap=tap)
+        return dataclasses.replace(self, registers=self.registers._replace(total=total))
+
+    def peaks(self) -> "Adder":
+        """For telemetry: one whose results are `Peaks`."""
+        none = Schemes(((NO_ROLES, Peaks(None)),), sums_reductions=False)
+        return dataclasses.replace(self, options=tuple((e or none).peaks() for e in self.options))
 
     def for_reductions(self) -> "Adder | None":
         """For sums that are no matmul."""

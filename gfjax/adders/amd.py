@@ -21,7 +21,7 @@ from gfjax.adders.float64 import (
     without_negative_zero,
 )
 from gfjax.adders.scheme import Scheme, in_pairs, scale_apart
-from gfjax.adders.spans import SpanScheme, fold_chunks
+from gfjax.adders.spans import SpanScheme, fold_chunks, products
 from gfjax.rounding.bits import INF, SIGN, to_bits, to_float, widen_to_float64
 from gfjax.rounding.quantizer import Quantizer
 
@@ -53,7 +53,7 @@ AMD_CHIPS = (
 class AmdChip(Chip):
     """No settings of an `Accumulator` spell out these adders."""
 
-    names = {row.chip: row.chip for row in AMD_CHIPS}
+    names = {row.chip: row.chip for row in AMD_CHIPS}  # noqa: RUF012
     table = AMD_CHIPS
 
     def scheme(self, left: Quantizer, right: Quantizer) -> Scheme:
@@ -72,10 +72,6 @@ class _AmdScheme(SpanScheme):
     smallest_normal: tuple[float, float]  # of each operand
 
 
-def _products(a: Array, b: Array) -> list[Array]:
-    return [x * y for x, y in zip(jnp.unstack(a), jnp.unstack(b), strict=True)]
-
-
 class Mi100Scheme(_AmdScheme):
     """The total and a chunk are added exactly, and rounded once."""
 
@@ -85,7 +81,7 @@ class Mi100Scheme(_AmdScheme):
 
     @staticmethod
     def _add_chunk(total: Array, a: Array, b: Array) -> Array:
-        parts = _products(a, b)
+        parts = products(a, b)
         if len(parts) > 2:  # of fp16
             high = [jnp.rint(x / _FP16_SPLIT) * _FP16_SPLIT for x in parts]
             low = in_pairs(jnp.add, [x - y for x, y in zip(parts, high, strict=True)])
@@ -116,7 +112,7 @@ class Mi200Scheme(_AmdScheme):
         def add_chunk(so_far: tuple[Array, Array], a: Array, b: Array) -> tuple[Array, Array]:
             total, done = so_far
             total = as_input(total, jnp.where(done % _INSTRUCTION == 0, least, 0))
-            return add(total, in_pairs(add, list(map(flushed, _products(a, b))))), done + len(a)
+            return add(total, in_pairs(add, list(map(flushed, products(a, b))))), done + len(a)
 
         least = jnp.float32(LEAST_NORMAL)
         a, b = map(as_input, (a, b), self.smallest_normal)
@@ -139,19 +135,20 @@ class Mi300Scheme(_AmdScheme):
         return fold_chunks(self._add_chunk, total, left, right, self.chunk)
 
     def _add_chunk(self, total: Array, a: Lanes, b: Lanes) -> Array:
-        products, binades = map(_products, a, b)
-        return _joined(total, *_aligned(products, binades))
+        terms, binades = map(products, a, b)
+        return _joined(total, *_aligned(terms, binades))
 
 
 class Mi300Fp8Scheme(Mi300Scheme):
     """Even and odd lanes are summed apart, and a total that is far below them is dropped."""
 
     def _add_chunk(self, total: Array, a: Lanes, b: Lanes) -> Array:
-        products, binades = map(_products, a, b)
-        (even, even_top), (odd, odd_top) = (_aligned(products[i::2], binades[i::2]) for i in (0, 1))
+        terms, binades = map(products, a, b)
+        (even, even_top), (odd, odd_top) = (_aligned(terms[i::2], binades[i::2]) for i in (0, 1))
         top = jnp.maximum(even_top, odd_top)
         dot = _floor(even, top, _ALIGN) + _floor(odd, top, _ALIGN)
-        is_dropped = bounded_binade(total) < top * 2.0 ** -(_ALIGN + 1)
+        own = jnp.where(jnp.isfinite(total), bounded_binade(total), 0.5)  # as MMA-Sim has it
+        is_dropped = own < top * 2.0 ** -(_ALIGN + 1)
         return _joined(jnp.where(is_dropped, 0, total), dot, top)
 
 
@@ -160,12 +157,12 @@ def _floor(x: Array, top: Array, bits: int) -> Array:
     return jnp.floor(x * (reciprocal(top) * 2.0**bits)) * (top * 2.0**-bits)
 
 
-def _aligned(products: Sequence[Array], binades: Sequence[Array]) -> tuple[Array, Array]:
+def _aligned(terms: Sequence[Array], binades: Sequence[Array]) -> tuple[Array, Array]:
     """The sum of products that are cut toward zero, and the largest binade."""
     largest = in_pairs(lambda x, y: jnp.where(x > y, x, y), list(binades))
     top = bounded_binade(largest, _NO_PRODUCT)
     in_units = reciprocal(top) * (2.0**_ALIGN / _OVERFLOWING**2)
-    units = in_pairs(jnp.add, [jnp.trunc(x * in_units) for x in products])
+    units = in_pairs(jnp.add, [jnp.trunc(x * in_units) for x in terms])
     return units * (top * 2.0**-_ALIGN), top
 
 

@@ -6,19 +6,29 @@ total that may saturate on the way has to take one chunk at a time.
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array
 
 from gfjax.adders.accumulator import Accumulator, Settings
-from gfjax.adders.float64 import round_to_float32, without_negative_zero
-from gfjax.adders.scheme import Scheme, block_length, contract, in_pairs, scale_apart
-from gfjax.adders.spans import SpanScheme, fold_chunks
+from gfjax.adders.float64 import in_float64, round_to_float32, without_negative_zero
+from gfjax.adders.scheme import (
+    Factor,
+    Registers,
+    Scheme,
+    block_length,
+    contract,
+    first_total,
+    in_pairs,
+    scale_apart,
+)
+from gfjax.adders.spans import SpanScheme, fold_chunks, products
 from gfjax.errors import GfjaxError
 from gfjax.formats.integer import Integer
 from gfjax.rounding.binding import once_if
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
+from gfjax.rounding.scale import Scale
 
 _WHOLE_32, _WHOLE_64 = 2**24, 2**53  # float32 and float64 hold every whole number up to these
 _UNROLLED = 16  # terms; a longer chunk is a matmul
@@ -84,12 +94,12 @@ def _reach(operand: Quantizer) -> int:
 @dataclass(frozen=True)
 class IntegerScheme(SpanScheme):
     bits: int
-    overflow: str  # `saturate` or `wrap`; or `mark`, which makes the total Inf for good
+    overflow: str
     most: int  # the largest product
     steps: tuple[float, float]  # the element that each operand's integer 1 stands for
 
-    def marking_overflow(self) -> Scheme:
-        return replace(self, overflow="mark")
+    def peaks(self) -> Scheme:
+        return Peaks(self)
 
     def add_span(self, total: Array, a: Array, b: Array) -> Array:
         a, b = a / self.steps[0], b / self.steps[1]
@@ -112,26 +122,72 @@ class IntegerScheme(SpanScheme):
         part, whole = (_holding(chunk * self.most + more) for more in (0, 2**self.bits))
 
         def add_chunks(total: Array, a: Array, b: Array) -> Array:
-            if chunk > _UNROLLED:
-                return self._limited(total + contract(a, b).astype(whole))
-            products = [x * y for x, y in zip(jnp.unstack(a), jnp.unstack(b), strict=True)]
-            for i in range(0, len(products), chunk):
-                total = self._limited(
-                    total + in_pairs(jnp.add, products[i : i + chunk]).astype(whole)
-                )
+            for each in _sums_of_chunks(a, b, chunk):
+                total = self._limited(total + each.astype(whole))
             return total
 
-        together = chunk * max(min(_UNROLLED, len(a)) // chunk, 1)
         a, b = (x.astype(part) + jnp.asarray(zero, part) for x in (a, b))
-        return fold_chunks(add_chunks, total.astype(whole), a, b, together).astype(total.dtype)
+        return fold_chunks(add_chunks, total.astype(whole), a, b, _together(a, chunk)).astype(
+            total.dtype
+        )
 
     def _limited(self, total: Array) -> Array:
         half = 2.0 ** (self.bits - 1)
         if self.overflow == "wrap":
             return total - jnp.floor((total + half) / (2 * half)) * (2 * half)
-        if self.overflow == "mark":
-            return jnp.where((total < -half) | (total >= half), jnp.inf, total)
         return jnp.where(total < -half, -half, jnp.where(total >= half, half - 1, total))
+
+
+@dataclass(frozen=True)
+class Peaks(Scheme):
+    """In place of each sum, the largest magnitude that its integer total would reach with no limit.
+
+    It is negated if that overflows. An adder that has no integer total gives Inf.
+    """
+
+    of: IntegerScheme | None
+    chunk: int = 1
+
+    @property
+    def scales(self) -> tuple[Scale | None, ...]:
+        return (self.of or super()).scales
+
+    def dot(self, a: Factor, b: Factor, registers: Registers, initial: Array | None) -> Array:
+        zeros = first_total(a, b, None)
+        if not (self.of and len(a.elements) and zeros.size):
+            return zeros + jnp.inf
+        return in_float64(functools.partial(_peaks, self.of), zeros, a.elements, b.elements)
+
+
+def _peaks(how: IntegerScheme, zeros: Array, a: Array, b: Array) -> Array:
+    span, half = min(how.span or len(a), len(a)), 2.0 ** (how.bits - 1)
+    chunk, dtype = min(how.chunk, span), _holding(2 * span * how.most)
+
+    def add_chunks(so_far: tuple[Array, Array], a: Array, b: Array) -> tuple[Array, Array]:
+        total, peak = so_far
+        for each in _sums_of_chunks(a, b, chunk):
+            total += each
+            peak = jnp.maximum(peak, jnp.abs(total + 0.5))  # the range is even about -1/2
+        return total, peak
+
+    def add_span(peak: Array, a: Array, b: Array) -> Array:
+        return fold_chunks(add_chunks, (zeros.astype(dtype), peak), a, b, _together(a, chunk))[1]
+
+    a, b = (x.astype(dtype) / step for x, step in zip((a, b), how.steps, strict=True))
+    peak = fold_chunks(add_span, zeros.astype(dtype), a, b, span)
+    return (jnp.floor(peak) * jnp.where(peak > half, -1, 1)).astype(jnp.float32)
+
+
+def _together(terms: Array, chunk: int) -> int:
+    """How many terms one turn of a loop takes."""
+    return chunk * max(min(_UNROLLED, len(terms)) // chunk, 1)
+
+
+def _sums_of_chunks(a: Array, b: Array, chunk: int) -> list[Array]:
+    if chunk > _UNROLLED:
+        return [contract(a, b)]
+    each = products(a, b)
+    return [in_pairs(jnp.add, each[i : i + chunk]) for i in range(0, len(each), chunk)]
 
 
 def _holding(largest: int) -> type:

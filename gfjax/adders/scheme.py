@@ -57,8 +57,8 @@ class Scheme(ABC):
         """For a product with ones, which stands for a sum."""
         return self
 
-    def marking_overflow(self) -> "Scheme | None":
-        """For telemetry: the same sum, but Inf if an integer total overflows. Others have none."""
+    def peaks(self) -> "Scheme | None":
+        """For telemetry, if the total is an integer: a scheme whose results are `Peaks`."""
         return None
 
     def empty_chunk(self, zeros: Array) -> Array:

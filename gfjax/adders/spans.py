@@ -75,3 +75,7 @@ def fold_chunks(step: Callable[[Any, Any, Any], Any], start: Any, a: Any, b: Any
     if len(jax.tree.leaves(runs)[0]) == 1:
         return step(start, *jax.tree.map(lambda x: x[0], runs))
     return lax.scan(lambda so_far, run: (step(so_far, *run), None), start, runs)[0]
+
+
+def products(a: Array, b: Array) -> list[Array]:
+    return [x * y for x, y in zip(jnp.unstack(a), jnp.unstack(b), strict=True)]

@@ -39,7 +39,7 @@ _RUN = 2**16  # elements that share a float32 sum
 _ONE = 0x3F800000  # float32's bits for 1.0
 _IN_ORDER = (
     *("embeddings", "keys", "values", "weights", "activations"),
-    *("arithmetic", "outputs", "residual"),
+    *("accumulator", "arithmetic", "outputs", "residual"),
 )
 # What is measured, in the order in which one layer computes it: (role, whether backward).
 FORWARD = {name: (name, False) for name in _IN_ORDER}
@@ -50,6 +50,7 @@ BACKWARD = {
     "gradients": ("gradients", True),
     "input_grad": ("input_grad", True),
     "weight_grad": ("weight_grad", True),
+    "accumulator.backward": ("accumulator", True),
 }
 Tallies = dict[str, dict[str, jax.Array]]  # by layer and by what is measured
 Facts = dict[str, dict[str, dict[str, jax.Array]]]  # by layer, by what is measured and by name
@@ -69,6 +70,25 @@ def tally(x: jax.Array, rounder: Rounder, axes: Axes | None) -> jax.Array:
         places.append(row * _BINS + (size >> 23))
         is_zero = size == 0
         amounts.append(jnp.where(is_zero, 0, jnp.square(to_float((size & MANTISSA) | _ONE))))
+    return _table(places, amounts, x, rounder)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def tally_sums(peaks: jax.Array, rounder: Rounder, axes: Axes | None) -> jax.Array:
+    """Of an integer adder's `Peaks`. Both squares go into the last bin, so the SQNR is NaN."""
+    row = jnp.where(peaks < 0, 1, jnp.where(jnp.isnan(peaks), 8, 0))
+    size = to_bits(peaks) & MAGNITUDE
+    last = jnp.full_like(size, _BINS - 1)
+    places = [row * _BINS + jnp.where(size == 0, last, size >> 23)]
+    places += [_SIGNAL * _BINS + last, _NOISE * _BINS + last]
+    counted = (size != INF).astype(jnp.float32)
+    nonzero = jnp.where(size == 0, 0, counted)
+    return _table(places, [counted, nonzero, nonzero], peaks, rounder)
+
+
+def _table(
+    places: list[jax.Array], amounts: list[jax.Array], x: jax.Array, rounder: Rounder
+) -> jax.Array:
     runs = max(math.ceil(x.size / _RUN), 1)
     index = jnp.stack(places).reshape(3, -1)
     index += (jnp.arange(x.size, dtype=jnp.int32) // _RUN * SIZE)[None]  # a table for each run
@@ -113,13 +133,17 @@ class Telemetry(ByLayer):
             (
                 *(layer, role, f"{int(facts['count']):,}"),
                 *(f"{100 * float(facts[f'{name}_share']):.3g}%" for name in SHARES),
-                "all zero" if facts["all_zero"] else f"{float(facts['sqnr_db']):.1f}",
+                "all zero" if facts["all_zero"] else _decibels(float(facts["sqnr_db"])),
             )
             for layer, roles in jax.device_get(self._plain()).items()
             for role in FORWARD | BACKWARD
             if (facts := roles.get(role))
         ]
         return Rows(("layer", "role", "count", *SHARES, "SQNR dB"), rows, (0, 1))
+
+
+def _decibels(ratio: float) -> str:
+    return "–" if math.isnan(ratio) else f"{ratio:.1f}"
 
 
 def telemetry(
@@ -208,10 +232,17 @@ def measure(
             )
         return result.sum(), aux
 
+    def has(own: Rounders, role: str, is_backward: bool) -> bool:
+        if role != "accumulator":
+            return bool(getattr(own, role))
+        parts = (own.input_grad or own, own.weight_grad or own) if is_backward else (own,)
+        adders = filter(None, (part.accumulator for part in parts))
+        return gauge is tally and any(adder.has_integer_total for adder in adders)
+
     def sinks_for(own: Rounders | Kinds) -> dict[str, jax.Array]:
         options, rows = (own.options, (len(own.kind),)) if isinstance(own, Kinds) else ([own], ())
         names = FORWARD | BACKWARD if backward else FORWARD
-        used = (name for name in names if any(getattr(each, names[name][0]) for each in options))
+        used = (name for name in names if any(has(each, *names[name]) for each in options))
         return dict.fromkeys(used, jnp.zeros((*rows, size), jnp.float32))
 
     return jax.grad(loss, has_aux=True)({layer: sinks_for(own) for layer, own in rounders.items()})
@@ -223,12 +254,20 @@ def _tapped(rounders: Rounders | Kinds, sinks: Mapping[str, jax.Array], gauge: M
         return dataclasses.replace(rounders, options=options)
     named = {meaning: sinks.get(name) for name, meaning in (FORWARD | BACKWARD).items()}
 
+    sums = Tap(sinks.get("accumulator"), sinks.get("accumulator.backward"), tally_sums)
+    is_tally = gauge is tally
+
     def with_tap(role: str, own: Any) -> Any:
         tap = Tap(named.get((role, False)), named.get((role, True)), gauge)
+        if role == "accumulator":
+            return own.with_tap(sums) if own and own.has_integer_total and is_tally else own
         if role not in BACKWARD_MATMULS:
             return dataclasses.replace(own, tap=tap)
         cotangent = own.gradients or Rounder.of(FLOAT32)
-        return own._replace(gradients=dataclasses.replace(cotangent, tap=tap))
+        gradients = dataclasses.replace(cotangent, tap=tap)
+        return own._replace(
+            gradients=gradients, accumulator=with_tap("accumulator", own.accumulator)
+        )
 
     used = {role: own for role, _ in named if (own := getattr(rounders, role))}
     return rounders._replace(**{role: with_tap(role, own) for role, own in used.items()})
@@ -243,6 +282,8 @@ def in_use(vectors: Tallies, plan: Plan) -> Tallies:
         if plan.weights:  # under `simulate`, any layer may be charged with intermediate results
             useful |= {"arithmetic"}
         shown = useful & {*SHORTHANDS["compute"], *(r for p in precisions for r in p.settings)}
+        if shown & set(BACKWARD_MATMULS):  # which may have accumulators of their own
+            shown |= {"accumulator"}
         kept[layer] = {
             name: vectors[layer][name]
             for name, (role, _) in (FORWARD | BACKWARD).items()

@@ -92,10 +92,12 @@ def formats(
 
 def chips(as_json: JsonFlag = False) -> None:
     """List the tensor cores that `accumulator` can name, and how each one adds."""
+    from gfjax.adders.amd import AMD_CHIPS
     from gfjax.adders.chips import ALIASES, CHIPS
 
+    every = (*CHIPS, *AMD_CHIPS)
     if as_json:
-        print(to_json({"schema": 1, "chips": [row._asdict() for row in CHIPS], "aliases": ALIASES}))
+        print(to_json({"schema": 1, "chips": [row._asdict() for row in every], "aliases": ALIASES}))
         return
     rows = [
         (
@@ -104,13 +106,15 @@ def chips(as_json: JsonFlag = False) -> None:
             *(str(number or "–") for number in (row.chunk, row.align, row.lowest)),
             row.total,
             row.evidence,
+            row.method,
         )
-        for row in CHIPS
+        for row in every
     ]
-    columns = ("chip", "operands", "chunk", "align", "lowest exponent", "total", "evidence")
-    print_table(columns, rows, left=(0, 1, 5, 6))
+    columns = ("chip", "operands", "chunk", "align", "lowest exponent", "total", "evidence", "sum")
+    print_table(columns, rows, left=(0, 1, 5, 6, 7))
     others = ", ".join(f"{alias} is {chip}" for alias, chip in ALIASES.items())
-    print(f"\nEach total is rounded toward zero. Other names: {others}.")
+    print("\nNVIDIA's totals are rounded toward zero, and AMD's to nearest.")
+    print(f"We have no measurements of AMD's. Other names: {others}.")
 
 
 def round_values(
@@ -162,12 +166,13 @@ def compare(
 
 def vectors(
     op: Annotated[
-        str, typer.Option(help="round: from float32. mac: a · b + c. dot: one aligned sum.")
+        str, typer.Option(help="round: from float32. mac: a · b + c. dot: a chunk's sum.")
     ],
     out: Annotated[Path, typer.Option(help="The folder to write to.")],
     fmt: Annotated[str, typer.Option("--format", help=_FORMAT_HELP)] = "gf16",
     accumulator: Annotated[
-        str | None, typer.Option(help="c's format, '{format: gf20, product: gf16}', or a chip.")
+        str | None,
+        typer.Option(help="c's format, '{format: gf20, product: gf16}', int32, exact or a chip."),
     ] = None,
     rounding: Annotated[str | None, typer.Option(help="Of the result. Default: nearest.")] = None,
     overflow: Annotated[str | None, typer.Option(help="nonfinite or saturate.")] = None,

@@ -42,6 +42,7 @@ def dot(lhs: Array, rhs: Array, rounders: DotRounders, spec: Dot) -> Array:
     lhs, rounders = _prepared(lhs, 0, rounders, spec)
     rhs, rounders = _prepared(rhs, 1, rounders, spec)
     result = _bind(lhs, rhs, without_taps(rounders._replace(reuse=None)), spec)
+    result = _with_peaks(result, lhs, rhs, rounders._replace(reuse=None), spec)
     # The cotangent is measured as the left operand's gradient takes it, or else the right one's.
     backward = [Dot(spec.out, spec.labels(1 - side), spec.labels(side)).axes(0) for side in (0, 1)]
     for own, axes in zip(rounders.grads, backward, strict=True):
@@ -50,6 +51,44 @@ def dot(lhs: Array, rhs: Array, rounders: DotRounders, spec: Dot) -> Array:
         return result
     axes = backward[1] if rounders.lhs_grad else backward[0]
     return watch(result, rounders.cotangent, axes, cotangent=True)
+
+
+def _with_peaks(result: Array, lhs: Array, rhs: Array, rounders: DotRounders, spec: Dot) -> Array:
+    """Returns the result. Taps on integer adders measure the peaks of their sums, in both passes.
+
+    They watch a twin of the product, which gets the same cotangent, and passes none on.
+    """
+    adders = [(own or rounders).adder for own in (None, *rounders.grads)]
+    forward, *backward = (a.registers.total if a and a.has_integer_total else None for a in adders)
+    if not any(total and total.tap for total in (forward, *backward)):
+        return result
+
+    def watched(x: Array, total: Rounder | None, operand: Rounder | None) -> Array:
+        if total and total.tap and operand and operand.tap:  # its gradient has its padding
+            tap = dataclasses.replace(total.tap, expert=operand.tap.expert)
+            total = dataclasses.replace(total, tap=tap)
+        return watch(lax.stop_gradient(x), total, None, cotangent=True)
+
+    def straight_through(rounder: Rounder) -> Rounder:
+        kernels = tuple(kernel._replace(estimator=None) for kernel in rounder.kernels)
+        return dataclasses.replace(rounder, kernels=kernels, tap=None)
+
+    def with_peaks(of: Any) -> Any:
+        return of and of._replace(adder=(of.adder or Adder.of(None, {})).peaks())
+
+    lhs_grad, rhs_grad = map(with_peaks, rounders.grads)
+    twin = with_peaks(rounders)._replace(lhs_grad=lhs_grad, rhs_grad=rhs_grad)
+    lhs, rhs = map(watched, (lhs, rhs), backward, rounders[:2])
+    peaks = _bind(lhs, rhs, map_rounders(straight_through, twin), spec)
+    return _sharing_cotangent(result, watch(peaks, forward, None))
+
+
+@jax.custom_jvp
+def _sharing_cotangent(result: Array, twin: Array) -> Array:
+    return result
+
+
+_sharing_cotangent.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
 
 
 def _prepared(x: Array, side: int, rounders: DotRounders, spec: Dot) -> tuple[Array, DotRounders]:

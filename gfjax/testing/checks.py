@@ -220,12 +220,33 @@ def accumulators(chosen: Sequence[Accumulator] = ACCUMULATORS) -> Iterator[Case]
             yield Case(f"{accumulator}, {kind} operands", _terms(x, w), product(x, w), expected)
 
 
+def other_sums() -> Iterator[Case]:
+    """The adders that are simulated in float64."""
+    pairs = (
+        ("fp32", Accumulator("exact")),
+        ("bf16", Accumulator("gf16", chunk=4, tree=True)),
+        *(("bf16", Accumulator(chip)) for chip in ("mi100", "mi200", "mi300")),
+    )
+    yield from _with_formats(pairs)
+    x, w = (
+        np.float32(np.rint(each * 256).clip(-127, 127)) for each in operands(12, 23, 10)["narrow"]
+    )
+    for total in ("int32", "int12", Quantizer("int12", overflow="wrap")):
+        precision = Precision(matmul=Quantizer("int8", scale=1.0), accumulator=total)
+        expected = sums.matmul_exact(x, w, total)
+        yield Case(f"{total}, int8 operands", _terms(x, w), matmul(x, w, precision), expected)
+
+
 def aligned_sums() -> Iterator[Case]:
     """gfjax's own aligned adders, with products that are float32s and with ones that are not."""
     pairs = (
         ("bf16", Accumulator("a100", promote=16)),
         ("fp32", Accumulator("gf16", chunk=4, align=12)),
     )
+    return _with_formats(pairs)
+
+
+def _with_formats(pairs: Sequence[tuple[str, Accumulator]]) -> Iterator[Case]:
     for format, accumulator in pairs:
         for kind, pair in operands(12, 23, 10).items():
             x, w = (reference.each_exact(each, Quantizer(format)) for each in pair)

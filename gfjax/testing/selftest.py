@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from gfjax.adders.amd import AMD_CHIPS
 from gfjax.adders.chips import CHIPS
 from gfjax.formats import get_format
 from gfjax.rounding.quantizer import Quantizer
@@ -48,6 +49,7 @@ CHECKS: Mapping[str, Check] = {
     "float32 products": checks.products,
     "accumulators": checks.accumulators,
     "aligned sums": checks.aligned_sums,
+    "integer, exact, tree and AMD's sums": checks.other_sums,
 }
 
 
@@ -121,7 +123,8 @@ def selftest(progress: Callable[[str], None] = lambda name: None) -> dict[str, A
     outcomes = {}
     for name, check in CHECKS.items():
         progress(name)
-        outcomes[name] = judge(check)
+        if not (check is checks.other_sums and device["platform"] == "tpu"):  # which refuses them
+            outcomes[name] = judge(check)
     report = {
         "schema": SCHEMA,
         "passed": all(outcome["passed"] for outcome in outcomes.values()),
@@ -173,7 +176,7 @@ def matching_adders(format: str, multiply: Multiply = on_device) -> list[str]:
     """
     actual = np.diagonal(np.asarray(multiply(*telling_operands(format), format)))
     for taken_as in (format, "fp16") if get_format(format).bits == 8 else (format,):
-        chips = [row.chip for row in CHIPS if taken_as in row.operands]
+        chips = [row.chip for row in (*CHIPS, *AMD_CHIPS) if taken_as in row.operands]
         if found := [c for c in chips if not differ(actual, _diagonal(format, c, taken_as)).any()]:
             return [chip if taken_as == format else f"{chip} in {taken_as}" for chip in found]
     return []

@@ -230,14 +230,16 @@ def _mi300(chunk: Terms, total: float, formats: Formats, number: int) -> float:
 
     products = [_product(a, b) for a, b in chunk]
     beyond = [math.copysign(math.inf, x) if abs(x) >= 2**128 else x for x in products]
-    if not math.isfinite(special := _sum([total, *beyond])):
-        return float(special)
-    is_fp8, own = formats[0].bits == 8, _exponent(total, _FP32)
+    if not math.isfinite(special := _sum(beyond)):
+        return special + total
+    is_fp8, own = formats[0].bits == 8, _exponent(total, _FP32)  # it is -1 for Inf and NaN
     groups = [aligned(chunk[::2]), aligned(chunk[1::2])] if is_fp8 else [aligned(chunk)]
     top = max(exponent for _, exponent in groups)
     dot = sum(down(part, top - 24) for part, _ in groups)
     if is_fp8 and own < top - 25:
         total = 0.0
+    if not math.isfinite(total):
+        return total
     top = max(top, own)
     exact = down(dot, top - 32) + down(total, top - 24)
     return round_exact(down(exact, _exponent(exact, _FP32) - 31), "fp32")

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from gfjax.adders.chips import Chip, ChipRow
+from gfjax.adders.integer import IntegerAdder
 from gfjax.errors import GfjaxError, check_choice, check_count
 from gfjax.files import read_text, to_json, write_file
 from gfjax.formats import NumberFormat
@@ -41,7 +43,7 @@ def write_vectors(
     check_count("seed", seed, least=0)
     if op == "round" and accumulator is not None:
         raise GfjaxError('`op="round"` has no accumulator; use `op="mac"`, or leave it out')
-    if op == "mac" and accumulator and accumulator.takes_elements:
+    if op == "mac" and _takes_chunks(accumulator):
         op = "dot"  # one step of such an adder takes a whole chunk
     _check_quantizers(quantizer, accumulator, op)
     format = quantizer.format
@@ -61,10 +63,12 @@ def write_vectors(
             return dot_exact(np.ravel(a), np.ravel(b), adder, formats=format, initial=c)
 
         if op == "dot":
-            unit = adder.spelled_out(quantizer, quantizer)
-            terms, result = unit.promote or unit.chunk, unit.format
+            adder.scheme(quantizer, quantizer)  # for its refusals
+            unit = adder.row_for(quantizer, quantizer) if isinstance(adder, Chip) else adder
+            terms, result = adder.promote or unit.chunk, unit.format
             facts = {"terms": terms, "chunk": unit.chunk, "align": unit.align, "total": str(result)}
-            cases = _aligned_cases(format, unit, count, seed)
+            cases_of = _integer_cases if isinstance(adder, IntegerAdder) else _float_cases
+            cases = cases_of(format, unit, terms, count, seed)
         else:
             cases = _mac_cases(format, total, count, seed)
         groups = _answered(_held(cases, format, total), answer, ports["expected"])
@@ -90,10 +94,19 @@ def write_vectors(
     _check_folder(folder, manifest)
     write_file(folder / _MANIFEST, to_json(manifest) + "\n")
     for (name, layout), column in zip(ports.items(), zip(*rows, strict=True), strict=True):
-        codes = np.asarray(encode(np.array(column).ravel(), layout)).tolist()
+        values = np.array(column).ravel()
+        if isinstance(accumulator, IntegerAdder) and name in ("c", "expected"):  # no float32
+            codes = [int(x / format.smallest**2) % 2**layout.bits for x in values]
+        else:
+            codes = np.asarray(encode(values, layout)).tolist()
         digits = math.ceil(layout.bits / 4)
         write_file(folder / f"{name}.hex", "".join(f"{code:0{digits}x}\n" for code in codes))
     return manifest
+
+
+def _takes_chunks(adder: Accumulator | None) -> bool:
+    """Whether one step of it takes all of a chunk's terms at once."""
+    return bool(adder and (adder.takes_elements or adder.tree or adder.name))
 
 
 def _answered(
@@ -124,9 +137,10 @@ def _check_quantizers(quantizer: Quantizer, accumulator: Accumulator | None, op:
             raise GfjaxError(
                 f"vectors hold single numbers; for {part}'s elements, use {part.format}"
             )
-    if op == "dot" and not (accumulator and accumulator.takes_elements):
+    if op == "dot" and not _takes_chunks(accumulator):
         raise GfjaxError(
-            '`op="dot"` is one step of an aligned adder; add one, as in `accumulator="h100"` or '
+            '`op="dot"` is one step of an aligned adder, or an integer, exact or tree one; '
+            'add one, as in `accumulator="h100"` or '
             "'{format: fp32, chunk: 16, align: 25}'"
         )
     if op == "mac" and accumulator and accumulator.chunk > 1:
@@ -267,10 +281,47 @@ def _mac_cases(format: NumberFormat, total: NumberFormat, count: int, seed: int)
     }
 
 
-def _aligned_cases(format: NumberFormat, unit: Accumulator, count: int, seed: int) -> Groups:
+def _integer_cases(
+    format: NumberFormat, unit: Accumulator | ChipRow, terms: int, count: int, seed: int
+) -> Groups:
+    """The total counts in steps of the least product."""
+    bits = unit.format.format.bits
+    half, step = 2 ** (bits - 1), format.smallest**2
+    lowest = -format.largest - format.smallest if format.full_range else -format.largest
+    ends = itertools.product((lowest, 0.0, format.smallest, format.largest), repeat=2)
+    extremes = [([x] * terms, [y] * terms) for x, y in ends]
+    shape = (count + 16, terms)
+    a, b = (random_on_grid(shape, format, scale=None, seed=seed + i).tolist() for i in (0, 1))
+    rows = list(zip(a, b, strict=True))
+    starts = np.random.PCG64(seed).random_raw(count).tolist()
+
+    def ending_at(total: int, a: list[float], b: list[float]) -> Case:
+        start = total - sum(round(x * y / step) for x, y in zip(a, b, strict=True))
+        return a, b, min(max(start, -half), half - 1) * step
+
+    return {
+        "cancellation": [ending_at(total, *row) for row in rows[:16] for total in (-1, 0, 1)],
+        "overflow": [
+            ending_at(end + offset, *row)
+            for row in (*rows[:16], *extremes)
+            for end in (-half, half - 1)
+            for offset in (-1, 0, 1)
+        ],
+        "carry": [(*row, c * step) for row in extremes for c in (-half, -1, 0, half - 1)],
+        "random": [
+            (*row, ((start % (2 * half) - half) >> shift) * step)
+            for row, start, shift in zip(rows[16:], starts, itertools.cycle(range(bits)))
+        ],
+    }
+
+
+def _float_cases(
+    format: NumberFormat, unit: Accumulator | ChipRow, terms: int, count: int, seed: int
+) -> Groups:
     """A group for each rule of the sum. A case has one promotion's terms, or else one chunk's."""
-    assert unit.align is not None
-    terms, total, align = unit.promote or unit.chunk, unit.format.format, unit.align
+    total = unit.format.format
+    # An adder that cuts nothing has its ties there instead.
+    align = round(1 - math.log2(total.eps)) if unit.align is None else unit.align
     operand, addend = _saturating(format), _saturating(total)
 
     def case(pairs: Iterable[Factors], c: float = 0.0) -> Case:

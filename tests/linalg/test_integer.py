@@ -150,3 +150,60 @@ def test_sums_that_are_no_matmul_stay_float32():
 def test_what_an_integer_total_cannot_do_is_refused(make, message):
     with pytest.raises(gf.GfjaxError, match=message):
         make()
+
+
+def overflowing(x, w, bits):
+    """How many sums of whole numbers leave the range at any step."""
+    partial = np.cumsum(x[:, :, None] * w, 1)
+    return int(((partial < -(2 ** (bits - 1))) | (partial >= 2 ** (bits - 1))).any(1).sum())
+
+
+def measured(precision, function=lambda w, x: x @ w):
+    x, w, g = (np.float32(np.rint(each * 30)) for each in (X[:, :8], W[:8], G))
+
+    def loss(params, x):
+        return (function(params["layer"]["kernel"], x) * g).sum()
+
+    return x, w, g, gf.analysis.telemetry(loss, precision)({"layer": {"kernel": w}}, x)
+
+
+def test_telemetry_counts_the_sums_that_overflow_in_both_passes():
+    x, w, g, facts = measured(P(matmul=INT8, accumulator=wrapping("int13")))
+    forward, backward = facts["layer"]["accumulator"], facts["layer"]["accumulator.backward"]
+    assert (forward["count"], backward["count"]) == (g.size, x.size + w.size)
+    assert 0 < forward["overflow"] == overflowing(x, w, 13)
+    assert backward["overflow"] == overflowing(g, w.T, 13) + overflowing(x.T, g, 13)
+    assert forward["exponents"][127 + 12 :].sum() == forward["overflow"]
+    assert np.isnan(forward["sqnr_db"]) and not forward["all_zero"]
+    assert "accumulator.backward" in str(facts)
+
+
+@pytest.mark.slow
+def test_telemetry_follows_vmap_and_a_backward_matmuls_own_adder():
+    clipped = Q("int6", scale=1.0, gradient="clipped")
+    own = P(matmul=INT8, accumulator="int12")
+    precision = P(weights=clipped, accumulator="gf16", weight_grad=own)
+    x, w, g, facts = measured(precision, jax.vmap(lambda w, x: x @ w, (None, 0)))
+    backward = facts["layer"]["accumulator.backward"]
+    assert "accumulator" not in facts["layer"] and backward["count"] == w.size
+    assert 0 < backward["overflow"] == overflowing(x.T, g, 12)
+
+
+@pytest.mark.slow
+def test_a_ragged_dot_takes_the_adder_and_its_padding_is_not_counted():
+    sizes, precision = np.int32([2, 7]), P(matmul=INT8, accumulator="int12")
+
+    def experts(w, x):
+        return jax.lax.ragged_dot(x, w, sizes)
+
+    def loss(params, x):
+        return experts(params["layer"]["kernel"], x).sum()
+
+    x, w = np.float32(np.rint(X[:, :8] * 30)), np.float32(np.rint(W[:16] * 30)).reshape(2, 8, 6)
+    parts = (x[:2], w[0]), (x[2:], w[1])
+    expected = np.concatenate([matmul_exact(*part, "int12") for part in parts])
+    assert_same_bits(gf.simulate(experts, precision)(w, x), expected)
+    facts = gf.analysis.telemetry(loss, precision)({"layer": {"kernel": w}}, x)["layer"]
+    assert facts["accumulator"]["overflow"] == sum(overflowing(*part, 12) for part in parts)
+    assert facts["accumulator"]["count"] == expected.size
+    assert facts["accumulator.backward"]["count"] == x.size + w.size

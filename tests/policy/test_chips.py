@@ -1,6 +1,7 @@
 """Chips and aligned adders in policies: what is refused, shown and stored, and where they act."""
 
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +94,26 @@ def test_the_table_is_listed(capsys):
     status, text = command(capsys, "chips")
     assert status == 0 and "h100 e4m3, e5m2 32 13 -133 e8m13 measured" in " ".join(text.split())
     rows = json.loads(command(capsys, "chips", "--json")[1])["chips"]
-    assert {row["chip"] for row in rows} == {"v100", "a100", "ada", "h100", "b200"}
+    nvidia, amd = {"v100", "a100", "ada", "h100", "b200"}, {"mi100", "mi200", "mi300"}
+    assert {row["chip"] for row in rows} == nvidia | amd
+
+
+@pytest.mark.parametrize(
+    "adder",
+    [
+        A("int32"),
+        A(Q("int16", overflow="wrap"), chunk=16),
+        A("exact", chunk=8),
+        A("gf16", chunk=4, inner="bf16", tree=True),
+        A("mi300", promote=16),
+    ],
+    ids=str,
+)
+def test_each_kind_of_adder_is_stored_shown_and_pickled_whole(adder, tmp_path):
+    policy = gf.Policy(P(accumulator=adder))
+    policy.save(tmp_path / "policy.yaml")
+    assert gf.Policy.load(tmp_path / "policy.yaml") == policy
+    assert eval(repr(adder), vars(gf)) == adder == pickle.loads(pickle.dumps(adder))
 
 
 def test_adders_are_stored_as_they_are_read_and_old_ones_as_before():

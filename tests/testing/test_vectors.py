@@ -123,3 +123,50 @@ def test_aligned_vectors_are_right_and_each_group_needs_its_rule(fmt, accumulato
     assert (np.abs(expected) < largest / 2**6)[group(tmp_path, "cancellation")].any()
     assert (np.abs(expected) > largest * unit.chunk)[group(tmp_path, "carry")].any()
     assert np.isnan(expected[group(tmp_path, "specials")]).any()
+
+
+def written(folder, fmt, accumulator):
+    options = ["--format", fmt, "--accumulator", accumulator, "--count", "20"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["vectors", "--op", "dot", "--out", str(folder), *options])
+    terms = json.loads((folder / "vectors.json").read_text())["terms"]
+    return (read(folder, name, fmt).reshape(-1, terms) for name in "ab")
+
+
+OTHER_ADDERS = [
+    ("posit8", "{format: exact, chunk: 3}"),
+    ("bf16", "{format: fp32, chunk: 4, inner: gf16, tree: true}"),
+    ("fp16", "mi100"),
+    ("bf16", "mi200"),
+    ("bf16", "{format: mi300, promote: 16}"),
+    ("float8_e5m2fnuz", "mi300"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fmt", "accumulator"), OTHER_ADDERS)
+def test_vectors_of_exact_tree_and_amd_adders_are_the_simulators(fmt, accumulator, tmp_path):
+    a, b = written(tmp_path, fmt, accumulator)
+    c, expected = (read(tmp_path, name, "fp32") for name in ("c", "expected"))
+    precision = gf.Precision(
+        matmul=fmt, accumulator=Syntax().accumulator(parse_inline(accumulator))
+    )
+    assert_same_bits(gf.einsum("nk,nk->n", a, b, precision, initial=c), expected)
+
+
+@pytest.mark.parametrize(
+    ("fmt", "bits", "overflow"), [("int8", 32, "saturate"), ("mxint8_element", 17, "wrap")]
+)
+def test_integer_vectors_are_twos_complement_and_reach_both_ends(fmt, bits, overflow, tmp_path):
+    a, b = written(tmp_path, fmt, f"{{format: int{bits}, overflow: {overflow}, chunk: 4}}")
+    half, step = 2 ** (bits - 1), gf.get_format(fmt).smallest
+    c, expected = (
+        np.array([(int(line, 16) ^ half) - half for line in (tmp_path / name).read_text().split()])
+        for name in ("c.hex", "expected.hex")
+    )
+    sums = c + (np.int64(a / step) * np.int64(b / step)).sum(1)
+    limited = (
+        (sums + half) % (2 * half) - half if overflow == "wrap" else sums.clip(-half, half - 1)
+    )
+    np.testing.assert_array_equal(expected, limited)
+    assert {-half - 1, -half, half - 1, half} <= set(sums[group(tmp_path, "overflow")].tolist())
