@@ -1,0 +1,1 @@
+"""The compressed-tensors layout of quantized weights, which transformers and vLLM load."""
