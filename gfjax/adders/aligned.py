@@ -8,9 +8,8 @@ a few kernels for a chunk and none for a term.
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from gfjax.adders.accumulator import Accumulator, Settings
+from gfjax.adders.loops import fold_rows, in_pairs
 from gfjax.adders.scheme import (
     Factor,
     Progress,
@@ -25,7 +25,6 @@ from gfjax.adders.scheme import (
     Scheme,
     block_length,
     ends_run,
-    in_pairs,
     is_mx,
     scale_apart,
 )
@@ -218,13 +217,6 @@ def _units_of_product(x: Array, y: Array, below: Array, align: int, narrow: bool
     return (size ^ sign) - sign
 
 
-def _over_groups(step: Callable[[Any, Any], Any], start: Any, groups: Any) -> Any:
-    """Folds `step` over the first axis."""
-    if len(jax.tree.leaves(groups)[0]) == 1:
-        return step(start, jax.tree.map(lambda x: x[0], groups))
-    return lax.scan(lambda carry, group: (step(carry, group), None), start, groups)[0]
-
-
 def _rows(terms: Terms) -> list[Terms]:
     return [Terms(*row) for row in zip(*map(jnp.unstack, terms), strict=True)]
 
@@ -235,11 +227,11 @@ def _add_chunk(total: Array, a: Terms, b: Terms, how: AlignedScheme, rounder: Ro
     floor = (normalise(grid.smallest_normal) >> 23) - 127
     own = Terms.of(total, jnp.where(grid.smallest_normal > grid.smallest, floor, NO_FLOOR))
 
-    def find_largest(top: Array, group: tuple[Terms, Terms]) -> Array:
+    def find_largest(_: Int32, top: Array, group: tuple[Terms, Terms]) -> Array:
         pairs = zip(*map(_rows, group), strict=True)
         return in_pairs(jnp.maximum, [top, *(x.exponent + y.exponent for x, y in pairs)])
 
-    top = _over_groups(find_largest, jnp.maximum(own.exponent, how.lowest), (a, b))
+    top = fold_rows(find_largest, jnp.maximum(own.exponent, how.lowest), (a, b))
     first = _units_of_product(own.significand, jnp.float32(1), top - own.exponent, how.align, True)
     add = _add_as_floats if _suits_floats(how) else _add_as_integers
     head, tail, special = add(first, a, b, top, how)
@@ -259,7 +251,9 @@ def _add_as_integers(first: Array, a: Terms, b: Terms, top: Array, how: AlignedS
     """For any operands. `first` is the total, in units of 2^(top - align)."""
     align, narrow = how.align, sum(each.digits for each in how.operands) <= 24
 
-    def add_terms(sums: tuple[Array, ...], group: tuple[Terms, Terms]) -> tuple[Array, ...]:
+    def add_terms(
+        _: Int32, sums: tuple[Array, ...], group: tuple[Terms, Terms]
+    ) -> tuple[Array, ...]:
         high, low, special = sums
         units, products = [], []
         for x, y in zip(*map(_rows, group), strict=True):
@@ -273,7 +267,7 @@ def _add_as_integers(first: Array, a: Terms, b: Terms, top: Array, how: AlignedS
         return high, low, special + in_pairs(lax.add, products)
 
     start = (first >> _LOW, first & (2**_LOW - 1), jnp.zeros_like(first, jnp.float32))
-    high, low, special = _over_groups(add_terms, start, (a, b))
+    high, low, special = fold_rows(add_terms, start, (a, b))
     limbs = high >> (30 - _LOW), ((high & (2 ** (30 - _LOW) - 1)) << _LOW) + low
     return *from_limbs(limbs, top - align), special
 
@@ -301,7 +295,7 @@ def _add_as_floats(first: Array, a: Terms, b: Terms, top: Array, how: AlignedSch
         size = _power_of_two(jnp.clip(terms.exponent, -126, 127))
         return list(jnp.unstack(terms.significand * size * gain))
 
-    def add_terms(so_far: Array, group: tuple[Terms, Terms]) -> Array:
+    def add_terms(_: Int32, so_far: Array, group: tuple[Terms, Terms]) -> Array:
         lanes = [magic] * _LANES
         pairs = zip(values(group[0], 1 + 2**-21), values(group[1], 1), strict=True)
         for k, (x, y) in enumerate(pairs):
@@ -310,7 +304,7 @@ def _add_as_floats(first: Array, a: Terms, b: Terms, top: Array, how: AlignedSch
             lanes[k % _LANES] += product * units_in_one - half
         return so_far + in_pairs(lax.add, [lane - magic for lane in lanes])
 
-    units = _over_groups(add_terms, first.astype(jnp.float32), (a, b))
+    units = fold_rows(add_terms, first.astype(jnp.float32), (a, b))
     # The result is a float32, for it can be subnormal only if it is a part of the total.
     size = to_bits(units) & MAGNITUDE
     field = jnp.minimum((size >> 23) + top - how.align, 255)
@@ -356,9 +350,8 @@ def aligned_sum(
     count = chunks[0].exponent.shape[0]
     scales = [each.scales for each in (a, b) if each.scales is not None]
 
-    def add_chunk(i: Array, so_far: Array) -> Array:
-        x, y = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False), chunks)
-        return _add_chunk(so_far, x, y, how, rounder.fold(i))
+    def add_chunk(i: Int32, so_far: Array, chunk: tuple[Terms, Terms]) -> Array:
+        return _add_chunk(so_far, *chunk, how, rounder.fold(i))
 
     def scaled(x: Array, term: Int32) -> Array:
         own = [lax.dynamic_index_in_dim(each, term, keepdims=False) for each in scales]
@@ -367,16 +360,14 @@ def aligned_sum(
     # A total of bare elements is in other units than `initial`, which then waits in float32.
     outer, inner = (start, zeros) if scales else (zeros, start)
     if not how.promote:
-        result = scaled(lax.fori_loop(np.int32(0), np.int32(count), add_chunk, inner), 0)
+        result = scaled(fold_rows(add_chunk, inner, chunks), 0)
         return float32_sum(outer, result) if scales and initial is not None else result
     each = how.promote // how.chunk
 
     def add_span(j: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         # A GPU waits for the host in a loop whose length is not a constant.
         length = jnp.minimum(each, count - j * each) if count % each else np.int32(each)
-        part = lax.fori_loop(
-            np.int32(0), length, lambda i, x: add_chunk(j * each + i, x), totals[1]
-        )
+        part = fold_rows(add_chunk, totals[1], chunks, j * each, length)
         return float32_sum(totals[0], scaled(part, j * each * how.chunk)), zeros
 
     return lax.fori_loop(np.int32(0), np.int32(-(-count // each)), add_span, (outer, inner))[0]

@@ -20,8 +20,9 @@ from gfjax.adders.float64 import (
     two_sum,
     without_negative_zero,
 )
-from gfjax.adders.scheme import Scheme, in_pairs, scale_apart
-from gfjax.adders.spans import SpanScheme, fold_chunks, products
+from gfjax.adders.loops import fold_chunks, in_pairs, products
+from gfjax.adders.scheme import Scheme, scale_apart
+from gfjax.adders.spans import SpanScheme
 from gfjax.rounding.bits import INF, SIGN, to_bits, to_float, widen_to_float64
 from gfjax.rounding.quantizer import Quantizer
 

@@ -15,7 +15,8 @@ from jax import Array, lax
 
 from gfjax.adders.accumulator import Accumulator
 from gfjax.adders.float64 import add_to_odd, in_float64, narrow, power_of_two, round_to_float32
-from gfjax.adders.scheme import Factor, Registers, Scheme, contract, first_total
+from gfjax.adders.loops import contract
+from gfjax.adders.scheme import Factor, Registers, Scheme, first_total
 from gfjax.errors import GfjaxError
 from gfjax.rounding.binding import once_if, vary_together
 from gfjax.rounding.bits import (

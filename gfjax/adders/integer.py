@@ -13,17 +13,16 @@ from jax import Array
 
 from gfjax.adders.accumulator import Accumulator, Settings
 from gfjax.adders.float64 import in_float64, round_to_float32, without_negative_zero
+from gfjax.adders.loops import contract, fold_chunks, in_pairs, products
 from gfjax.adders.scheme import (
     Factor,
     Registers,
     Scheme,
     block_length,
-    contract,
     first_total,
-    in_pairs,
     scale_apart,
 )
-from gfjax.adders.spans import SpanScheme, fold_chunks, products
+from gfjax.adders.spans import SpanScheme
 from gfjax.errors import GfjaxError
 from gfjax.formats.integer import Integer
 from gfjax.rounding.binding import once_if

@@ -1,7 +1,6 @@
 """`Scheme`: the kernel of an adder, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -103,21 +102,6 @@ class Scheme(ABC):
 def first_total(a: Factor, b: Factor, initial: Array | None) -> Array:
     zeros = jnp.zeros(jnp.broadcast_shapes(a.elements.shape[1:], b.elements.shape[1:]), jnp.float32)
     return zeros if initial is None else jnp.broadcast_to(initial, zeros.shape)
-
-
-def contract(a: Array, b: Array) -> Array:
-    """Σ a[k] · b[k] as the device's own matmul, for where every partial sum is exact."""
-    shape = jnp.broadcast_shapes(a.shape[1:], b.shape[1:])
-    left, right = ([i for i, n in enumerate(x.shape) if i == 0 or n != 1] for x in (a, b))
-    a, b = (x.reshape([x.shape[i] for i in axes]) for x, axes in ((a, left), (b, right)))
-    out = sorted({*left[1:], *right[1:]})
-    return jnp.einsum(a, left, b, right, out, precision=lax.Precision.HIGHEST).reshape(shape)
-
-
-def in_pairs(join: Callable[[Array, Array], Array], arrays: list[Array]) -> Array:
-    """Joins the halves, and so on down, so that a processor need not wait for each result."""
-    half = len(arrays) // 2
-    return join(in_pairs(join, arrays[:half]), in_pairs(join, arrays[half:])) if half else arrays[0]
 
 
 def scale_apart(operand: Quantizer) -> Scale | None:

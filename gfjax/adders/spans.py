@@ -2,18 +2,15 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gfjax.adders.float64 import in_float64, narrow, power_of_two, round_to_float32
+from gfjax.adders.loops import fold_chunks
 from gfjax.adders.scheme import Factor, Registers, Scheme, first_total
 from gfjax.rounding.bits import widen_to_float64
-from gfjax.rounding.blocks import pad_to_multiple
 from gfjax.rounding.scale import Scale
 
 
@@ -63,19 +60,3 @@ def _scaled(total: Array, a: Factor, b: Factor) -> Array:
         factors = [round_to_float32(factors[0] * factors[1])]
     factors += [power_of_two(each.shifts[0]) for each in (a, b) if each.shifts is not None]
     return round_to_float32(functools.reduce(jnp.multiply, factors, total)) if factors else total
-
-
-def fold_chunks(step: Callable[[Any, Any, Any], Any], start: Any, a: Any, b: Any, size: int) -> Any:
-    """Folds `step(so_far, a, b)` over runs of terms. Zeros fill a last run that is too short."""
-
-    def cut(x: Array) -> Array:
-        return pad_to_multiple(x, size, 0).reshape(-(-len(x) // size), size, *x.shape[1:])
-
-    runs = jax.tree.map(cut, (a, b))
-    if len(jax.tree.leaves(runs)[0]) == 1:
-        return step(start, *jax.tree.map(lambda x: x[0], runs))
-    return lax.scan(lambda so_far, run: (step(so_far, *run), None), start, runs)[0]
-
-
-def products(a: Array, b: Array) -> list[Array]:
-    return [x * y for x, y in zip(jnp.unstack(a), jnp.unstack(b), strict=True)]
