@@ -25,7 +25,7 @@ from gfjax.files import bundled
 from gfjax.formats.catalogue import NAMES
 from gfjax.formats.floats import Unsigned
 from gfjax.formats.integer import Integer, UnsignedInteger
-from gfjax.formats.tables import Posit
+from gfjax.formats.tapered import Posit, Takum
 from gfjax.policy import Plan
 from gfjax.reports.display import shown
 from gfjax.reports.training import results_table
@@ -77,7 +77,7 @@ def stored(folder, kind=RunResults):
 @pytest.mark.filterwarnings("ignore:.*for training")
 def test_a_repr_that_is_not_cut_hides_nothing():
     names = {name: getattr(gf, name) for name in gf.__all__ if name[0].isupper()}
-    names |= {kind.__name__: kind for kind in (Integer, UnsignedInteger, Posit, Unsigned)}
+    names |= {kind.__name__: kind for kind in (Integer, UnsignedInteger, Posit, Takum, Unsigned)}
     named = [*map(Q, NAMES), *map(gf.get_format, NAMES), *map(gf.Policy, bundled("recipes"))]
     for value in (*SETTINGS, *named):
         assert eval(repr(value), names) == value
