@@ -1,7 +1,7 @@
 """The text from which GPTQ and calibrated scales take their statistics."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -116,6 +116,7 @@ def prepared(
     model: Pretrained | Imported,
     seen: CalibrationWindows | None,
     display: Progress,
+    fused: Collection[Sequence[str]] = (),
 ) -> Prepared:
     if not (seen and needs_text(policy)):
         return prepare(policy, model, lambda done: None)
@@ -123,7 +124,7 @@ def prepared(
     model = model.on(seen.windows)
     with display.bar("calibration", 100) as advance:
         return prepare(
-            policy, model, lambda done: advance(round(100 * done), name), rule=seen.rule or "max"
+            policy, model, lambda done: advance(round(100 * done), name), fused, seen.rule or "max"
         )
 
 

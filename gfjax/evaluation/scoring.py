@@ -20,6 +20,7 @@ from gfjax.errors import GfjaxError, located
 from gfjax.evaluation.calibration_text import calibration_windows, check_apart, prepared
 from gfjax.evaluation.causes import kl_by_kind, telemetry_of
 from gfjax.evaluation.policies import BASELINE, exported_with, still_to_apply
+from gfjax.evaluation.served import RUNNING_ROLES, folders_own
 from gfjax.files import fingerprint
 from gfjax.hardware import Memory
 from gfjax.models.generation import NonFiniteLogitsError
@@ -81,10 +82,12 @@ class Evaluation:
         self._sizes, self._to_apply = {}, {}
         for name, policy in policies.items():
             with located(f"policy {name!r}"):
-                resolved = model.resolve(policy)
+                own = folders_own(policy, model)
+                resolved = model.resolve(Policy(policy, own))
             self.plans[name] = resolved.plan
             self._sizes[name] = resolved.weight_bytes(model.params)
-            self._to_apply[name] = still_to_apply(policy, self._applied)
+            left = still_to_apply(policy, self._applied)
+            self._to_apply[name] = Policy(left, own.about(RUNNING_ROLES))
             display.warn(name, resolved.plan)
         self._max_windows = max(len(found), FIRST_LOOK) if is_auto else None
         self._comparisons = max(len(policies) - 1, 1) if is_auto else 1
@@ -131,7 +134,7 @@ class Evaluation:
             calibration=self._seen.record if self._seen else None,
             calibration_rule=self._seen.rule if self._seen else None,
             source_bytes=model.source_bytes,
-            exported=bool(self._applied.rules),
+            exported=bool(self._applied.rules or model.checkpoint.packed),
             windows=len(text),
             max_windows=self._max_windows,
             comparisons=self._comparisons,

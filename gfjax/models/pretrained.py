@@ -26,6 +26,8 @@ from gfjax.files import as_path, read_text, sha256_of
 from gfjax.models.decoder import Decoder
 from gfjax.models.families import family_of, our_tensor
 from gfjax.models.memory import available
+from gfjax.models.packed.reading import Packed, is_packed
+from gfjax.models.packed.schemes import CONFIG_KEY
 from gfjax.policy.paths import dotted
 from gfjax.progress import current_progress
 
@@ -178,6 +180,7 @@ class AnyCheckpoint:
     vocab: int
     context: int  # the longest
     text_config: Mapping[str, Any]  # the part of the config that is about text
+    packed: Packed | None = None  # for a compressed-tensors folder
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(name)
@@ -334,11 +337,15 @@ class Checkpoint(AnyCheckpoint):
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         super().__init__(name, revision)
+        packing = self.config.pop(CONFIG_KEY) if is_packed(self.config) else None
         with located(self.name), located("config.json"):
             self.family = family_of(self.config)
             self.text_config = self.family.text_config(self.config)
             self.decoder_config = self.family.read_config(self.text_config)
             self.abstract = nnx.eval_shape(lambda: Decoder(self.decoder_config, nnx.Rngs(0)))
+            if packing:
+                self.packed = Packed(packing, self.family, self.decoder_config, self._checked_files)
+                self.stored_dtype = jnp.dtype("float32")  # once it is unpacked
         self.vocab, self.context = self.decoder_config.vocab, self.decoder_config.context
 
     @property
@@ -350,7 +357,13 @@ class Checkpoint(AnyCheckpoint):
         """Of the weights and the decoder's sizes and options. Stored ids depend on it."""
         with located(self.name):
             parts = [sha256_of(path) for path in self.weight_files]
+            parts += [self.packed.sha256] if self.packed else []
         return hashlib.sha256(repr((parts, self.decoder_config.identity())).encode()).hexdigest()
+
+    def _checked_files(self) -> list[Path]:
+        for path in self.weight_files:
+            self.opened(path)
+        return self.weight_files
 
     def _readers(self) -> dict[str, Callable[[], np.ndarray]]:
         """For each tensor, by its name without the family's prefix, a function that reads it."""
@@ -360,7 +373,7 @@ class Checkpoint(AnyCheckpoint):
             for key in file.keys():  # noqa: SIM118, for it is no dict
                 if (name := self.family.tensor_name(key)) and not BUFFERS.search(key):
                     readers[name] = functools.partial(_read, file, key)
-        return readers
+        return self.packed.unpacking(readers) if self.packed else readers
 
     def memory_needed(self, dtype: np.dtype, context: int) -> tuple[int, str]:
         config = self.decoder_config

@@ -424,4 +424,6 @@ class Pretrained(StagedDecoder, CheckpointModel):
 
     @property
     def source_bytes(self) -> int:
+        if self.checkpoint.packed:
+            return self.checkpoint.packed.stored_bytes
         return sum(x.nbytes for x in jax.tree.leaves(nnx.state(self.decoder, nnx.Param)))
