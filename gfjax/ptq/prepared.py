@@ -13,12 +13,13 @@ import numpy as np
 
 from gfjax.errors import GfjaxError
 from gfjax.files import cache_folder, fingerprint, read_array, sha256_of, write_file
+from gfjax.models.other_families import Imported
 from gfjax.models.staged import Pretrained, Weights, tokens_sha256
 from gfjax.optim.resolved import Precisions
 from gfjax.policy import Policy
 from gfjax.policy.export import policy_as_data
 from gfjax.ptq.base import ModelOnData, OnStep, Options, Quantization, Rounded
-from gfjax.ptq.passes import OnWindows, passes_for, run_passes, without_data
+from gfjax.ptq.passes import OnArguments, OnWindows, passes_for, run_passes, without_data
 from gfjax.rounding.quantized import QuantizedArray
 
 # Raise it with any change that moves GPTQ's weights, or a forward pass.
@@ -39,7 +40,7 @@ def needs_text(policy: Policy) -> bool:
 
 def prepare(
     policy: Policy,
-    model: Pretrained,
+    model: Pretrained | Imported,
     on_step: OnStep,
     fused: Collection[Sequence[str]] = (),
     rule: str | float = "max",
@@ -49,11 +50,12 @@ def prepare(
     if needs_text(policy):
         text = tokens_sha256(model.windows), list(map(len, model.windows))
         options = Options(rule, on_step=on_step, fused=fused)
-        found = run_cached(OnWindows(model), [model.weights_sha256, text], policy, options)
+        on_data = OnArguments(model.programs()) if isinstance(model, Imported) else OnWindows(model)
+        found = run_cached(on_data, [model.weights_sha256, text], policy, options)
     resolved = model.resolve(without_data(found.policy))
     assert resolved.plan.evidence is not None
-    uses = resolved.plan.evidence.uses
-    arrays = {p: found.arrays[use.layers[0]][0] for p in found.params if (use := uses[p])}
+    firsts = {path: use.layers[0] for path, use in resolved.plan.evidence.uses.items() if use}
+    arrays = {path: found.arrays[k][0] for path, k in firsts.items() if k in found.arrays}
     return Prepared(found.policy, resolved.precisions(1.0), found.params, arrays)
 
 

@@ -55,7 +55,7 @@ def quantize_model(
         batches: Tuples of the function's arguments. Use other data than you will score.
         rule: As for `gf.calibrate`.
         weight_argnums: As for `gf.simulate`.
-        progress: Whether a terminal shows a bar with the time left, on standard error.
+        progress: Whether to show progress and the time left, on standard error.
 
     Returns:
         The pair (params, policy), which `gf.simulate` runs as the quantized model. `params` is the
