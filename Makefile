@@ -53,10 +53,10 @@ slow:
 exhaustive installs: $(VENV)/has-dev
 	$(BIN)/pytest -q -m $@
 
-peers: $(VENV)/has-peers
+peers: $(VENV)/has-rivals
 	$(BIN)/pytest -q -m peers
 
-bench: $(VENV)/has-peers
+bench: $(VENV)/has-rivals
 	$(BIN)/python -m benchmarks $(ONLY)
 
 $(BIN)/python:
@@ -80,4 +80,9 @@ $(VENV)/has-test $(VENV)/has-peers: $(VENV)/has-dev $(if $(UV_TORCH_BACKEND),,$(
 
 $(VENV)/has-torch: constraints.txt | $(VENV)/has-dev
 	$(INSTALL) --no-deps --no-compile torch
+	@touch $@
+
+# llm-compressor asks for an older compressed-tensors, with which transformers loads no zero points.
+$(VENV)/has-rivals: $(VENV)/has-peers
+	$(INSTALL) --no-deps llmcompressor
 	@touch $@
