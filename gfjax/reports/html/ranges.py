@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
+from gfjax.adders.integer import IntegerAdder
 from gfjax.analysis.instrumentation import BACKWARD, FORWARD, SHARES
 from gfjax.formats import NumberFormat
 from gfjax.policy import Plan, Precision
@@ -46,6 +47,10 @@ def describe(
 
 def _format(precision: Precision, role: str) -> Quantizer:
     own = getattr(precision, role)
+    if role == "accumulator":  # only integer totals are measured, in any of the three matmuls
+        parts = filter(None, (precision, precision.input_grad, precision.weight_grad))
+        adders = (part.accumulator for part in parts)
+        return next((each.format for each in adders if isinstance(each, IntegerAdder)), FLOAT32)
     if role in BACKWARD_MATMULS:
         return (own or precision).gradients or FLOAT32
     return own or (role == "residual" and precision.outputs) or FLOAT32
@@ -92,6 +97,11 @@ def _draw(figure: Figure, sample: Sample, plan: Plan, formats: Formats, names: l
         axes.set_ylabel("exponent")
 
 
+def _limit(format: NumberFormat, name: str) -> float:
+    """An integer has no subnormal numbers."""
+    return getattr(format, "smallest" if format.needs_scale and name != "largest" else name)
+
+
 def _panel(axes: Axes, tensors: list[dict[str, Any]], formats: list[NumberFormat]) -> None:
     used = [each for each in tensors if each["exponents"]]
     low = min((each["lowest_exponent"] for each in used), default=0)
@@ -107,7 +117,7 @@ def _panel(axes: Axes, tensors: list[dict[str, Any]], formats: list[NumberFormat
         axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", color="#777777")
     shown = [low, high]
     for limit, style in (("largest", "-"), ("smallest_normal", "--"), ("smallest", ":")):
-        levels = np.log2([getattr(each, limit) for each in formats])
+        levels = np.log2([_limit(each, limit) for each in formats])
         axes.stairs(levels, baseline=None, color="#c0392b", linestyle=style, linewidth=1.1)
         shown += [level for level in levels if low - _NEAR <= level <= high + _NEAR]
     # What lies far below the format's range would only squeeze the rest.
