@@ -105,14 +105,15 @@ def basis_lines(results: EvalResults) -> list[str]:
         lines.append(f"The calibration took {seen.tokens:,} tokens of {seen.text}{rule}.")
     size, wide = results.source_bytes, results.arms[results.baseline].weight_bytes
     if size and wide:
+        bits = (results.arms[results.baseline].bits_per_parameter or 32) * size / wide
         lines.append(
-            f"The checkpoint stores its weights in {size / 1e6:.4g} MB, {32 * size / wide:.3g} "
+            f"The checkpoint stores its weights in {size / 1e6:.4g} MB, {bits:.3g} "
             "bits a parameter. The table counts 32 for each that a policy does not round."
         )
     if results.exported:
         lines.append(
-            f"It is an export, so {results.baseline} has its rounded weights too. To see what "
-            "their rounding cost, score its source."
+            f"It is an export, so {results.baseline} has its rounded weights too, and whatever "
+            "a packed folder's config rounds. To see what that cost, score its source."
         )
     return lines
 
