@@ -170,19 +170,19 @@ def path_of(node: Node) -> str:
     return path.removeprefix(ROOT).removeprefix(".")
 
 
-def described(module: Module, path: str) -> str:
-    submodule = dict(module.named_modules(remove_duplicate=False)).get(path, module)
-    name = type(submodule).__name__
+def described(modules: Mapping[str, Module], path: str) -> str:
+    name = type(modules.get(path, modules[""])).__name__
     return f"{path} ({name})" if path else name
 
 
 def _refusal(module: Module, error: Exception) -> GfjaxError:
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-    paths = {id(each): path for path, each in module.named_modules()}
+    modules = dict(module.named_modules())
+    paths = {id(each): path for path, each in modules.items()}
     running = (id(f.f_locals.get("self")) for f, _ in traceback.walk_tb(error.__traceback__))
     *_, path = "", *(paths[each] for each in running if each in paths)
-    where, inner = described(module, path), module.get_submodule(path)
+    where, inner = described(modules, path), modules[path]
     if not isinstance(error, GuardOnDataDependentSymNode):
         cause = str(error).strip().partition("\n")[0]
         return GfjaxError(

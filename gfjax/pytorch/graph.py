@@ -55,19 +55,20 @@ class Graph:
             elif spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
                 path, _, name = spec.target.removeprefix(f"{ROOT}.").rpartition(".")
                 raise GfjaxError(
-                    f"{described(self._module, path)} changes its {name} when it runs, which a JAX "
+                    f"{described(self._modules, path)} changes its {name} as it runs, which a JAX "
                     "function cannot; call module.eval() first, or move that update out of forward"
                 )
-        self._fold_decisions()
+        self._constants |= self._folded()
 
-    def _fold_decisions(self) -> None:
-        """PyTorch itself computes the integers that come from constant floats.
+    def _folded(self) -> dict[Node, Any]:
+        """The constants that PyTorch itself computes, since JAX's could differ.
 
-        An index such as T5's bucket, int(8 log(n / 8) / log 16), turns on a float's last bit.
+        They are integers that come from floats, which turn on a last bit as T5's buckets
+        int(8 log(n / 8) / log 16) do; what comes from float64; and what the table lacks.
         """
         import torch
 
-        constant, computed = set(self._constants), dict(self._constants)
+        constant, computed, folded = set(self._constants), dict(self._constants), {}
 
         def value(node: Node) -> Any:
             if node not in computed:
@@ -75,22 +76,21 @@ class Graph:
                 computed[node] = node.target(*args, **kwargs)
             return computed[node]
 
-        needed = _needed(self._graph, self._outputs, ())
-        for node in needed:
-            sources, tags = node.all_input_nodes, getattr(node.target, "tags", ())
-            is_pure = torch.Tag.nondeterministic_seeded not in tags
-            if node.op != "call_function" or not is_pure or not constant.issuperset(sources):
+        for node in _needed(self._graph, self._outputs, ()):
+            sources, result = node.all_input_nodes, node.meta.get("val")
+            if node.op != "call_function" or _is_random(node) or not constant.issuperset(sources):
                 continue
             constant.add(node)
-            result, given = node.meta.get("val"), [each.meta.get("val") for each in sources]
             if not torch.is_tensor(result) or not _is_static(result):
                 continue
-            types = {x.dtype for x in given if torch.is_tensor(x)}
-            decides = not result.is_floating_point() and any(t.is_floating_point for t in types)
-            is_double = torch.float64 in types - {*(p.dtype for p in self._module.parameters())}
-            if decides or is_double or self._operator(node) is None:
-                with self._inside(node), torch.no_grad():
-                    self._constants[node] = value(node)
+            types = {getattr(each.meta.get("val"), "dtype", torch.int64) for each in sources}
+            from_floats = any(t.is_floating_point for t in types) or folded.keys() & sources
+            is_double = torch.float64 in types and np.dtype(float) not in self._own_types
+            is_decided = from_floats and not (result.is_floating_point() or result.is_complex())
+            if is_decided or is_double or self._operator(node) is None:
+                with torch.no_grad():
+                    folded[node] = value(node)
+        return folded
 
     def __call__(self, params: Mapping[str, jax.Array], inputs: Sequence[jax.Array]) -> list[Any]:
         weights = {key: jnp.asarray(x) for key, x in params.items()}
@@ -118,8 +118,7 @@ class Graph:
     @contextlib.contextmanager
     def _inside(self, node: Node) -> Iterator[None]:
         path = path_of(node)
-        where = f"{path} ({type(self._modules[path]).__name__})" if path in self._modules else path
-        with located(where.strip(" ()") if not path else where), self._naming(path):
+        with located(described(self._modules, path)), self._naming(path):
             yield
 
     def _naming(self, path: str) -> contextlib.AbstractContextManager[None]:
@@ -217,10 +216,14 @@ def _arguments(node: Node) -> tuple[list[Any], dict[str, Any]]:
     return args, kwargs
 
 
-def _lacking(node: Node) -> str:
+def _is_random(node: Node) -> bool:
     import torch
 
-    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _lacking(node: Node) -> str:
+    if _is_random(node):
         return (
             f"it draws random numbers ({node.target}), as dropout does in training mode; "
             "call module.eval() first, or pass the noise as an argument"

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import itertools
 import sys
 from collections.abc import Callable, Mapping
@@ -47,26 +46,21 @@ def from_torch(module: Module) -> tuple[Callable[..., Any], dict[str, jax.Array]
         _register_mapping(transformers.BatchFeature)
 
     @functools.lru_cache(_SHAPES)
-    def compiled(signature: Signature) -> Callable[..., Any]:
+    def compiled(signature: Signature) -> tuple[Callable[..., Any], Callable[..., Any]]:
         exported = export(module, signature)
-        return functools.partial(
-            _call, jax.jit(Graph(exported, keys), inline=True), exported.result
-        )
+        return jax.jit(Graph(exported, keys), inline=True), exported.result
 
     def apply(params: Mapping[str, jax.Array], /, *args: Any, **kwargs: Any) -> Any:
         _check_params(params, shapes)
-        if len(args) == 1 and isinstance(args[0], Mapping) and _takes_keywords(module, args[0]):
+        if len(args) == 1 and isinstance(args[0], Mapping):
             args, kwargs = (), dict(**args[0], **kwargs)
         given = jax.tree.map(_as_array, (args, kwargs))
         signature, arrays = Signature.of(given)
-        return compiled(signature)({key: params[key] for key in shapes}, arrays)
+        function, result = compiled(signature)
+        return result(function(dict(params), arrays))
 
     apply.__name__ = type(module).__name__
     return apply, params
-
-
-def _call(function: Callable[..., Any], result: Callable[..., Any], *args: Any) -> Any:
-    return result(function(*args))
 
 
 def _state_of(module: Module) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -117,17 +111,6 @@ def _register_mapping(kind: type) -> None:
         jax.tree_util.register_pytree_with_keys(kind, flatten, unflatten)
 
 
-def _takes_keywords(module: Module, mapping: Mapping[str, Any]) -> bool:
-    """Whether the mapping holds keyword arguments, and is not itself `forward`'s one argument."""
-    signature = inspect.signature(module.forward)
-    with contextlib.suppress(TypeError):
-        signature.bind_partial(**mapping)
-        first = next(iter(signature.parameters.values()), None)
-        is_required = first and first.default is first.empty and first.kind < first.VAR_POSITIONAL
-        return not (first and is_required) or first.name in mapping
-    return False
-
-
 def _check_params(params: object, shapes: Mapping[str, tuple[int, ...]]) -> None:
     if not isinstance(params, Mapping):
         raise GfjaxError(
@@ -150,4 +133,4 @@ def _check_params(params: object, shapes: Mapping[str, tuple[int, ...]]) -> None
 def _as_array(x: object) -> object:
     if isinstance(x, sys.modules["torch"].Tensor):
         return narrowed(to_numpy(x))
-    return narrowed(x) if isinstance(x, np.ndarray) else x
+    return narrowed(x) if isinstance(x, np.ndarray | np.number | np.bool_) else x

@@ -48,7 +48,7 @@ def sound(batch, length):
 
 
 # Each has its class, its config and its inputs.
-REQUIRED = {
+FAMILIES = {
     "bert": ("BertForMaskedLM", TEXT, tokens),
     "distilbert": (
         "DistilBertForSequenceClassification",
@@ -83,7 +83,46 @@ REQUIRED = {
     ),
     "mixtral": ("MixtralForCausalLM", {**DECODER, "num_local_experts": 4}, tokens),
 }
-FAMILIES = REQUIRED
+PATCHES = {**BLOCKS, "intermediate_size": 32, "image_size": 16, "patch_size": 4}
+FAMILIES |= {
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {"vocab_size": 50, "n_embd": 8, "n_layer": 1, "n_head": 2},
+        tokens,
+    ),
+    "roberta": ("RobertaForQuestionAnswering", TEXT, tokens),
+    "albert": ("AlbertModel", {**TEXT, "embedding_size": 8}, tokens),
+    "mpnet": ("MPNetModel", TEXT, tokens),
+    "deberta": (
+        "DebertaV2Model",
+        {**TEXT, "relative_attention": True, "position_buckets": 4, "pos_att_type": ["c2p", "p2c"]},
+        tokens,
+    ),
+    "modernbert": ("ModernBertModel", {**TEXT, **SPECIAL, "local_attention": 4}, tokens),
+    "bart": ("BartForConditionalGeneration", BOTH, pairs),
+    "bloom": ("BloomForCausalLM", {"vocab_size": 50, "hidden_size": 16, "n_head": 2}, tokens),
+    "gemma2": ("Gemma2ForCausalLM", {**DECODER, "head_dim": 8, "sliding_window": 3}, tokens),
+    "gpt_oss": ("GptOssForCausalLM", {**DECODER, "head_dim": 8, "num_local_experts": 6}, tokens),
+    "mamba": ("MambaForCausalLM", {**BLOCKS, "vocab_size": 50, "state_size": 4}, tokens),
+    "dinov2": ("Dinov2Model", PATCHES, images),
+    "swin": (
+        "SwinModel",
+        {"embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4, "image_size": 32},
+        images,
+    ),
+    "mobilenet": ("MobileNetV1Model", {"depth_multiplier": 0.03}, images),
+    "clip": (
+        "CLIPModel",
+        {"text_config": {**TEXT, **SPECIAL}, "vision_config": PATCHES, "projection_dim": 8},
+        lambda *shape: tokens(*shape) | squares(*shape),
+    ),
+    "wav2vec2": (
+        "Wav2Vec2ForCTC",
+        {**TEXT, "conv_dim": [8, 8], "conv_stride": [5, 2], "conv_kernel": [10, 3]}
+        | {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2},
+        sound,
+    ),
+}
 
 
 def build(name, **changes):

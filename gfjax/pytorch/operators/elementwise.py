@@ -24,7 +24,7 @@ _AS_IN_NUMPY = """
 _IN_THE_RESULTS_TYPE: dict[str, Callable[..., jax.Array]] = {
     **{name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()},
     "mul": jnp.multiply,
-    "neg": jnp.negative,
+    "neg _neg_view": jnp.negative,
     "fmod": jnp.fmod,
     "rsqrt": lax.rsqrt,
     "sigmoid": lax.logistic,

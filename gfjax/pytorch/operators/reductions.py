@@ -97,11 +97,15 @@ def _position(find: Reduction, out: Result, x: jax.Array, dim: int | None, _: bo
     return find(x, dim if x.ndim else None).reshape(out.shape)
 
 
+def _picked(out: Result, x: jax.Array, index: jax.Array, dim: int) -> Pair:
+    return jnp.take_along_axis(x, index, dim).reshape(out.shape), index.reshape(out.shape)
+
+
 def _extreme(find: Reduction, out: Result, x: jax.Array, dim: int, _: bool) -> Pair:
     """Of equal elements, the first takes all the gradient."""
     x = jnp.atleast_1d(x)
     index = find(x, dim, keepdims=True)
-    return jnp.take_along_axis(x, index, dim).reshape(out.shape), index.reshape(out.shape)
+    return _picked(out, x, index, dim)
 
 
 def _running(function: Reduction, out: Result, x: jax.Array, dim: int) -> jax.Array:
@@ -114,7 +118,7 @@ def _running_extreme(function: Reduction, out: Result, x: jax.Array, dim: int) -
     dim %= x.ndim
     is_record = (x == function(x, dim)) | jnp.isnan(x)
     index = lax.cummax(jnp.where(is_record, lax.broadcasted_iota(int, x.shape, dim), 0), dim)
-    return jnp.take_along_axis(x, index, dim).reshape(out.shape), index.reshape(out.shape)
+    return _picked(out, x, index, dim)
 
 
 aten("argmax")(functools.partial(_position, jnp.argmax))
@@ -136,12 +140,19 @@ def sort(
     x = jnp.atleast_1d(x)
     index = jnp.argsort(x, dim, descending=descending)
     index = lax.slice_in_dim(index, 0, (out.shape or (1,))[dim], axis=dim % x.ndim)
-    return jnp.take_along_axis(x, index, dim).reshape(out.shape), index.reshape(out.shape)
+    return _picked(out, x, index, dim)
 
 
 @aten("topk")
 def topk(out: Result, x: jax.Array, k: int, dim: int, largest: bool, _: bool) -> Pair:
     return sort(out, x, dim, largest)
+
+
+@aten("kthvalue")
+def kthvalue(out: Result, x: jax.Array, k: int, dim: int, _: bool) -> Pair:
+    x = jnp.atleast_1d(x)
+    index = lax.index_in_dim(jnp.argsort(x, dim), k - 1, dim % x.ndim)
+    return _picked(out, x, index, dim)
 
 
 @aten("histc")

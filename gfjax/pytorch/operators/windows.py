@@ -77,7 +77,7 @@ class _Windows:
         return lax.reduce_window(x, first, combine, size, stride, self._edges, None, dilation)
 
     def places(self) -> np.ndarray:
-        """[windows..., elements]: each one's number in a flattened channel, or -1 in the padding."""
+        """[windows..., elements]: their numbers in a flattened channel, or -1 in the padding."""
         numbers = np.arange(self.lengths.prod()).reshape(self.lengths)
         padded = np.pad(numbers, self._edges[self._others :], constant_values=-1)
         starts = [np.arange(n) * step for n, step in zip(self.counts, self.stride, strict=True)]
@@ -158,10 +158,11 @@ def resize(out: Result, x: jax.Array, size: Ints | None, *options: Any) -> jax.A
     """Every mode is linear and works axis by axis, so PyTorch's own kernel gives the weights."""
     for axis in range(2, x.ndim):
         places, weights = _taps(out, x.shape, axis, size, options)
-        taken = x[along(x, axis, places)]
+        terms = [x[along(x, axis, tap)] for tap in places.T]
         if (weights != 1).any():
-            taken *= out.cast(weights.reshape(*places.shape, *[1] * (x.ndim - axis - 1)))
-        x = taken.sum(axis + 1) if places.shape[1] > 1 else taken.squeeze(axis + 1)
+            factors = weights.T.reshape(len(terms), -1, *[1] * (x.ndim - axis - 1))
+            terms = [term * factor for term, factor in zip(terms, factors, strict=True)]
+        x = functools.reduce(jnp.add, terms)
     return x
 
 
@@ -201,7 +202,7 @@ def _taps(
 def grid_sample(
     out: Result, x: jax.Array, grid: jax.Array, mode: int, padding: int, align_corners: bool
 ) -> jax.Array:
-    """The modes are bilinear, nearest and bicubic, and the paddings zeros, border and reflection."""
+    """By number, the modes are bilinear, nearest, bicubic; the paddings zeros, border, mirror."""
 
     def inside(place: jax.Array, length: int) -> jax.Array:
         if padding == 2:
