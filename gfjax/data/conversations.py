@@ -14,6 +14,7 @@ from gfjax.models.chat import ASSISTANT, ChatTemplate, Conversation, Message
 
 _MESSAGES, _VARIABLES = "messages", "chat_template_kwargs"
 _LISTS = ("tools", "documents")
+_ROLES = ("system", "developer", "user", ASSISTANT, "tool", "function", "ipython")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _FORM = 'write it as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
@@ -68,8 +69,8 @@ def _message(given: object) -> Message:
     """Without its nulls, and with its reasoning under each name that templates look for."""
     if not isinstance(given, dict) or not isinstance(role := given.get("role"), str):
         raise GfjaxError(f"{reprlib.repr(given)} has no `role`; {_FORM}")
-    if role != role.strip().lower() or role in ("gpt", "bot", "model"):
-        raise GfjaxError(f"its role is {role!r}; write system, user, {ASSISTANT} or tool")
+    if role not in _ROLES:  # most templates would write any word, and a reply would go unscored
+        raise GfjaxError(f"its role is {role!r}; write one of {', '.join(_ROLES)}")
     message = {key: value for key, value in given.items() if value is not None}
     if reasoning := [message[key] for key in _REASONING if key in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}

@@ -149,6 +149,7 @@ def test_the_context_and_the_tokens_limit_what_is_read(model, tmp_path):
         ([], "not a list of messages"),
         ([{"from": "human", "value": "w6"}], "message 1: .* has no `role`"),
         ([{"role": "Assistant", "content": "w6"}], "its role is 'Assistant'"),
+        ([{"role": "user.", "content": "w6"}], "its role is 'user.'"),
         ([{"role": "user", "content": None}], "its `content` is None"),
         ([{"role": "user", "content": [{"type": "image"}]}], "not text"),
         ([{"role": "user", "content": "\ud800"}], "half of a surrogate pair"),
