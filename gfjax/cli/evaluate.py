@@ -66,6 +66,10 @@ def evaluate(
     calibration_dtype: Dtype = None,
     calibration_rule: CalibrationRule = None,
     memory: MemoryOption = None,
+    ranges: Annotated[
+        bool | None,
+        Option("--ranges", help="Plot each policy's values in the report, not only the worst's."),
+    ] = None,
     sample: Annotated[
         str | None, Option(metavar="PROMPT", help="Print how each policy continues this.")
     ] = None,

@@ -8,6 +8,8 @@ from gfjax.models.staged import StagedModel, Weights, for_window
 from gfjax.optim.resolved import Precisions
 from gfjax.policy import Plan
 from gfjax.policy.paths import any_block
+from gfjax.policy.precision import OPERANDS
+from gfjax.progress import inner_bar
 from gfjax.ptq.prepared import Prepared
 from gfjax.results.telemetry import Sample, as_sample
 
@@ -33,6 +35,20 @@ def kl_by_kind(
         weights = {p: x for p, x in arm.weights.items() if (u := uses[p]) and u.layers[0] in own}
         return Precisions({**float32.rounders, **own}, stored), weights
 
-    _, *scores = model.scores([(float32, {}), *map(alone, kinds)], 0)
-    found = {kind: each["kl"] for kind, each in zip(kinds, scores, strict=True)}
+    # Each of the others would compile a program of its own, to round nothing.
+    acting = list(dict.fromkeys(any_block(layer) for layer in plan.layers if _acts(plan, layer)))
+    found = dict.fromkeys(kinds, 0.0)
+    with inner_bar("kinds of layer", len(acting)) as advance:
+        scores = model.scores([(float32, {}), *map(alone, acting)], 0)
+        next(scores)
+        for done, (kind, each) in enumerate(zip(acting, scores, strict=True), 1):
+            found[kind] = each["kl"]
+            advance(done, "")
     return json_safe(dict(sorted(found.items(), key=lambda x: -np.nan_to_num(x[1], nan=np.inf))))
+
+
+def _acts(plan: Plan, layer: str) -> bool:
+    """Whether the layer has any role but those of operands that it lacks."""
+    assert plan.evidence is not None
+    lacking = set(OPERANDS) - plan.evidence.roles[layer]
+    return bool(plan.layers[layer][-1].roles.keys() - lacking)

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, MutableMapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import numpy as np
@@ -38,6 +38,7 @@ from gfjax.results.scores import EvalResults, Interval, ScoredArm, ScoredConvers
 from gfjax.results.telemetry import Sample
 
 T = TypeVar("T")
+Ranges = Literal["none", "worst", "all"]
 Scores = dict[str, list[float]]  # the loss, KL and top-1 agreement in each window
 NOTABLE_KL = 0.01  # from here on, the cause is looked for
 SAMPLE_TOKENS = 32
@@ -102,15 +103,15 @@ class Evaluation:
         self._last_inputs: dict[int, jax.Array] = {}
         self._reference = keeping(self._float32_logits)
 
-    def run(self, margin: float, *, with_telemetry: bool) -> tuple[EvalResults, dict[str, Sample]]:
-        """An arm that gives Inf or NaN has its telemetry taken in any case."""
+    def run(self, margin: float, *, ranges: Ranges) -> tuple[EvalResults, dict[str, Sample]]:
+        """With the telemetry of the arms that `ranges` names, and of any that gives Inf or NaN."""
         model, scores = self._model, self._scores(margin)
         arms = {name: self._summary(name, scores, margin) for name in scores}
-        samples = {}
-        with self._display.bar("causes", len(arms)) as advance:
-            for done, (name, arm) in enumerate(arms.items()):
-                advance(done, name)
-                if with_telemetry or arm.status != "ok":
+        worst = max(reversed(arms), key=lambda name: arms[name].kl or 0)
+        watched, samples = {"none": [], "worst": [worst], "all": list(arms)}[ranges], {}
+        for name, arm in arms.items():
+            with self._display.bar(f"looking into {name}"):
+                if name in watched or arm.status != "ok":
                     broken = int(np.argmin(np.isfinite(scores[name]["loss"])))
                     samples[name] = self._once(self._telemetry, name, broken)
                 if arm.status != "ok":

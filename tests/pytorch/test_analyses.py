@@ -30,7 +30,9 @@ def encoder():
 
 def test_a_rule_rounds_what_pytorch_does_with_hooks_on_that_submodule(encoder):
     module, apply, [(params, batch), *_] = encoder
-    policy = gf.Policy(gf.Rule("distilbert.transformer.layer.*.ffn.lin2", gf.Precision(matmul="bf16")))
+    policy = gf.Policy(
+        gf.Rule("distilbert.transformer.layer.*.ffn.lin2", gf.Precision(matmul="bf16"))
+    )
     twin = copy.deepcopy(module)
     layer = twin.distilbert.transformer.layer[0].ffn.lin2
     layer.weight.data = layer.weight.data.bfloat16().float()

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 from unittest import mock
 
@@ -98,6 +99,19 @@ def test_each_policy_is_shown_and_stored_as_it_comes_and_a_repeated_call_resumes
         assert gf.runner.evaluate(*given, **options) == whole
     other = gf.runner.evaluate(*given[:2], [], given[3], **options | {"context": 8, "tokens": 48})
     assert other["arms"]["fp32"]["loss"] != loss
+
+
+def test_the_report_plots_the_ranges_of_the_worst_and_the_broken_unless_asked_for_all(hot):
+    folder, _, _ = hot
+
+    def plotted(**options):
+        given = folder, folder / "text.txt", ["gf16", "fp16", "e8m15"], folder / "ranges"
+        gf.runner.evaluate(*given, tokens=50, context=16, progress=False, **options)
+        page = (folder / "ranges/report.html").read_text(encoding="utf-8")
+        return re.findall(r"<summary>(\w+)", page.partition("Values against")[2].split("<h2>")[0])
+
+    assert plotted() == ["gf16", "fp16"]
+    assert plotted(ranges=True) == ["fp32", "gf16", "fp16", "e8m15"]
 
 
 def test_the_params_role_rounds_the_checkpoints_weights(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from gfjax.data.corpus import TextOptions
 from gfjax.errors import GfjaxError, located
 from gfjax.evaluation.policies import read_policies
-from gfjax.evaluation.scoring import Evaluation
+from gfjax.evaluation.scoring import Evaluation, Ranges
 from gfjax.files import PathLike
 from gfjax.models.other_families import open_checkpoint
 from gfjax.progress import Progress
@@ -42,6 +42,7 @@ def evaluate(
     calibration_dtype: str | None = None,
     calibration_rule: str | float | None = None,
     memory: MemoryLike = None,
+    ranges: bool = False,
 ) -> dict[str, Any]:
     """Scores a pretrained model under each policy, against float32.
 
@@ -73,6 +74,8 @@ def evaluate(
         dtype, calibration_dtype: Where they are `.bin` files, their tokens' type, as `data.dtype`.
         calibration_rule: For `scale: calibrated`, as `rule` is for `gf.calibrate`.
         memory: The constants behind `energy`: a `gf.hardware.Memory`, or a mapping of some of them.
+        ranges: Whether the report plots every policy's values against its formats' ranges. By
+            default it does so for the one with the largest KL, and for any that gives Inf or NaN.
 
     Returns:
         What results.json holds.
@@ -83,6 +86,8 @@ def evaluate(
     """
     named = read_policies(policies)
     kinds, margin = export_kinds(export), positive("`margin=`", margin)
+    if ranges and out is None:
+        raise GfjaxError("`ranges=` is about the report; add `out=`")
     if kinds and out is None:
         raise GfjaxError("an export needs a folder to go to; add `out=`")
     folder = None if out is None else Folder(out, "eval", ("results.json", "report.html"))
@@ -112,7 +117,8 @@ def evaluate(
         with folder.held(display.say):
             folder.record({})
 
-    results, samples = evaluation.run(margin, with_telemetry=folder is not None)
+    drawn: Ranges = "all" if ranges else "worst"
+    results, samples = evaluation.run(margin, ranges=drawn if folder else "none")
     results.revision, results.finding = revision, eval_finding(results)
     if folder:
         from gfjax.reports.html.eval_page import eval_page
