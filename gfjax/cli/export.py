@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gfjax.cli.calling import call
+from gfjax.cli.evaluate import CalibrationRule
 from gfjax.cli.options import (
     Bos,
     Calibration,
@@ -25,12 +26,19 @@ def export_weights(
     ],
     out: Annotated[Path, Option(help="A new or empty folder.")],
     policy: Annotated[str | None, Option(help="As for eval. Default: the arm's own.")] = None,
+    packed: Annotated[
+        bool,
+        Option(
+            "--packed", help="Write real codes and scales, as compressed-tensors lays them out."
+        ),
+    ] = False,
     arm: Annotated[str | None, Option(help="For a fine-tune: which arm.")] = None,
     seed: Annotated[int | None, Option(help="Of that arm. Default: the first.")] = None,
     calibration: Calibration = None,
     calibration_tokens: CalibrationTokens = None,
     calibration_field: CalibrationField = None,
     calibration_dtype: Dtype = None,
+    calibration_rule: CalibrationRule = None,
     context: Context = None,
     bos: Bos = None,
     revision: Revision = None,

@@ -9,6 +9,7 @@ from gfjax.evaluation.policies import read_policy
 from gfjax.files import PathLike, as_path
 from gfjax.models.decoder import Decoder
 from gfjax.models.pretrained import Checkpoint
+from gfjax.policy.yaml import inline, parse_inline
 from gfjax.progress import Progress
 from gfjax.results.runs import final_numbers
 from gfjax.runner.commands.report import finished_run, load_model
@@ -33,8 +34,10 @@ def export(
     progress: bool = True,
     calibration_field: str | None = None,
     calibration_dtype: str | None = None,
+    calibration_rule: str | float | None = None,
+    packed: bool = False,
 ) -> dict[str, Any]:
-    """Writes a Hugging Face folder whose float32 weights are the values that a policy gives.
+    """Writes a Hugging Face folder whose weights are the values that a policy gives.
 
     The roles `weights`, `embeddings` and `params` are in the weights. The whole policy is beside
     them, in policy.yaml, and gfjax.json has what is returned. An export that fails leaves nothing.
@@ -47,12 +50,16 @@ def export(
         arm: For a fine-tune: the arm whose final weights to take.
         seed: That arm's. By default the first.
         calibration, calibration_tokens, calibration_field, calibration_dtype: As for `evaluate`.
+        calibration_rule: As for `evaluate`.
         context, bos, revision, progress: As for `evaluate`. A fine-tune's own `bos` is the default.
+        packed: Writes codes and scales in the compressed-tensors layout, and not float32 values.
+            That also carries the linear layers' `activations` and the KV cache. A policy that it
+            cannot hold is refused, with the nearest that it can.
 
     Returns:
-        `weight_bytes`, which is the model's size once its codes are packed; `not_carried`, the
-        policy's roles that no folder of weights can hold; `calibration` and `bos`, as in the
-        results of `evaluate`; and `notes` in words.
+        `file_bytes`, the size of the tensors that were written; `weight_bytes`, the size with codes
+        packed and all else in float32; `not_carried`, the policy's roles that the folder does not
+        hold; `calibration` and `bos`, as in the results of `evaluate`; and `notes` in words.
 
     >>> tiny = "tests/promises/schema-1/tiny"
     >>> gf.runner.export(tiny, folder / "w8a8", policy="w8a8", progress=False)["not_carried"]
@@ -74,10 +81,28 @@ def export(
     text = TextOptions(
         calibration, calibration_tokens, calibration_field, calibration_dtype, context, bos
     )
-    exported = Export(checkpoint, fine_tune, chosen, text, Progress(progress))
+    typed = _as_item(policy)
+    display = Progress(progress)
+    exported = Export(
+        checkpoint,
+        fine_tune,
+        chosen,
+        text,
+        display,
+        rule=calibration_rule,
+        packed=packed,
+        typed=typed,
+    )
     with filling(target) as scratch:
         exported.write(scratch)
     return exported.facts
+
+
+def _as_item(policy: object) -> str:
+    """The policy as an item of a YAML list, or else a word that stands for it."""
+    if not isinstance(policy, str):
+        return "POLICY"
+    return policy if policy.startswith(("{", "[")) else inline(parse_inline(policy))
 
 
 def _fine_tune(folder: PathLike, arm: str, seed: int | None) -> tuple[Checkpoint, FineTune]:
