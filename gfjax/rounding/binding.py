@@ -4,15 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
-from gfjax.rounding.bits import to_bits, to_float
+from gfjax.rounding.bits import Int32, to_bits, to_float
 
 ArrayFunction = Callable[..., jax.Array]
+STRIP = 2**19  # elements
 
 
 def define(name: str, lowering: ArrayFunction, static: tuple[str, ...]) -> Primitive:
@@ -60,3 +62,29 @@ def once_if(condition: jax.Array, function: ArrayFunction, x: jax.Array) -> jax.
     What does not depend on the zero or on x may be hoisted, and so computed in any case.
     """
     return lax.fori_loop(np.int32(0), condition.astype(np.int32), function, x)
+
+
+def in_strips(function: ArrayFunction, out: jax.Array, *others: Any, zero: Int32 = 0) -> jax.Array:
+    """`function(out, *others)` in out's own buffer, by strips whose scratch fits a CPU's cache.
+
+    The others have out's length along each axis where that is not 1. The last strip may overlap
+    the one before, and so meet results. `zero` is the index of any loop around this one.
+    """
+    size = max(x.size for x in jax.tree.leaves((out, others)))
+    fine_enough = [axis for axis, length in enumerate(out.shape) if size / length <= STRIP]
+    axis = fine_enough[0] if fine_enough else int(np.argmax(out.shape))
+    length = out.shape[axis]
+    height = min(max(STRIP * length // size, 1), length)
+
+    def loop(zero: jax.Array, out: jax.Array, others: Any) -> jax.Array:
+        def step(index: jax.Array, out: jax.Array) -> jax.Array:
+            def strip(x: jax.Array) -> jax.Array:
+                is_whole = height == length
+                return x if is_whole else lax.dynamic_slice_in_dim(x, index * height, height, axis)
+
+            result = function(*jax.tree.map(strip, (out, *others)))
+            return lax.dynamic_update_slice_in_dim(out, result, index * height, axis)
+
+        return lax.fori_loop(zero, np.int32(-(-length // height)), step, out)
+
+    return however_sharded(loop, jax.typeof(out).sharding)(jnp.int32(zero), out, others)

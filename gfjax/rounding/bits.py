@@ -44,6 +44,12 @@ def unsigned(bits: ArrayLike) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.uint32)
 
 
+def clip(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    """NaN stays NaN. `jnp.clip` also puts -0 below 0, at several times the cost."""
+    x = jnp.where(x < low, low, x)
+    return jnp.where(x > high, high, x)
+
+
 def normalise(magnitude: Int32) -> jax.Array:
     """Gives subnormal magnitudes an implicit one, by letting the exponent field go negative."""
     as_normal = to_bits(lax.convert_element_type(magnitude, jnp.float32)) - (149 << 23)

@@ -2,12 +2,17 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from gfjax.rounding.bits import to_bits, to_float
+
+Tree = TypeVar("Tree")
 
 
 class Axes(NamedTuple):
@@ -42,23 +47,47 @@ class Blocks:
                 places = list(range(len(rest), len(self._merged)))
             sizes = dict(zip(places, block, strict=True))
         self._padding = [(0, -n % sizes.get(i, 1)) for i, n in enumerate(self._merged)]
-        split: list[int] = []
-        within = []
-        for i, length in enumerate(self._merged):
-            if i in sizes:
-                split += [-(-length // sizes[i]), sizes[i]]
-                within.append(len(split) - 1)
-            else:
-                split.append(length)
-        self.shape = tuple(split)
+        self._sizes = sizes  # of the blocks, by axis
+        self.shape = self._split_shape(self._merged)
+        within = tuple(axis + n for n, axis in enumerate(sorted(sizes), 1))
         named = {"tensor": tuple(self._order), "channel": axes.along}
         # The axes of `split`'s result over which a scale is shared.
-        self.within = named[block] if isinstance(block, str) else tuple(within)
+        self.within = named[block] if isinstance(block, str) else within
 
-    def split(self, x: jax.Array) -> jax.Array:
+    def _split_shape(self, merged: tuple[int, ...]) -> tuple[int, ...]:
+        split: list[int] = []
+        for axis, length in enumerate(merged):
+            size = self._sizes.get(axis)
+            split += [-(-length // size), size] if size else [length]
+        return tuple(split)
+
+    def split(self, x: jax.Array, fill: float = 0) -> jax.Array:
         x = x.transpose(self._order).reshape(self._merged)
-        padded = jnp.pad(x, self._padding) if any(n for _, n in self._padding) else x
-        return padded.reshape(self.shape)
+        if any(n for _, n in self._padding):
+            x = jnp.pad(x, self._padding, constant_values=fill)
+        return x.reshape(self.shape)
+
+    def reduce(
+        self, function: Callable[[jax.Array, tuple[int, ...]], Tree], bits: jax.Array
+    ) -> Tree:
+        """`function(split(bits), within)`, for one that keeps the axes that it reduces.
+
+        Last blocks that are too short go apart, since XLA would copy all that it pads.
+        """
+
+        def in_parts(x: jax.Array, ragged: list[tuple[int, int]]) -> Tree:
+            if not ragged:
+                return function(to_bits(x.reshape(self._split_shape(x.shape))), self.within)
+            (axis, place), size = ragged[0], self._sizes[ragged[0][0]]
+            cut = x.shape[axis] - x.shape[axis] % size
+            last = pad_to_multiple(lax.slice_in_dim(x, cut, None, axis=axis), size, axis)
+            parts = [lax.slice_in_dim(x, 0, cut, axis=axis), last] if cut else [last]
+            reduced = (in_parts(part, ragged[1:]) for part in parts)
+            return jax.tree.map(lambda *each: jnp.concatenate(each, place - 1), *reduced)
+
+        places = zip(sorted(self._sizes), self.within, strict=False)
+        ragged = [(axis, place) for axis, place in places if self._padding[axis][1]]
+        return in_parts(to_float(bits).transpose(self._order).reshape(self._merged), ragged)
 
     def spread(self, shared: jax.Array) -> jax.Array:
         """Gives each element its block's value. In the array's own shape, XLA works in place."""

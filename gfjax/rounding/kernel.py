@@ -20,12 +20,13 @@ from gfjax.rounding.bits import (
     MANTISSA,
     SIGN,
     Int32,
+    clip,
     normalise,
     to_bits,
     to_float,
     unsigned,
 )
-from gfjax.rounding.grid import Grid, Kernel
+from gfjax.rounding.grid import NO_SUBNORMALS, Grid, Kernel
 from gfjax.rounding.lookup import round_to_table
 
 
@@ -197,3 +198,18 @@ def round_by_magic(x: Array, grid: Grid, sign_of: Array, shift: Int32 = 0) -> Ar
     # So large that its ulp is the format's at x.
     magic = to_float(binade + (((31 - grid.kept_bits) << 23) | (IMPLICIT >> 1)))
     return to_float(to_bits((x + magic) - magic) | (to_bits(sign_of) & SIGN))
+
+
+def can_saturate_by_magic(grid: Grid) -> Array:
+    """The plainest kernel that rounds to nearest also serves formats that magic does not suit."""
+    gradual = grid.subnormal_offset != NO_SUBNORMALS
+    saturates = grid.overflow_result == grid.largest
+    fits = (grid.kept_bits <= 8 + 21) & (grid.largest < (127 + 104) << 23)
+    return jnp.asarray(gradual & saturates & (grid.forced_odd == IMPLICIT) & fits)
+
+
+def saturate_by_magic(bits: Array, grid: Grid, kernel: Kernel) -> Array:
+    """What `round_bits` gives, if `can_saturate_by_magic`."""
+    reach = (grid.largest | MANTISSA) + 1 if kernel.full_range else grid.largest
+    x = clip(to_float(bits), -to_float(reach), to_float(grid.largest))
+    return to_bits(round_by_magic(x, grid, sign_of=to_float(bits & grid.zero_sign)))

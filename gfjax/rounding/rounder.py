@@ -15,16 +15,18 @@ from jax.typing import ArrayLike
 
 from gfjax.errors import GfjaxError
 from gfjax.rounding import bits as f32
+from gfjax.rounding.binding import in_strips, once_if
 from gfjax.rounding.bits import INF, Int32, to_bits, to_float, unsigned
 from gfjax.rounding.blocks import Axes, Blocks, broadcasts
 from gfjax.rounding.estimators import Estimator
 from gfjax.rounding.grid import Grid, Kernel, grid_of, kernel_of
-from gfjax.rounding.kernel import round_bits
+from gfjax.rounding.kernel import can_saturate_by_magic, round_bits, saturate_by_magic
 from gfjax.rounding.learned import grid_for
 from gfjax.rounding.noise import fold_seed, noise
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.scale import GivenScale, Scale
 from gfjax.rounding.scaling import (
+    Ranges,
     Scales,
     Shifted,
     Spread,
@@ -32,13 +34,14 @@ from gfjax.rounding.scaling import (
     extent,
     find_scales,
     largest_magnitude,
+    ready,
     round_mx,
-    round_with_factors,
-    search_scales,
     spread,
+    with_loop_index,
     with_zero_points,
     without_lowest,
 )
+from gfjax.rounding.searched import best_factors
 
 Tree = TypeVar("Tree")
 Ints = np.ndarray | jax.Array  # on the host for as long as they are known while tracing
@@ -363,39 +366,45 @@ class Rounder:
         draws = noise(bits.shape, unsigned(self.seed)) if self.stochastic else None
         return round_bits(bits, self.grid, self.kernel, draws, tail)
 
-    def scaled_elements(self, bits: jax.Array, each: Spread) -> jax.Array:
+    def scaled_elements(self, bits: jax.Array, each: Spread, by_magic: bool = False) -> jax.Array:
         """The elements divided by their scales and rounded, but not yet multiplied back."""
         scale = self.kernel.scale
         if self.kernel.full_range and scale and scale.format is None:
             bits = without_lowest(bits, self.grid)
-        elements = self.round_elements(each.divide(bits))
-        if isinstance(each, Shifted):
-            return to_bits(jnp.clip(to_float(elements), *each.span(self.grid)))
-        return elements
+        if by_magic:
+            elements = saturate_by_magic(each.divide(bits), self.grid, self.kernel)
+        else:
+            elements = self.round_elements(each.divide(bits))
+        return each.clip(elements, self.grid) if isinstance(each, Shifted) else elements
 
-    def _with_scales(self, bits: jax.Array, blocks: Blocks, scales: Scales) -> jax.Array:
-        each = spread(scales, blocks)
-        return each.multiply(self.scaled_elements(bits, each))
+    def _with_scales(self, x: jax.Array, each: Spread, by_magic: bool = False) -> jax.Array:
+        return to_float(each.multiply(self.scaled_elements(to_bits(x), each, by_magic)))
+
+    @property
+    def _may_use_magic(self) -> bool:
+        """The grid has the last word."""
+        kernel = self.kernel
+        return kernel.mode == "nearest" and not (kernel.needs_subnormal_path or kernel.table)
 
     def _round_scaled(self, bits: jax.Array, axes: Axes | None) -> jax.Array:
-        kernel, grid, scale = self.kernel, self.grid, self.kernel.scale
+        grid, scale = self.grid, self.kernel.scale
         assert scale is not None
         blocks, amax, scales = self.find_scales(bits, axes)
 
-        def exactly(x: jax.Array, scales: Scales) -> jax.Array:
-            return to_float(self._with_scales(to_bits(x), blocks, scales))
+        def exactly(x: jax.Array, scales: Scales = scales) -> jax.Array:
+            return self._with_scales(x, spread(scales, blocks))
 
-        quickly = round_with_factors if scale.format else round_mx
-        by_magic = functools.partial(
-            quickly, amax=amax, scale=scale, blocks=blocks, grid=grid, exactly=exactly
-        )
-        plainly = functools.partial(exactly, scales=scales)
-        unusual = kernel.needs_subnormal_path or kernel.full_range or kernel.table or kernel.span
-        suits = kernel.mode == "nearest" and not unusual if scale.format else kernel.magic
-        if bits.size < WORTH_TWO_KERNELS or scale.is_searched or not suits:
-            return to_bits(plainly(to_float(bits)))
+        def quickly(x: jax.Array) -> jax.Array:
+            if self.kernel.magic and not scale.is_searched:
+                return round_mx(x, amax, scale, blocks, grid, exactly)
+            suits = can_saturate_by_magic(grid)
+            x = jnp.where(suits, self._with_scales(x, spread(scales, blocks), by_magic=True), x)
+            return once_if(~suits, lambda zero, x: exactly(x, with_loop_index(scales, zero)), x)
+
+        if bits.size < WORTH_TWO_KERNELS or not self._may_use_magic:
+            return to_bits(exactly(to_float(bits)))
         # Other devices have arithmetic to spare, and would wait for the host at each loop.
-        return to_bits(lax.platform_dependent(to_float(bits), cpu=by_magic, default=plainly))
+        return to_bits(lax.platform_dependent(to_float(bits), cpu=quickly, default=exactly))
 
     def find_scales(
         self, bits: jax.Array, axes: Axes | None, top: jax.Array | None = None
@@ -423,27 +432,49 @@ class Rounder:
         self, bits: jax.Array, blocks: Blocks, scale: Scale, top: jax.Array | None
     ) -> tuple[jax.Array, Scales]:
         """With a zero point, the width of a block's range takes the place of its amax."""
-        kernel, grid, split = self.kernel, self.grid, blocks.split(bits)
+        kernel = self.kernel
         if kernel.zero_point:
-            below, amax = extent(split, blocks.within)
+            ranges = blocks.reduce(extent, bits)
         else:
-            amax = largest_magnitude(split, blocks.within)
+            ranges = Ranges(blocks.reduce(largest_magnitude, bits))
         if kernel.table and 0 not in kernel.table[0].values:  # so that zeros get the least scale
-            amax = jnp.maximum(amax, 1)
+            ranges = Ranges(jnp.maximum(ranges.amax, 1))
+        amax = ranges.amax
+        top = amax if top is None else top
+        if scale.is_searched:
+            top = largest_magnitude(top)
+            ranges = ranges.times(self._search(bits, blocks, ranges, top))
+        return amax, self._scales_for(ranges, top)
 
-        def scales_at(factor: jax.Array | None) -> Scales:
-            def times(size: jax.Array) -> jax.Array:
-                return size if factor is None else to_bits(to_float(size) * factor)
+    def _scales_for(self, ranges: Ranges, top: jax.Array) -> Scales:
+        assert self.kernel.scale is not None
+        scales = find_scales(ranges.amax, self.kernel.scale, self.grid, self.kernel.full_range, top)
+        return scales if ranges.below is None else with_zero_points(scales, ranges.below, self.grid)
 
-            scales = find_scales(
-                times(amax), scale, grid, kernel.full_range, amax if top is None else top
-            )
-            return with_zero_points(scales, times(below), grid) if kernel.zero_point else scales
+    def _search(self, bits: jax.Array, blocks: Blocks, ranges: Ranges, top: jax.Array) -> jax.Array:
+        """What a searched scale multiplies each block's range by."""
+        scale, suits = self.kernel.scale, can_saturate_by_magic(self.grid)
+        assert scale is not None
 
-        if not scale.is_searched:
-            return amax, scales_at(None)
-        rounded = functools.partial(self._with_scales, bits, blocks)
-        return amax, search_scales(bits, blocks, amax, scales_at, rounded, scale)
+        def search(x: jax.Array, ranges: Ranges, by_magic: bool = False) -> jax.Array:
+            def rounded(x: jax.Array, tried: Ranges) -> jax.Array:
+                return self._with_scales(x, ready(self._scales_for(tried, top)), by_magic)
+
+            return best_factors(x, ranges, blocks.within, scale, rounded)
+
+        def quickly(x: jax.Array, ranges: Ranges) -> jax.Array:
+            def by_strips(by_magic: bool, zero: Int32, out: jax.Array) -> jax.Array:
+                return in_strips(lambda _, *xs: search(*xs, by_magic), out, x, ranges, zero=zero)
+
+            if not self._may_use_magic:
+                return by_strips(False, 0, to_float(ranges.amax))
+            found = once_if(suits, functools.partial(by_strips, True), to_float(ranges.amax))
+            return once_if(~suits, functools.partial(by_strips, False), found)
+
+        x = blocks.split(to_float(bits), fill=np.nan)
+        if x.size < WORTH_TWO_KERNELS:
+            return search(x, ranges)
+        return lax.platform_dependent(x, ranges, cpu=quickly, default=search)
 
     def scale_down(self, bits: jax.Array, axes: Axes | None) -> jax.Array:
         """The elements as the format meets them: divided by their scales, not yet rounded."""

@@ -15,7 +15,7 @@ from jax import lax
 
 from gfjax.formats import Format
 from gfjax.rounding import bits as f32
-from gfjax.rounding.binding import computed_once, once_if
+from gfjax.rounding.binding import ArrayFunction, computed_once, once_if
 from gfjax.rounding.bits import (
     IMPLICIT,
     INF,
@@ -31,7 +31,7 @@ from gfjax.rounding.bits import (
     unsigned,
 )
 from gfjax.rounding.blocks import Blocks
-from gfjax.rounding.grid import NO_SUBNORMALS, Grid, Kernel, grid_of, kernel_of
+from gfjax.rounding.grid import Grid, Kernel, grid_of, kernel_of
 from gfjax.rounding.kernel import round_bits, round_by_magic
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.scale import Scale
@@ -40,11 +40,6 @@ _LARGE = 2**15  # elements
 _LEAST = 2.0**-126  # a smaller float32 factor would be flushed to zero
 _MOST = float(np.finfo(np.float32).max)
 _INVERTIBLE = 2.0**126 * (1 - 2.0**-20)  # a larger factor's reciprocal might be flushed
-# What a searched scale multiplies amax by. The ordinary scale is tried first.
-FACTORS = np.array([0.2, 0.3, 0.4, *(n / 20 for n in range(10, 31) if n != 20)], np.float32)
-POWERS_OF_TWO = np.array([0.25, 0.5, 2], np.float32)
-_CLEARLY_LESS = 1 - 2.0**-14  # so that the rounding of a sum of errors decides nothing
-_LEAST_AMAX = 2.0**-90  # smaller errors might be flushed to zero
 
 
 class PowersOfTwo(NamedTuple):
@@ -113,9 +108,11 @@ class Shifted(NamedTuple):
     def multiply(self, bits: jax.Array) -> jax.Array:
         return self.scales.multiply(bits)
 
-    def span(self, grid: Grid) -> tuple[jax.Array, jax.Array]:
+    def clip(self, elements: jax.Array, grid: Grid) -> jax.Array:
+        """To those that have codes."""
         lowest = jnp.where(self.zero > 0, -self.zero, 0)
-        return lowest, lowest + to_float(jnp.asarray(grid.largest))
+        highest = lowest + to_float(jnp.asarray(grid.largest))
+        return to_bits(f32.clip(to_float(elements), lowest, highest))
 
 
 Spread = PowersOfTwo | Factors | Reciprocals | Shifted
@@ -125,11 +122,16 @@ Exactly = Callable[[jax.Array, Scales], jax.Array]  # rounds with `round_bits`
 
 def spread(scales: Scales, blocks: Blocks) -> Spread:
     """For each element, ready to apply."""
+    return jax.tree.map(blocks.spread, ready(scales))
+
+
+def ready(scales: Scales) -> Spread:
+    """For elements that are split into blocks."""
     if isinstance(scales, Shifted):
-        return Shifted(spread(scales.scales, blocks), blocks.spread(computed_once(scales.zero)))
+        return Shifted(ready(scales.scales), computed_once(scales.zero))
     if isinstance(scales, Factors) and scales.block.shape[-1:] > (1,):  # it changes along a row
         scales = Factors(computed_once(scales.block))
-    return jax.tree.map(blocks.spread, _in_one_level(scales))
+    return _in_one_level(scales)
 
 
 def _in_one_level(scales: Scales) -> Spread:
@@ -139,13 +141,24 @@ def _in_one_level(scales: Scales) -> Spread:
     return Reciprocals(computed_once(down), computed_once(scales.tensor * scales.block))
 
 
-def extent(bits: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """How far the elements reach below zero, and the width of their range with zero in it."""
-    below, above = (
-        largest_magnitude(jnp.where(side, bits, 0), axes) for side in (bits < 0, bits > 0)
-    )
+class Ranges(NamedTuple):
+    """What each block's scale follows from, as float32 bits."""
+
+    amax: jax.Array  # with a zero point, the width of the range, with zero in it
+    below: jax.Array | None = None  # with a zero point, how far the range reaches below zero
+
+    def times(self, factor: jax.Array) -> "Ranges":
+        def stretch(size: jax.Array) -> jax.Array:  # a product with 1 would flush a subnormal size
+            return jnp.where(factor == 1, size, to_bits(to_float(size) * factor))
+
+        return jax.tree.map(stretch, self)
+
+
+def extent(bits: jax.Array, axes: tuple[int, ...]) -> Ranges:
+    """For scales that have zero points."""
+    below, above = _largest(bits, axes, lambda b: b ^ SIGN), _largest(bits, axes, lambda b: b)
     width = jnp.minimum(to_bits(to_float(below) + to_float(above)), INF - 1)
-    return below, jnp.maximum(width, jnp.maximum(below, above))  # which keeps Inf and NaN
+    return Ranges(jnp.maximum(width, jnp.maximum(below, above)), below)  # which keeps Inf and NaN
 
 
 def with_zero_points(scales: Scales, below: jax.Array, grid: Grid) -> Shifted:
@@ -155,28 +168,39 @@ def with_zero_points(scales: Scales, below: jax.Array, grid: Grid) -> Shifted:
 
 def largest_magnitude(bits: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
     """As bits, among which NaN is the largest. Axes that are named stay, with length 1."""
-    size = _fold(bits, max(axes)) if axes else bits & MAGNITUDE
-    return jnp.max(size, axes, keepdims=axes is not None, initial=0)
+    return _largest(bits, axes, lambda b: b & MAGNITUDE)
 
 
-def _fold(bits: jax.Array, axis: int) -> jax.Array:
-    """Magnitudes with the same maximum along the axis, which may now be shorter.
+def _largest(bits: jax.Array, axes: tuple[int, ...] | None, size_of: ArrayFunction) -> jax.Array:
+    if not axes:
+        return jnp.max(size_of(bits), axes, keepdims=axes is not None, initial=0)
+    is_tile = len(axes) == 2 and abs(axes[1] - axes[0]) > 1  # its rows lie over each other
+    sizes = _fold(bits, min(axes) if is_tile else max(axes), size_of)
+    return jnp.max(sizes, axes, keepdims=True, initial=0)
+
+
+def _fold(bits: jax.Array, axis: int, size_of: ArrayFunction) -> jax.Array:
+    """Sizes with the same maximum along the axis, which may now be shorter.
 
     XLA on a CPU writes out all that it reduces, and reduces one element at a time. So parts of
     the axis are first laid over each other, in whole vectors.
     """
     before, length, after = bits.shape[:axis], bits.shape[axis], bits.shape[axis + 1 :]
-    is_short_row = not after and length in (16, 32, 64)
+    is_short_row = not after and length in range(16, 65, 8)
     lanes = 1 if after else 8 if is_short_row else 16
-    count = math.gcd(length // lanes, 8)
-    is_large = bits.size >= _LARGE and length % 16 == 0
-    # XLA fuses a reduction of up to 32 rows with the fold, and LLVM then vectorises at most 8.
-    if not (is_short_row or is_large) or (after and 8 < length // count <= 32):
-        return bits & MAGNITUDE
+    count = length // lanes if is_short_row else math.gcd(length // lanes, 8)
+    is_large = bits.size >= _LARGE and length % (8 if after else 16) == 0
+    if not (is_short_row or is_large):
+        return size_of(bits)
     # The parts are cut from the floats: what came before the cut would be written out.
     x = to_float(bits).reshape(*before, length // count // lanes, count, lanes, *after)
-    sizes = [to_bits(part) & MAGNITUDE for part in jnp.unstack(x, axis=axis + 1)]
-    return functools.reduce(jnp.maximum, sizes).reshape(*before, length // count, *after)
+    sizes = [size_of(to_bits(part)) for part in jnp.unstack(x, axis=axis + 1)]
+    folded = functools.reduce(jnp.maximum, sizes).reshape(*before, length // count, *after)
+    if not (after and 4 < length // count <= 32):
+        return folded
+    # XLA would fuse a reduction of up to 32 rows with the fold, and LLVM then vectorises few.
+    window = [length // count if i == axis else 1 for i in range(bits.ndim)]
+    return lax.reduce_window(folded, np.int32(0), lax.max, window, window, "VALID")
 
 
 def find_scales(
@@ -269,39 +293,6 @@ def _compiled(format: Format, rounding: str | None) -> tuple[Grid, Kernel]:
     return jax.tree.map(np.int32, grid_of(quantizer)), kernel_of(quantizer)
 
 
-def search_scales(
-    bits: jax.Array,
-    blocks: Blocks,
-    amax: jax.Array,
-    scales_at: Callable[[jax.Array | None], Scales],
-    rounded: Callable[[Scales], jax.Array],
-    scale: Scale,
-) -> Scales:
-    """For each block, the one of a fixed list of scales that has the least squared error.
-
-    `scales_at` gives the scales for a multiple of amax, and the ordinary ones for None.
-    """
-
-    def error(scales: Scales) -> jax.Array:
-        lost = blocks.split(to_float(rounded(scales)) - to_float(bits)) * (
-            1 / jnp.minimum(to_float(amax), 2.0**100)
-        )
-        return jnp.square(lost).sum(blocks.within, keepdims=True)
-
-    def keep_better(best: tuple[Scales, jax.Array], factor: jax.Array) -> tuple[object, None]:
-        scales = scales_at(factor)
-        own = error(scales)
-        better = (own < best[1] * _CLEARLY_LESS) & (to_float(amax) > _LEAST_AMAX)
-
-        def choose(new: jax.Array, old: jax.Array) -> jax.Array:
-            return jnp.where(better, new, old) if jnp.ndim(old) == better.ndim else old
-
-        return jax.tree.map(choose, (scales, own), best), None
-
-    ordinary, factors = scales_at(None), FACTORS if scale.format else POWERS_OF_TWO
-    return lax.scan(keep_better, (ordinary, error(ordinary)), factors)[0][0]  # type: ignore[arg-type]
-
-
 def round_mx(
     x: jax.Array, amax: jax.Array, scale: Scale, blocks: Blocks, grid: Grid, exactly: Exactly
 ) -> jax.Array:
@@ -326,23 +317,10 @@ def round_mx(
     return once_if(~(is_ordinary(amax) | (amax == 0)).all(), mend, x)
 
 
-def round_with_factors(
-    x: jax.Array, amax: jax.Array, scale: Scale, blocks: Blocks, grid: Grid, exactly: Exactly
-) -> jax.Array:
-    """Blocks with float scales, by magic, for the plainest kernel that rounds to nearest.
+def with_loop_index(scales: Scales, zero: jax.Array) -> Scales:
+    """The same scales, which XLA will not spread over the whole array before a loop."""
 
-    Formats that magic does not suit share that kernel, so their grid sends them to `exactly`.
-    """
-    gradual = grid.subnormal_offset != NO_SUBNORMALS
-    saturates = grid.overflow_result == grid.largest
-    fits = (grid.kept_bits <= 8 + 21) & (grid.largest < (127 + 104) << 23)
-    suits = jnp.asarray(gradual & saturates & (grid.forced_odd == IMPLICIT) & fits)
+    def add(x: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(to_bits(x) + zero, x.dtype)
 
-    each = spread(find_scales(amax, scale, grid), blocks)
-    scaled = each.divide(to_bits(x))
-    size = scaled & MAGNITUDE
-    size = to_float(jnp.where(size > INF, size, jnp.minimum(size, grid.largest)))
-    size = to_bits(round_by_magic(size, grid, sign_of=jnp.zeros_like(size)))
-    rounded = size | (scaled & jnp.where(size == 0, grid.zero_sign, SIGN))
-    x = jnp.where(suits, to_float(each.multiply(rounded)), x)
-    return once_if(~suits, lambda zero, x: exactly(x, find_scales(amax + zero, scale, grid)), x)
+    return jax.tree.map(add, scales)

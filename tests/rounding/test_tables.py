@@ -1,5 +1,6 @@
 """Codebooks, posits and takums, against the rational reference and worked values."""
 
+import itertools
 import math
 
 import jax
@@ -12,7 +13,7 @@ from gfjax.policy.syntax import PrecisionSyntax
 from gfjax.policy.yaml import parse_yaml
 from gfjax.testing.reference import each_exact
 from gfjax.testing.sums import matmul_exact
-from tests.support import DETERMINISTIC, assert_same_bits, normal
+from tests.support import DETERMINISTIC, assert_same_bits, normal, sweep
 
 NF4 = gf.get_format("nf4")
 UNEVEN = gf.Codebook([-3e38, -1e-42, 1e-30, 1, 1 + 2**-23, 7])
@@ -64,9 +65,8 @@ def test_values_and_boundaries_round_as_in_rationals(fmt):
     ],
 )
 def test_every_width_rounds_as_in_rationals_in_every_mode(name):
-    x = around(gf.get_format(name), np.float64)
-    for mode in DETERMINISTIC:
-        quantizer = gf.Quantizer(name, rounding=mode)
+    for mode, dtype in itertools.product(DETERMINISTIC, (np.float32, np.float64)):
+        x, quantizer = around(gf.get_format(name), dtype), gf.Quantizer(name, rounding=mode)
         assert_same_bits(gf.quantize(x, quantizer), each_exact(x, quantizer))
 
 
@@ -158,6 +158,28 @@ def test_stochastic_rounding_to_a_codebook_is_unbiased():
     x = np.repeat(np.float32([[0.25], [-0.6], [1], [5]]), 2**14, 1)
     q = gf.quantize(x, gf.Codebook([-1, 0, 1]), rounding="stochastic", key=jax.random.key(0))
     np.testing.assert_allclose(q.mean(1), [0.25, -0.6, 1, 1], atol=0.015)
+
+
+@pytest.mark.parametrize("low", [1, 2.0**-125, 2.0**-140])
+def test_stochastic_rounding_to_a_takum_is_unbiased_down_to_float32s_subnormals(low):
+    high = float(gf.quantize(low * 1.0001, "takum16", rounding="up"))
+    x = np.full(2**14, -(0.75 * low + 0.25 * high), np.float32)
+    q = np.asarray(gf.quantize(x, "takum16", rounding="stochastic", key=jax.random.key(0)))
+    assert set(q.tolist()) == {-low, -high}
+    assert np.mean(q == -high) == pytest.approx(0.25, abs=0.015)
+
+
+@pytest.mark.parametrize("seed", sweep(range(6), quick=np.s_[:2]))
+def test_a_large_codebook_finds_the_nearest_value_however_its_values_cluster(seed):
+    rng = np.random.default_rng(seed)
+    spread = rng.normal(size=3000) * 10 ** rng.uniform(-45, 37, 3000)
+    cluster = 1 + np.arange(3000) * 2.0**-21
+    values = [np.append(spread, cluster), rng.normal(size=60000), -cluster][seed % 3]
+    book = gf.Codebook(np.unique(np.float32(values)))
+    at = np.float32([*book.values, *book.boundaries, 0])
+    x = np.concatenate([np.nextafter(at, np.float32(side)) for side in (-np.inf, np.inf)])
+    x = x[~np.isin(x, book.boundaries)]
+    assert_same_bits(gf.quantize(x, book), book.values[np.searchsorted(book.boundaries, x)])
 
 
 @pytest.mark.parametrize("kind", ["posit", "takum"])
