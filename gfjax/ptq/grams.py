@@ -36,6 +36,7 @@ NOT_A_PARAMETER = (
     "another format in a later rule"
 )
 _MOST_WAITING = 4096  # rows
+_UNKNOWN = np.full(3, np.nan, np.float32)
 
 
 class Matrix:
@@ -71,15 +72,18 @@ class Heard:
     window: int  # as in `Matrices`
     is_parameter: bool = True  # each is a part of that parameter, unchanged
     matrices: dict[object, Matrix] = dataclasses.field(default_factory=dict)
+    # The matrices of its first matmul, and their `_corners`. Those need not be sent again.
+    first: list[Matrix] = dataclasses.field(default_factory=list)
+    corners: np.ndarray = dataclasses.field(default_factory=lambda: _UNKNOWN)
 
-    def add(self, x: np.ndarray, w: np.ndarray, numbers: np.ndarray, flat: np.ndarray) -> None:
+    def matrix(self, w: np.ndarray, numbers: np.ndarray, flat: np.ndarray) -> Matrix:
         key = numbers[0, 0], numbers[-1, 0], numbers.shape
         if key not in self.matrices:
             places = numbers.astype(np.float32).view(np.int32) - IMPLICIT
             is_inside = places.min() >= 0 and places.max() < flat.size
             self.is_parameter &= is_inside and np.array_equal(flat[places], w, equal_nan=True)
             self.matrices[key] = Matrix(places)
-        self.matrices[key].add(x)
+        return self.matrices[key]
 
     def factors(self, number: int, precision: Precision) -> np.ndarray | None:
         """Those of `smooth` for one matrix's rows, as a column."""
@@ -125,7 +129,8 @@ class Grams:
         flags = stage.flags(self._layers)
         self._prefix, self._flat = prefix, {p: np.ravel(x) for p, x in params.items()}
         for done, call in enumerate(stage.calls, 1):
-            _run(self, call, params, flags)
+            corners = {k.removeprefix(prefix): each.corners for k, each in self._heard.items()}
+            _run(self, call, params, flags, dict.fromkeys(flags, _UNKNOWN) | corners)
             jax.effects_barrier()
             on_step(done / len(stage.calls))
         heard, self._heard, self._flat = self._heard, {}, {}
@@ -135,17 +140,28 @@ class Grams:
                 each.add_unpicked(size // self._stacked[each.path])
         return heard
 
-    def hear(self, site: "_Site", index: np.ndarray, found: Matrices, numbers: np.ndarray) -> None:
-        """On the host."""
-        inputs, weights, numbers = map(np.asarray, (found.inputs, found.weights, numbers))
-        is_ragged, groups = found.sizes is not None, list(inputs)
+    def hear(self, site: "_Site", index: np.ndarray, found: Matrices, numbers: Any = None) -> None:
+        """On the host. With no `numbers`, the matrices are those that the layer had first."""
+        found, numbers = jax.device_get((found, numbers))
+        is_ragged, groups = found.sizes is not None, list(found.inputs)
         if is_ragged:
-            groups = np.split(inputs[0], np.cumsum(np.asarray(found.sizes)))[:-1]
+            groups = np.split(groups[0], np.cumsum(np.asarray(found.sizes)))[:-1]
         with self._lock:
             new = Heard(self._prefix + site.weight, is_ragged, site.is_picked, int(found.window))
             heard = self._heard.setdefault(self._prefix + site.layers[int(index)], new)
-            for x, w, own in zip(groups, weights, numbers, strict=True):
-                heard.add(x, w, own, self._flat[site.weight])
+            matrices = heard.first
+            if numbers is not None:
+                pairs = zip(np.asarray(found.weights), numbers, strict=True)
+                matrices = [heard.matrix(w, own, self._flat[site.weight]) for w, own in pairs]
+            if not (heard.first or site.is_picked):
+                heard.first, heard.corners = matrices, np.float32(_corners(numbers))
+            for matrix, x in zip(matrices, groups, strict=True):
+                matrix.add(np.asarray(x))
+
+
+def _corners(numbers: Any) -> list[Any]:
+    """They tell one slice of a parameter from another."""
+    return [numbers[0, 0, 0], numbers[0, -1, 0], numbers[-1, -1, -1]]
 
 
 class _Site(NamedTuple):
@@ -163,13 +179,16 @@ def _run(
     call: Call,
     params: Params,
     flags: Mapping[str, jax.Array],
+    corners: Mapping[str, jax.Array],
 ) -> None:
     def observer(layers: Sequence[str], index: int | jax.Array, found: ObservedProduct) -> Any:
         if found.weight is not None and (wanted := [name for name in layers if name in flags]):
             if jax.eval_shape(found.multiply.matrices, *found.operands) is None:
                 raise GfjaxError(f"{wanted[0]}: {NOT_A_PARAMETER}")
             site = _Site(tuple(layers), found.weight, found.is_picked, found.multiply)
-            _show(grams, site, flag_of(flags, layers, index), jnp.int32(index), *found.operands)
+            known = jnp.stack([corners.get(name, _UNKNOWN) for name in layers])[index]
+            flag = flag_of(flags, layers, index)
+            _show(grams, site, flag, jnp.int32(index), known, found.operands)
         return lax.stop_gradient(found.result)
 
     def run(params: Params) -> None:
@@ -185,22 +204,30 @@ def _numbered(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _show(
-    grams: Grams, site: _Site, flag: jax.Array, index: jax.Array, *operands: jax.Array
+    grams: Grams,
+    site: _Site,
+    flag: jax.Array,
+    index: jax.Array,
+    known: jax.Array,
+    operands: Sequence[jax.Array],
 ) -> None:
     """It acts only through its derivative rule."""
 
 
 @_show.defjvp
 def _show_with_tangents(
-    grams: Grams, site: _Site, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    grams: Grams, site: _Site, primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[None, None]:
-    flag, index, *operands = primals
+    flag, index, known, operands = primals
+    hear = functools.partial(jax.debug.callback, functools.partial(grams.hear, site), index)
 
     def show() -> None:
         found = site.multiply.matrices(*operands)
-        numbers = site.multiply.matrices(*tangents[2:4], *operands[2:])
-        assert numbers is not None
-        jax.debug.callback(functools.partial(grams.hear, site), index, found, numbers.weights)
+        numbered = site.multiply.matrices(*tangents[3][:2], *operands[2:])
+        assert found is not None and numbered is not None
+        is_known = (jnp.stack(_corners(numbered.weights)) == known).all()
+        inputs_alone = found._replace(weights=found.weights[:0])
+        lax.cond(is_known, lambda: hear(inputs_alone), lambda: hear(found, numbered.weights))
 
     lax.cond(flag, show, lambda: None)
     return None, None

@@ -13,7 +13,7 @@ from gfjax.models.decoder import widened
 from gfjax.models.staged import Part, StagedDecoder, for_window
 from gfjax.optim.resolved import Precisions
 from gfjax.optim.stored import rounded_params
-from gfjax.policy import Plan, Policy, Rounders, Rule
+from gfjax.policy import Plan, Policy, Precision, Rounders, Rule
 from gfjax.policy.paths import leaf_paths
 from gfjax.ptq.base import (
     ModelOnData,
@@ -132,7 +132,9 @@ class OnWindows:
         return pooled_by_values(layer, sizes, self._decoder.decoder.decoder_config)
 
     def stages(self, policy: Policy, params: Params, layers: Collection[str]) -> Iterator[Stage]:
-        precisions = self._decoder.resolve(without_data(policy)).precisions(1.0)
+        resolved = self._decoder.resolve(without_data(policy))
+        rounders = resolved.plan.at(1.0, _without_float32, Rounders.choose)
+        precisions = jax.device_put(Precisions(rounders, resolved.storage.at(1.0)))
         decoder, left = self._decoder.with_weights(params), list(layers)
         inputs: list[Any] = list(decoder.windows)
         seeded = [for_window(precisions, window) for window in range(len(inputs))]
@@ -142,14 +144,19 @@ class OnWindows:
             if due := [layer for layer in left if layer in names]:
                 stored = rounded_params(widened(part.params), own.stores)
                 by_path = dict(zip(leaf_paths(stored), jax.tree.leaves(stored), strict=True))
-                rounders = (decoder.call(number, each)[2].rounders for each in seeded)
-                given = zip(rounders, inputs, strict=True)
+                by_window = (decoder.call(number, each)[2].rounders for each in seeded)
+                given = zip(by_window, inputs, strict=True)
                 calls = [Partial(_run_part, part.with_params(by_path), *each) for each in given]
                 yield Stage(due, prefix, by_path, calls)
             if not (left := [layer for layer in left if layer not in names]):
                 return
             parts = (decoder.call(number, each) for each in seeded)
             inputs = [part.run(own, x) for (_, part, own), x in zip(parts, inputs, strict=True)]
+
+
+def _without_float32(precision: Precision) -> Rounders:
+    """To round a weight to float32 would only copy it, for every window."""
+    return Rounders.of(Precision(**precision.changes))
 
 
 def _run_part(

@@ -71,7 +71,8 @@ CASES = {
 def test_each_matrix_is_rounded_by_its_own_inputs(name):
     function, expected = CASES[name]
     given = {"stack": {"w": W}}
-    found = gf.quantize_model(lambda p, x: function(p["stack"]["w"], x), POLICY, [(given, X)])
+    batches = [(given, X), (given, X)]  # the second sends only its inputs, where it can
+    found = gf.quantize_model(lambda p, x: function(p["stack"]["w"], x), POLICY, batches)
     np.testing.assert_allclose(found[0]["stack"]["w"], list(expected()), atol=1e-5)
     assert found[1].precision("stack").weights == gf.Quantizer("fp32")
 
