@@ -119,20 +119,21 @@ class Scanner(NamedTuple):
         warn_of(self.target.resolve(space.policy(space.uniform(narrowest))).plan.shortfalls())
         if entries := self.entries_of(space):
             self.display.say(f"Reusing {len(entries)} stored measurement(s).")
+
+        def note() -> str:
+            return ", ".join(f"{name} {count}" for name, count in counts.items())
+
+        def on_step(kind: str) -> None:
+            counts[kind] += 1
+            advance(None, note())
+            if kind != "probe" or counts[kind] % 50 == 1:
+                self.display.log(f"{space.role}: {kind} {counts[kind]}")
+
+        journal = Journal(self.target, space, entries, on_step)
+        scan = self._new_scan(space, journal)
         with self.display.bar(space.role, len(space.layers)) as advance:
-
-            def note() -> str:
-                return ", ".join(f"{name} {count}" for name, count in counts.items())
-
-            def on_step(kind: str) -> None:
-                counts[kind] += 1
-                advance(None, note())
-                if kind != "probe" or counts[kind] % 50 == 1:
-                    self.display.log(f"{space.role}: {kind} {counts[kind]}")
-
-            journal = Journal(self.target, space, entries, on_step)
-            scan = self._new_scan(space, journal)
             scan.begin(lambda done: advance(done, note()))
+        with self.display.bar(space.role) as advance:  # how many steps remain is unknown
             yield scan, journal
 
     def _new_scan(self, space: SearchSpace, journal: Journal) -> SensitivityScan:

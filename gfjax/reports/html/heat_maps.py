@@ -123,7 +123,8 @@ def draw_sensitivity(role: str, scan: RoleScan, formats: list[str]) -> Drawing:
         for text in axes.get_xticklabels():
             text.set(rotation=30, ha="left", rotation_mode="anchor")
 
-    height, width = 1.4 + 0.22 * len(scan.damage), max(9.5, 2 + 0.56 * len(formats))
+    heading = max(0.045 * max(len(short(name)) for name in formats), 0.5)  # for the slanted names
+    height, width = 0.9 + heading + 0.22 * len(scan.damage), max(9.5, 2 + 0.56 * len(formats))
     return Drawing(f"sensitivity-{role}", height, draw, width)
 
 

@@ -271,7 +271,10 @@ def _target(
         "a function": {"args": args, "held_out": held_out, "damage": damage},
         "a config": {"overrides": overrides or None},
     }
-    rule = "A config takes `max_loss=`, and a pretrained model `max_kl=` and `text=`"
+    rule = (
+        "A config takes `max_loss=`, and a pretrained model `max_kl=` and `text=`. "
+        "For either, `max_mb=` may be the budget instead"
+    )
     for owner, options in by_kind.items():
         for key, value in options.items():
             if value is not None and owner != kind:
