@@ -80,9 +80,9 @@ def units_table(arms: Mapping[str, Costs]) -> ReportTable | None:
         for unit in arm.units:
             users.setdefault((unit.area, unit.name), []).append(name)
     rows, records = [], []
-    for (area, unit), names in sorted(users.items(), reverse=True):
-        rows.append({"unit priced": unit, "area": figure(area), "used by": listed(names)})
-        records += [{"unit": unit, "area": area, "arm": name} for name in names]
+    for (area, title), names in sorted(users.items(), reverse=True):
+        rows.append({"unit priced": title, "area": figure(area), "used by": listed(names)})
+        records += [{"unit": title, "area": area, "arm": name} for name in names]
     return ReportTable.of(rows, records, ("unit priced", "used by")) if rows else None
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -36,10 +37,10 @@ def _trade_off(results: WithArms, axis: Axis, figure: Figure) -> None:
         if delta.low is not None and delta.high is not None:
             colour = COLOURS[1 if name in front else 0]
             axes.vlines(points[name][0], delta.low, delta.high, color=colour, alpha=0.4)
-    line = {"color": COLOURS[1], "drawstyle": "steps-post", "linewidth": 1}
+    line: dict[str, Any] = {"color": COLOURS[1], "drawstyle": "steps-post", "linewidth": 1}
     axes.plot(*zip(*front.values(), strict=True), "o:", label="unbeaten", zorder=3, **line)
     if beaten:
-        hollow = {"color": COLOURS[0], "markerfacecolor": "white"}
+        hollow: dict[str, Any] = {"color": COLOURS[0], "markerfacecolor": "white"}
         axes.plot(*zip(*beaten.values(), strict=True), "o", label="beaten in both", **hollow)
     if isinstance(results, SearchResults):
         scale_harms(axes, results, harms)
