@@ -54,5 +54,5 @@ def draw_frontier(results: SearchResults, figure: Figure) -> None:
     scale_harms(axes, results, harms)
     if marks:
         scale_costs(axes, axis)
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
     name_points(axes, uniform)
-    axes.legend(frameon=False, loc="upper right")

@@ -23,7 +23,7 @@ def draw_trade_offs(results: WithArms) -> list[Drawing]:
     if not Harms.of(results).by_arm:
         return []
     return [
-        Drawing(f"cost-{axis.name}", 3.8, functools.partial(_trade_off, results, axis))
+        Drawing(f"cost-{axis.name}", 4.2, functools.partial(_trade_off, results, axis))
         for axis in costs.axes_of(results)
     ]
 
@@ -46,9 +46,7 @@ def _trade_off(results: WithArms, axis: Axis, figure: Figure) -> None:
         scale_harms(axes, results, harms)
     else:
         if max(delta.reach for delta in harms.by_arm.values()) > 10 * results.margin:
-            axes.set_yscale("symlog", linthresh=10.0 ** math.floor(math.log10(results.margin)))
-            axes.yaxis.set_minor_locator(NullLocator())
-            axes.yaxis.set_major_formatter("{x:.3g}")
+            _linear_near_zero(axes, results.margin)
         axes.set_ylim(axes.get_ylim())  # which a wide margin must not stretch
         axes.axhspan(-results.margin, results.margin, color="#f0f0f0", zorder=0, label="±margin")
         axes.set_ylabel(harms.label)
@@ -58,15 +56,20 @@ def _trade_off(results: WithArms, axis: Axis, figure: Figure) -> None:
 
 
 def scale_harms(axes: Axes, results: SearchResults, harms: Harms) -> None:
-    """Linear near zero, since float32's damage is zero and a loss may even fall."""
+    """Float32's damage is zero, and a loss may even fall."""
     if budget := results.budget:
         axes.axhline(budget, color=COLOURS[5], linestyle="--", lw=1, label=f"budget, {budget:g}")
     level = budget or abs(results.degradation or 0) or 1e-3
-    linear = 10.0 ** math.floor(math.log10(level) - (0 if results.measure == "loss" else 1))
-    axes.set_yscale("symlog", linthresh=linear)
+    _linear_near_zero(axes, level if results.measure == "loss" else level / 10)
+    axes.set_ylabel(harms.label)
+
+
+def _linear_near_zero(axes: Axes, level: float) -> None:
+    """Logarithmic from the power of ten at or below this level."""
+    axes.set_yscale("symlog", linthresh=10.0 ** math.floor(math.log10(level)))
+    axes.margins(y=0.08)  # which also sets the limits anew, on this scale
     axes.yaxis.set_major_formatter("{x:.3g}")
     axes.yaxis.set_minor_locator(NullLocator())
-    axes.set_ylabel(harms.label)
 
 
 def scale_costs(axes: Axes, axis: Axis) -> None:
