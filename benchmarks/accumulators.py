@@ -1,4 +1,4 @@
-"""A 256³ matmul with a GF16 accumulator, beside APyTypes, and with an H100's, beside NumPy."""
+"""Matmuls with every kind of adder, beside each other and their peers, and the wait to compile."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,14 +6,45 @@ import jax
 import numpy as np
 
 import gfjax as gf
+from benchmarks.depth import compiler
 from benchmarks.peers import Finding, Note, beside, differences
 from benchmarks.timing import race, versus
+from gfjax.adders.amd import AMD_CHIPS
+from gfjax.adders.chips import CHIPS
+from gfjax.rounding.quantizer import QuantizerLike
 
 ROUNDED, FUSED = gf.Accumulator("gf16", product="gf16"), gf.Accumulator("gf16")
+INT8 = gf.Quantizer("int8", scale="channel")
+# The operands and the adders that the sweep has besides the chips.
+OTHER_ADDERS = (
+    *((fmt, gf.Accumulator("exact")) for fmt in ("gf16", "posit16", "fp32")),
+    (INT8, gf.Accumulator("int16")),
+    (INT8, gf.Accumulator(gf.Quantizer("int16", overflow="wrap"))),
+    ("mxint8", gf.Accumulator("int32")),
+    (gf.Quantizer("int16", scale="channel"), gf.Accumulator("int32")),
+    ("gf16", FUSED),
+    ("fp32", FUSED),
+    ("gf16", gf.Accumulator("gf16", chunk=16)),
+    ("gf16", gf.Accumulator("fp32", chunk=4, tree=True)),
+    ("gf16", gf.Accumulator("fp32", chunk=32, inner="gf16", tree=True)),
+    ("fp32", gf.Accumulator("fp32", chunk=4, tree=True)),
+    ("gf16", gf.Accumulator("fp32", chunk=4, align=25)),
+    ("gf16", gf.Accumulator("fp32", chunk=128, align=25)),
+    ("fp32", gf.Accumulator("fp32", chunk=16, align=25)),
+    ("mxfp8", gf.Accumulator("b200")),
+    ("nvfp4", gf.Accumulator("fp32", chunk=16, align=25, promote=16)),
+)
+ALIGNED_ARMS = {
+    "h100, FP8": "{matmul: e4m3, gradients: e5m2, accumulator: h100}",
+    "GF16, aligned": "{matmul: gf16, accumulator: {format: fp32, chunk: 16, align: 25}}",
+}
 
 
 def _ours(
-    accumulator: gf.Accumulator, x: np.ndarray, w: np.ndarray, fmt: str | None = None
+    accumulator: gf.Accumulator | None,
+    x: np.ndarray,
+    w: np.ndarray,
+    fmt: QuantizerLike | None = None,
 ) -> Callable[[], jax.Array]:
     precision = gf.Precision(matmul=fmt, accumulator=accumulator)
     compiled = jax.jit(lambda x, w: gf.matmul(x, w, precision))
@@ -69,8 +100,6 @@ def _aligned(wide: np.ndarray, fused: Callable[[], jax.Array]) -> Iterator[Findi
         "fused": fused,
         "numpy": lambda: _numpy_model(x, w),
         "promoted": _ours(gf.Accumulator("h100", promote=128), x, w, "e4m3"),
-        "bf16": _ours(gf.Accumulator("h100"), *wide, "bf16"),
-        "float32": _ours(gf.Accumulator("fp32", chunk=16, align=25), *wide),
     }
     if text := differences(candidates["h100"](), _numpy_model(x, w)):
         raise AssertionError(f"the NumPy model of an H100 gives other results: {text}")
@@ -78,8 +107,38 @@ def _aligned(wide: np.ndarray, fused: Callable[[], jax.Array]) -> Iterator[Findi
     yield versus("h100 sums, e4m3", t["h100"], "a fused GF16 accumulator", t["fused"], 1.2, 0.5)
     yield versus("h100 sums, e4m3", t["h100"], "NumPy", t["numpy"], 20, 60, faster=True)
     yield versus("h100 sums, promoted", t["promoted"], "e4m3", t["h100"])
-    yield versus("h100 sums, bf16", t["bf16"], "e4m3", t["h100"])
-    yield versus("aligned sums, float32 operands", t["float32"], "e4m3", t["h100"])
+
+
+def _sweep() -> Iterator[Finding]:
+    """512³ matmuls. After the two that are matmuls at heart, the worst ratios come first."""
+    x, w = np.random.default_rng(0).standard_normal((2, 512, 512), np.float32)
+    base = "e4m3 into h100"
+    chips = {
+        f"{fmt} into {row.chip}": _ours(gf.Accumulator(row.chip), x, w, fmt)
+        for row in (*CHIPS, *AMD_CHIPS)
+        for fmt in row.operands
+    }
+    others = {f"{fmt} into {adder}": _ours(adder, x, w, fmt) for fmt, adder in OTHER_ADDERS}
+    matmuls = {
+        "float32": _ours(None, x, w),
+        "int32": _ours(gf.Accumulator("int32"), x, w, INT8),
+        "exact": _ours(gf.Accumulator("exact"), x, w, "e4m3"),
+    }
+    t = race(matmuls | {base: chips[base]}, rounds=21)
+    yield versus(base, t[base], "a float32 matmul", t["float32"])
+    yield versus("int8 into int32", t["int32"], "a float32 matmul", t["float32"], 3, 1.2)
+    yield versus("e4m3 into exact", t["exact"], base, t[base], 1.5, 0.4)
+    t = race(chips | others, rounds=7, warm_up=1)
+    targets = dict.fromkeys(chips, (5, 2)) | dict.fromkeys(others, ())
+    found = [versus(name, t[name], base, t[base], *targets[name]) for name in t if name != base]
+    yield from sorted(found, key=lambda row: -row.median)
+
+
+def _compiling() -> Iterator[Finding]:
+    arms = {"GF16": "gf16"} | ALIGNED_ARMS
+    t = race({name: compiler(6, arm) for name, arm in arms.items()}, rounds=3, warm_up=0)
+    for name in ALIGNED_ARMS:
+        yield versus(f"compiling the step, {name}", t[name], "GF16", t["GF16"], 3, 1.5)
 
 
 def rows() -> Iterator[Finding]:
@@ -95,3 +154,5 @@ def rows() -> Iterator[Finding]:
     yield versus("accumulate, fused", t["fused"], "rounded products", t["rounded"])
     yield versus("accumulate, float32 operands", t["wide"], "rounded products", t["rounded"])
     yield from _aligned(wide, candidates["fused"])
+    yield from _sweep()
+    yield from _compiling()

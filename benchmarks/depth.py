@@ -14,13 +14,12 @@ from gfjax.runner.model.experiment import load_config
 from gfjax.runner.training.step import initial_state, step_arguments, train_step
 
 SHALLOW, DEEP = 6, 48
-ONE_ARM = "arms={golden: golden}"  # whose format changes with depth
 
 
-def compiler(layers: int) -> functools.partial[None]:
-    """It starts from tracing, with nothing cached."""
-    experiment = load_config("quickstart", [f"model.layers={layers}", ONE_ARM])
-    architecture, arm = experiment.architecture(64), experiment.arms["golden"]
+def compiler(layers: int, policy: str = "golden") -> functools.partial[None]:
+    """It starts from tracing, with nothing cached. The format of `golden` changes with depth."""
+    experiment = load_config("quickstart", [f"model.layers={layers}", f"arms={{own: {policy}}}"])
+    architecture, arm = experiment.architecture(64), experiment.arms["own"]
     state = initial_state(arm.method, architecture.initial_weights(0), {}, arm.train, 0)
     batch = np.zeros((arm.train.batch, experiment.model.context + 1), np.int32)
     arguments = arm.precisions(0.0), *step_arguments(arm.train, [batch], 0, 0)

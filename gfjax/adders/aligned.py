@@ -8,8 +8,9 @@ a few kernels for a chunk and none for a term.
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from gfjax.adders.accumulator import Accumulator, Settings
-from gfjax.adders.loops import fold_rows, in_pairs
+from gfjax.adders.loops import fold_rows, in_pairs, lanes, with_longer_rows
 from gfjax.adders.scheme import (
     Factor,
     Progress,
@@ -25,6 +26,7 @@ from gfjax.adders.scheme import (
     Scheme,
     block_length,
     ends_run,
+    first_total,
     is_mx,
     scale_apart,
 )
@@ -58,9 +60,9 @@ _ABSENT = 4 * NO_FLOOR  # a zero's exponent, so that its product is never the la
 _UNROLLED = 32  # terms; a longer chunk is a loop over groups of this many
 _LOW = 16  # bits in the lower part of a sum that one int32 cannot hold
 _MAGIC = 1.5 * 2**23  # a float32 whose last place is 1, within 2^22 on either side
+_GAIN = 1 + 2**-21
 _BELOW_HALF = 0x3EFFFFFE  # the bits of 1/2 - 2^-24
-# Rows of a multiple of this length fall into the same few sets of a CPU's cache, so they get more.
-_CLASHING, _EXTRA = 128, 8
+_MOST_IN_FLOATS = 64  # terms; with more, the sum of 2^(MAX_ALIGN + 2) each would pass 2^(22 + _LOW)
 _LANES = 4  # of additions that do not wait for each other
 
 
@@ -140,7 +142,11 @@ class AlignedScheme(Scheme):
 
     def dot(self, a: Factor, b: Factor, registers: Registers, initial: Array | None) -> Array:
         rounder = Rounder.of(self.total) if self.total else registers.total
-        return aligned_sum(a, b, self, rounder, initial)
+        return with_longer_rows(functools.partial(_aligned_sum, self, rounder), a, b, initial)
+
+    def for_sums(self) -> Scheme:
+        """A product with one has no more digits."""
+        return replace(self, operands=(self.operands[0], self.operands[1]._replace(digits=0)))
 
     def add_term(
         self, so_far: Progress, term: Array, place: Array, registers: Registers
@@ -202,118 +208,187 @@ def _power_of_two(exponent: Array) -> Array:
     return to_float((exponent + 127) << 23)
 
 
-def _units_of_product(x: Array, y: Array, below: Array, align: int, narrow: bool) -> Array:
-    """x · y · 2^(align - below) cut toward zero, for two significands."""
-    if narrow:  # the product is a float32
-        return (x * y * _power_of_two(align - jnp.minimum(below, 64))).astype(jnp.int32)
+def _in_units(significand: Array, below: Array, align: int) -> Array:
+    """significand · 2^(align - below), cut toward zero. Inf and NaN stay as they are."""
+    return jnp.trunc(significand * to_float(jnp.maximum(align + 127 - below, 64) << 23))
+
+
+def _units_of_long_product(x: Array, y: Array, below: Array, align: int) -> Array:
+    """The same as an int32, for a product that is no float32, of two significands of 24 bits."""
     (x_high, x_low), (y_high, y_low) = (
-        (whole >> 12, whole & 0xFFF)
-        for whole in ((jnp.abs(each) * IMPLICIT).astype(jnp.int32) for each in (x, y))
+        ((whole & MAGNITUDE) >> 12, whole & 0xFFF) for whole in (x, y)
     )
     middle = x_high * y_low + x_low * y_high + ((x_low * y_low) >> 12)
     top = ((x_high * y_high) << 7) + (middle >> 5)  # in units of 2^-MAX_ALIGN
     size = top >> jnp.minimum(below + (MAX_ALIGN - align), 31)
-    sign = (to_bits(x) ^ to_bits(y)) >> 31
+    sign = (x ^ y) >> 31
     return (size ^ sign) - sign
 
 
-def _rows(terms: Terms) -> list[Terms]:
-    return [Terms(*row) for row in zip(*map(jnp.unstack, terms), strict=True)]
+Group = tuple[Factor, Factor]  # up to `_UNROLLED` terms
 
 
-def _add_chunk(total: Array, a: Terms, b: Terms, how: AlignedScheme, rounder: Rounder) -> Array:
+class Lanes(NamedTuple):
+    """A group's terms."""
+
+    exponents: list[Array]
+    products: list[Array]  # of the significands; for `_add_in_one_float`, of the values
+    wholes: list[tuple[Array, Array]]  # for `_add_as_integers`: the significands, as sign and size
+
+    @staticmethod
+    def of(group: Group, how: AlignedScheme) -> "Lanes":
+        def parts(factor: Factor, operand: Operand, gain: float) -> list[list[Array]]:
+            significand, exponent = Terms.of(factor.elements, operand.floor)
+            if factor.shifts is not None:
+                exponent += factor.shifts
+            if _way_to_add(how) is _add_in_two_floats:
+                return lanes(exponent, significand)
+            if _way_to_add(how) is _add_in_one_float:
+                return lanes(exponent, factor.elements * gain)
+            size = (jnp.abs(significand) * IMPLICIT).astype(jnp.int32)
+            return lanes(exponent, significand, size | (to_bits(significand) & SIGN))
+
+        a = parts(group[0], how.operands[0], _GAIN)
+        if how.operands[1].digits == 0 and len(a) == 2:  # it is all ones
+            return Lanes(a[0], a[1], [])
+        b = parts(group[1], how.operands[1], 1)
+        wholes = list(zip(*a[2:], *b[2:], strict=True))
+        return Lanes(list(map(lax.add, a[0], b[0])), list(map(lax.mul, a[1], b[1])), wholes)
+
+
+Fold = Callable[[Callable[[Any, Lanes], Any], Any], Any]  # `fold(step, start)`, over a chunk
+
+
+def _over_groups(groups: Group, how: AlignedScheme) -> Fold:
+    if len(groups[0].elements) == 1:  # both passes share its terms
+        terms = Lanes.of(jax.tree.map(lambda x: x[0], groups), how)
+        return lambda step, start: step(start, terms)
+    return lambda step, start: fold_rows(
+        lambda _, so_far, group: step(so_far, Lanes.of(group, how)), start, groups
+    )
+
+
+def _add_chunk(total: Array, groups: Group, how: AlignedScheme, rounder: Rounder) -> Array:
     """The total after one chunk, whose operands are [groups, terms, ...]."""
     grid = rounder.grid
     floor = (normalise(grid.smallest_normal) >> 23) - 127
     own = Terms.of(total, jnp.where(grid.smallest_normal > grid.smallest, floor, NO_FLOOR))
 
-    def find_largest(_: Int32, top: Array, group: tuple[Terms, Terms]) -> Array:
-        pairs = zip(*map(_rows, group), strict=True)
-        return in_pairs(jnp.maximum, [top, *(x.exponent + y.exponent for x, y in pairs)])
+    def find_largest(top: Array, terms: Lanes) -> Array:
+        return in_pairs(lax.max, [top, *terms.exponents])
 
-    top = fold_rows(find_largest, jnp.maximum(own.exponent, how.lowest), (a, b))
-    first = _units_of_product(own.significand, jnp.float32(1), top - own.exponent, how.align, True)
-    add = _add_as_floats if _suits_floats(how) else _add_as_integers
-    head, tail, special = add(first, a, b, top, how)
-    special = to_bits(special + own.significand)
+    fold = _over_groups(groups, how)
+    top = fold(find_largest, jnp.maximum(own.exponent, how.lowest))
+    first = _in_units(own.significand, top - own.exponent, how.align)
+    head, tail, special = _way_to_add(how)(first, fold, top, how)
+    special = to_bits(special)
     is_special = special & INF == INF
     tail = None if tail is None else jnp.where(is_special, 0, tail)
     head = jnp.where(is_special, special, head)
     return to_float(rounder.using(how.kernel).round_elements(head, tail))
 
 
-# A sum's float32 bits and tail; and a float that is finite unless a product is not, and is then
+# A sum's float32 bits and tail; and a float that is finite unless a term is not, and is then
 # the sum that IEEE 754 gives.
 Sum = tuple[Array, Array | None, Array]
 
 
-def _add_as_integers(first: Array, a: Terms, b: Terms, top: Array, how: AlignedScheme) -> Sum:
-    """For any operands. `first` is the total, in units of 2^(top - align)."""
-    align, narrow = how.align, sum(each.digits for each in how.operands) <= 24
+def _way_to_add(how: AlignedScheme) -> Callable[[Array, Fold, Array, AlignedScheme], Sum]:
+    """They all give the same sum. Each takes the total in units of 2^(top - align)."""
+    digits = sum(each.digits for each in how.operands)
+    most = (how.chunk + 1) << (how.align + 2)
+    if digits <= 20 and most <= 2**22 and all(each.moderate for each in how.operands):
+        return _add_in_one_float
+    return _add_in_two_floats if digits <= 24 and how.chunk <= _MOST_IN_FLOATS else _add_as_integers
 
-    def add_terms(
-        _: Int32, sums: tuple[Array, ...], group: tuple[Terms, Terms]
-    ) -> tuple[Array, ...]:
+
+def _add_as_integers(first: Array, fold: Fold, top: Array, how: AlignedScheme) -> Sum:
+    """For any operands."""
+
+    def add_terms(sums: tuple[Array, ...], terms: Lanes) -> tuple[Array, ...]:
         high, low, special = sums
-        units, products = [], []
-        for x, y in zip(*map(_rows, group), strict=True):
-            below = top - (x.exponent + y.exponent)
-            units.append(_units_of_product(x.significand, y.significand, below, align, narrow))
-            products.append(x.significand * y.significand)
-        most = 2 ** (MAX_ALIGN - align)  # terms whose sum an int32 holds
+        pairs = zip(terms.wholes, terms.exponents, strict=True)
+        units = [_units_of_long_product(x, y, top - own, how.align) for (x, y), own in pairs]
+        most = 2 ** (MAX_ALIGN - how.align)  # terms whose sum an int32 holds
         for i in range(0, len(units), most):
             part = in_pairs(lax.add, units[i : i + most])
             high, low = high + (part >> _LOW), low + (part & (2**_LOW - 1))
-        return high, low, special + in_pairs(lax.add, products)
+        return high, low, special + in_pairs(lax.add, terms.products)
 
-    start = (first >> _LOW, first & (2**_LOW - 1), jnp.zeros_like(first, jnp.float32))
-    high, low, special = fold_rows(add_terms, start, (a, b))
+    units = first.astype(jnp.int32)
+    high, low, special = fold(add_terms, (units >> _LOW, units & (2**_LOW - 1), first))
+    return *_from_parts(high, low, top - how.align), special
+
+
+def _from_parts(high: Array, low: Array, exponent: Array) -> tuple[Array, Array]:
+    """The float32 bits and the tail of (high · 2^_LOW + low) · 2^exponent."""
     limbs = high >> (30 - _LOW), ((high & (2 ** (30 - _LOW) - 1)) << _LOW) + low
-    return *from_limbs(limbs, top - align), special
+    return from_limbs(limbs, exponent)
 
 
-def _suits_floats(how: AlignedScheme) -> bool:
-    """Whether products are short and of moderate size, and the whole sum is below 2^22 units."""
-    short = sum(each.digits for each in how.operands) <= 20
-    fits = (how.chunk + 1) << (how.align + 2) <= 2**22
-    return short and fits and all(each.moderate for each in how.operands)
+def _unseen(constant: float, top: Array) -> Array:
+    """XLA would move a constant past the terms, and so cancel it. This hides one from it."""
+    return jnp.where(top > 2 * _ABSENT, np.float32(constant), to_float(top))
 
 
-def _add_as_floats(first: Array, a: Terms, b: Terms, top: Array, how: AlignedScheme) -> Sum:
-    """The same sum at half the cost, where `_suits_floats`.
+def _add_in_two_floats(first: Array, fold: Fold, top: Array, how: AlignedScheme) -> Sum:
+    """For products that are float32s. One float has steps of 2^_LOW, and one keeps the rest."""
+
+    @jax.jit  # so that it is traced once
+    def add(high: Array, low: Array, significand: Array, below: Array) -> tuple[Array, Array]:
+        term = _in_units(significand, below, how.align)
+        return high + term, low + (term - ((high + term) - high))
+
+    def add_terms(sums: tuple[Array, Array], terms: Lanes) -> tuple[Array, Array]:
+        for product, own in zip(terms.products, terms.exponents, strict=True):
+            sums = add(*sums, product, top - own)
+        return sums
+
+    magic = _unseen(_MAGIC * 2**_LOW, top)
+    high, low = fold(add_terms, (magic + first, first - ((magic + first) - magic)))
+    high -= magic
+    if how.kernel.mode != "toward_zero":
+        parts = (each.astype(jnp.int32) for each in (high * 2.0**-_LOW, low))
+        return *_from_parts(*parts, top - how.align), high
+    near = high + low  # what this loses only matters by its sign
+    lost = low - (near - high)
+    cut = to_bits(near) - (lost * near < 0).astype(jnp.int32)
+    return _moved(cut, top - how.align), None, high
+
+
+def _add_in_one_float(first: Array, fold: Fold, top: Array, how: AlignedScheme) -> Sum:
+    """For short products of moderate size, whose whole sum is below 2^22 units.
 
     Adding to `_MAGIC` rounds a term to the nearest whole number. That truncates it, once its
     size has lost just under a half. It first gains a little, too little to reach the next whole
     number, so that a whole number does not land on a tie.
     """
     units_in_one = _power_of_two(jnp.clip(how.align - top, -126, 127))
+    magic = _unseen(_MAGIC, top)
 
-    # XLA would move a constant past the terms, and so cancel it. It cannot tell that this is one.
-    magic = jnp.where(units_in_one > 0, np.float32(_MAGIC), units_in_one)
-
-    def values(terms: Terms, gain: float) -> list[Array]:
-        size = _power_of_two(jnp.clip(terms.exponent, -126, 127))
-        return list(jnp.unstack(terms.significand * size * gain))
-
-    def add_terms(_: Int32, so_far: Array, group: tuple[Terms, Terms]) -> Array:
-        lanes = [magic] * _LANES
-        pairs = zip(values(group[0], 1 + 2**-21), values(group[1], 1), strict=True)
-        for k, (x, y) in enumerate(pairs):
-            product = x * y
+    def add_terms(so_far: Array, terms: Lanes) -> Array:
+        sums = [magic] * _LANES
+        for k, product in enumerate(terms.products):
             half = to_float((to_bits(product) & SIGN) | _BELOW_HALF)
-            lanes[k % _LANES] += product * units_in_one - half
-        return so_far + in_pairs(lax.add, [lane - magic for lane in lanes])
+            sums[k % _LANES] += product * units_in_one - half
+        return so_far + in_pairs(lax.add, [each - magic for each in sums])
 
-    units = fold_rows(add_terms, first.astype(jnp.float32), (a, b))
+    units = fold(add_terms, first)
     # The result is a float32, for it can be subnormal only if it is a part of the total.
-    size = to_bits(units) & MAGNITUDE
-    field = jnp.minimum((size >> 23) + top - how.align, 255)
-    moved = jnp.where(field == 255, INF, denormalise((field << 23) | (size & MANTISSA)))
-    return jnp.where(size == 0, 0, moved | (to_bits(units) & SIGN)), None, units
+    return _moved(to_bits(units), top - how.align), None, units
 
 
-def _in_chunks(factor: Factor, operand: Operand, chunk: int) -> Terms:
+def _moved(bits: Array, exponent: Array) -> Array:
+    """A whole number's float32 bits times 2^exponent, cut toward zero. From 2^128 it is Inf."""
+    size = bits & MAGNITUDE
+    field = jnp.minimum((size >> 23) + exponent, 255)
+    moved = denormalise((jnp.maximum(field, -31) << 23) | (size & MANTISSA))
+    return jnp.where(size == 0, 0, jnp.where(field == 255, INF, moved) | (bits & SIGN))
+
+
+def _in_chunks(factor: Factor, chunk: int) -> Factor:
     """As [chunks, groups, terms, ...], filled up with zeros."""
+    chunk = min(chunk, len(factor.elements))
     groups = -(-chunk // _UNROLLED)
     size = -(-chunk // groups)
 
@@ -321,37 +396,23 @@ def _in_chunks(factor: Factor, operand: Operand, chunk: int) -> Terms:
         x = pad_to_multiple(x, chunk, 0).reshape(-(-x.shape[0] // chunk), chunk, *x.shape[1:])
         return pad_to_multiple(x, groups * size, 1).reshape(x.shape[0], groups, size, *x.shape[2:])
 
-    terms = Terms.of(cut(factor.elements), operand.floor)
-    if factor.shifts is None:
-        return terms
-    return terms._replace(exponent=terms.exponent + cut(factor.shifts))
+    return jax.tree.map(cut, factor._replace(scales=None))
 
 
-def aligned_sum(
-    a: Factor, b: Factor, how: AlignedScheme, rounder: Rounder, initial: Array | None
+def _aligned_sum(
+    how: AlignedScheme, rounder: Rounder, a: Factor, b: Factor, initial: Array | None
 ) -> Array:
     """Σ a[k] · b[k] over the first axis, with a total that the rounder rounds."""
-    shape = jnp.broadcast_shapes(a.elements.shape[1:], b.elements.shape[1:])
-    width = shape[-1] if shape else 0
-    if isinstance(width, int) and width and width % _CLASHING == 0:
-
-        def widen(x: Array) -> Array:
-            more = [(0, 0)] * (x.ndim - 1) + [(0, _EXTRA)]
-            return jnp.pad(x, more) if x.shape[-1] == width else x
-
-        a, b, initial = jax.tree.map(widen, (a, b, initial))
-        return aligned_sum(a, b, how, rounder, initial)[..., :width]
-    zeros = jnp.zeros(shape, jnp.float32)
-    start = zeros if initial is None else jnp.broadcast_to(initial, shape)
+    zeros, start = first_total(a, b, None), first_total(a, b, initial)
     zeros, start = vary_together(zeros, start, a.elements, rounder.descriptor)[:2]
     if a.elements.shape[0] == 0:
         return start
-    chunks = [_in_chunks(*each, how.chunk) for each in zip((a, b), how.operands, strict=True)]
-    count = chunks[0].exponent.shape[0]
+    chunks = _in_chunks(a, how.chunk), _in_chunks(b, how.chunk)
+    count = len(chunks[0].elements)
     scales = [each.scales for each in (a, b) if each.scales is not None]
 
-    def add_chunk(i: Int32, so_far: Array, chunk: tuple[Terms, Terms]) -> Array:
-        return _add_chunk(so_far, *chunk, how, rounder.fold(i))
+    def add_chunk(i: Int32, so_far: Array, chunk: Group) -> Array:
+        return _add_chunk(so_far, chunk, how, rounder.fold(i))
 
     def scaled(x: Array, term: Int32) -> Array:
         own = [lax.dynamic_index_in_dim(each, term, keepdims=False) for each in scales]

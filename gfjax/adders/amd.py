@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gfjax.adders.accumulator import Accumulator
 from gfjax.adders.aligned import check_blocks
 from gfjax.adders.chips import Chip, ChipRow
 from gfjax.adders.float64 import (
+    BEYOND,
     LEAST_NORMAL,
     binade,
     bounded_binade,
@@ -20,14 +21,14 @@ from gfjax.adders.float64 import (
     two_sum,
     without_negative_zero,
 )
-from gfjax.adders.loops import fold_chunks, in_pairs, products
-from gfjax.adders.scheme import Scheme, scale_apart
+from gfjax.adders.loops import fold_chunks, in_pairs, lanes, products, with_longer_rows
+from gfjax.adders.scheme import Factor, Registers, Scheme, scale_apart
 from gfjax.adders.spans import SpanScheme
 from gfjax.rounding.bits import INF, SIGN, to_bits, to_float, widen_to_float64
 from gfjax.rounding.quantizer import Quantizer
 
 _ALIGN, _DOT_BITS, _SUM_BITS = 24, 32, 31  # that an MI300 keeps: of a term, their sum, the result
-_OVERFLOWING = 2.0**448  # with this factor in both operands, a product of 2^128 is Inf in float64
+_OVERFLOWING = 448  # with both exponents raised so far, a product of 2^128 is Inf in float64
 _NO_PRODUCT = 2.0**-400  # below any
 _INSTRUCTION = 16  # terms, on an MI200
 _FP16_SPLIT = 2.0**-8  # float64 holds the sum of four products' parts above it, and of those below
@@ -72,6 +73,10 @@ class AmdChip(Chip):
 class _AmdScheme(SpanScheme):
     smallest_normal: tuple[float, float]  # of each operand
 
+    def dot(self, a: Factor, b: Factor, registers: Registers, initial: Array | None) -> Array:
+        dot = super().dot
+        return with_longer_rows(lambda a, b, start: dot(a, b, registers, start), a, b, initial)
+
 
 class Mi100Scheme(_AmdScheme):
     """The total and a chunk are added exactly, and rounded once."""
@@ -93,7 +98,7 @@ class Mi100Scheme(_AmdScheme):
         lost += chunk_lost
         nearer = near + lost
         exact = jnp.where(jnp.isfinite(near), to_odd(nearer, lost - (nearer - near)), near)
-        return round_to_float32(without_negative_zero(exact))
+        return round_to_float32(exact)
 
 
 class Mi200Scheme(_AmdScheme):
@@ -121,56 +126,62 @@ class Mi200Scheme(_AmdScheme):
         return widen_to_float64(fold_chunks(add_chunk, start, a, b, self.chunk)[0])
 
 
-Lanes = tuple[Array, Array]  # elements times `_OVERFLOWING`, and their binades
-
-
 class Mi300Scheme(_AmdScheme):
     """The products are aligned among themselves. Their sum and the total are then rounded down."""
 
     def add_span(self, total: Array, a: Array, b: Array) -> Array:
-        def lanes(x: Array, least: float) -> Lanes:
+        def parts(x: Array, least: float) -> list[list[Array]]:
             x = widen_to_float64(x)
-            return x * _OVERFLOWING, jnp.where(x == 0, 0, jnp.maximum(binade(x), least))
+            return lanes(x * 2.0**_OVERFLOWING, jnp.where(x == 0, 0, jnp.maximum(binade(x), least)))
 
-        left, right = map(lanes, (a, b), self.smallest_normal)
-        return fold_chunks(self._add_chunk, total, left, right, self.chunk)
+        def add_chunk(total: Array, a: Array, b: Array) -> Array:
+            both = zip(*map(parts, (a, b), self.smallest_normal), strict=True)
+            return self._add_chunk(total, *(list(map(lax.mul, x, y)) for x, y in both))
 
-    def _add_chunk(self, total: Array, a: Lanes, b: Lanes) -> Array:
-        terms, binades = map(products, a, b)
+        return fold_chunks(add_chunk, total, a, b, self.chunk)
+
+    def _add_chunk(self, total: Array, terms: list[Array], binades: list[Array]) -> Array:
         return _joined(total, *_aligned(terms, binades))
 
 
 class Mi300Fp8Scheme(Mi300Scheme):
     """Even and odd lanes are summed apart, and a total that is far below them is dropped."""
 
-    def _add_chunk(self, total: Array, a: Lanes, b: Lanes) -> Array:
-        terms, binades = map(products, a, b)
+    def _add_chunk(self, total: Array, terms: list[Array], binades: list[Array]) -> Array:
         (even, even_top), (odd, odd_top) = (_aligned(terms[i::2], binades[i::2]) for i in (0, 1))
-        top = jnp.maximum(even_top, odd_top)
+        top = _larger(even_top, odd_top)
         dot = _floor(even, top, _ALIGN) + _floor(odd, top, _ALIGN)
         own = jnp.where(jnp.isfinite(total), bounded_binade(total), 0.5)  # as MMA-Sim has it
         is_dropped = own < top * 2.0 ** -(_ALIGN + 1)
         return _joined(jnp.where(is_dropped, 0, total), dot, top)
 
 
+def _larger(x: Array, y: Array) -> Array:
+    """Cheaper than a maximum, which has to pass on NaN."""
+    return jnp.where(x > y, x, y)
+
+
 def _floor(x: Array, top: Array, bits: int) -> Array:
     """Down to a multiple of top / 2^bits."""
-    return jnp.floor(x * (reciprocal(top) * 2.0**bits)) * (top * 2.0**-bits)
+    return jnp.floor(x * reciprocal(top, bits)) * (top * 2.0**-bits)
 
 
 def _aligned(terms: Sequence[Array], binades: Sequence[Array]) -> tuple[Array, Array]:
     """The sum of products that are cut toward zero, and the largest binade."""
-    largest = in_pairs(lambda x, y: jnp.where(x > y, x, y), list(binades))
+    largest = in_pairs(_larger, list(binades))
     top = bounded_binade(largest, _NO_PRODUCT)
-    in_units = reciprocal(top) * (2.0**_ALIGN / _OVERFLOWING**2)
+    in_units = reciprocal(top, _ALIGN - 2 * _OVERFLOWING)
     units = in_pairs(jnp.add, [jnp.trunc(x * in_units) for x in terms])
     return units * (top * 2.0**-_ALIGN), top
 
 
 def _joined(total: Array, dot: Array, top: Array) -> Array:
-    top = jnp.maximum(top, bounded_binade(total))
+    top = _larger(top, bounded_binade(total))
     exact = without_negative_zero(_floor(dot, top, _DOT_BITS) + _floor(total, top, _ALIGN))
-    return round_to_float32(_floor(exact, bounded_binade(exact), _SUM_BITS))
+    own = bounded_binade(exact)
+    ulps = jnp.floor(exact * reciprocal(own, _SUM_BITS)) * 2.0 ** (23 - _SUM_BITS)
+    result = jnp.rint(ulps) * (own * 2.0**-23)
+    return jnp.where(jnp.abs(result) >= BEYOND, result * jnp.inf, result)
 
 
 _SCHEMES = {

@@ -87,9 +87,9 @@ def bounded_binade(x: Array, least: float = LEAST_NORMAL) -> Array:
     return _float(jnp.clip(_bits(x) & _EXPONENT, *ends))
 
 
-def reciprocal(power: Array) -> Array:
-    """Of a power of two."""
-    return _float((2046 << 52) - _bits(power))
+def reciprocal(power: Array, exponent: int) -> Array:
+    """2^exponent / power, for a power of two."""
+    return _float((2046 << 52) - _bits(power) + (exponent << 52))
 
 
 def round_to_float32(x: Array) -> Array:

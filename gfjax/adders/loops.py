@@ -8,32 +8,52 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gfjax.adders.scheme import Factor
 from gfjax.rounding.bits import Int32
 from gfjax.rounding.blocks import pad_to_multiple
 
 T = TypeVar("T")
+# Rows of a multiple of this length fall into the same few sets of a CPU's cache, so they get more.
+# A stochastic total's noise follows the shape, so other numbers would move its bits.
+_CLASHING, _EXTRA = 128, 8
+
+
+def with_longer_rows(
+    dot: Callable[[Factor, Factor, Array | None], Array],
+    a: Factor,
+    b: Factor,
+    initial: Array | None,
+) -> Array:
+    """`dot(a, b, initial)`, with a few more results in each row where that is quicker."""
+    shape = jnp.broadcast_shapes(a.elements.shape[1:], b.elements.shape[1:])
+    width = shape[-1] if shape else 0
+    if not (isinstance(width, int) and width and width % _CLASHING == 0):
+        return dot(a, b, initial)
+
+    def widen(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, _EXTRA)]) if x.shape[-1] == width else x
+
+    return dot(*jax.tree.map(widen, (a, b, initial)))[..., :width]
 
 
 def fold_rows(
     step: Callable[[Int32, T, Any], T], start: T, rows: Any, first: Int32 = 0, count: Any = None
 ) -> T:
-    """Folds `step(number, so_far, row)` over the rows of a pytree: by default, over all of them.
+    """Folds `step(number, so_far, row)` over a pytree's rows: by default, over all of them."""
 
-    Each turn fetches the next one's row. On a CPU, XLA would otherwise fuse the fetch with the
-    step, which LLVM then does not vectorise, so that it takes ten times as long.
-    """
+    def turn(i: Int32, so_far: T) -> T:
+        def row(x: Array, flat: Array) -> Array:
+            taken = lax.dynamic_slice_in_dim(flat, first + i, 1, allow_negative_indices=False)
+            return taken.reshape(x.shape[1:])
 
-    def row(number: Int32) -> Any:
-        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, number, keepdims=False), rows)
-
-    def turn(i: Array, state: tuple[T, Any]) -> tuple[T, Any]:
-        return step(first + i, *state), row(first + i + 1)
+        return step(first + i, so_far, jax.tree.map(row, rows, matrices))
 
     length = len(jax.tree.leaves(rows)[0])
     if length == 1:
-        return step(0, start, row(0))
-    count = np.int32(length) if count is None else count
-    return lax.fori_loop(np.int32(0), count, turn, (start, row(first)))[0]
+        return step(0, start, jax.tree.map(lambda x: x[0], rows))
+    # XLA would copy an array that has axes of length 1, to give it another layout.
+    matrices = jax.tree.map(lambda x: lax.collapse(x, 1), rows)
+    return lax.fori_loop(np.int32(0), np.int32(length) if count is None else count, turn, start)
 
 
 def fold_chunks(step: Callable[[T, Any, Any], T], start: T, a: Any, b: Any, size: int) -> T:
@@ -45,8 +65,21 @@ def fold_chunks(step: Callable[[T, Any, Any], T], start: T, a: Any, b: Any, size
     return fold_rows(lambda _, so_far, run: step(so_far, *run), start, jax.tree.map(cut, (a, b)))
 
 
+def lanes(*parts: Array) -> list[list[Array]]:
+    """Each part's terms, all read from one array, which takes one kernel to make.
+
+    On a CPU, XLA would otherwise fuse what makes a short chunk with its sum, which LLVM then does
+    not vectorise, so that it takes ten times as long. It fuses no division: see `computed_once`.
+    """
+    shape, integers = (len(parts), *parts[0].shape), f"int{8 * parts[0].dtype.itemsize}"
+    each = [jnp.broadcast_to(lax.bitcast_convert_type(x, integers), shape) for x in parts]
+    bits = lax.select_n(lax.broadcasted_iota(jnp.int32, shape, 0), *each)
+    terms = iter(jnp.unstack(lax.collapse(lax.div(bits, ((bits & 1) >> 1) + 1), 0, 2)))
+    return [[lax.bitcast_convert_type(next(terms), x.dtype) for _ in range(len(x))] for x in parts]
+
+
 def products(a: Array, b: Array) -> list[Array]:
-    return [x * y for x, y in zip(jnp.unstack(a), jnp.unstack(b), strict=True)]
+    return list(map(lax.mul, *lanes(a), *lanes(b)))
 
 
 def contract(a: Array, b: Array) -> Array:
