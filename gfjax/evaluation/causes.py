@@ -1,10 +1,11 @@
 """Where a policy's damage comes from."""
 
+import jax
 import numpy as np
 
 from gfjax.analysis.instrumentation import in_use
 from gfjax.files import json_safe
-from gfjax.models.staged import StagedModel, Weights, for_window
+from gfjax.models.staged import StagedModel, Weights, for_window, unrounded
 from gfjax.optim.resolved import Precisions
 from gfjax.policy import Plan
 from gfjax.policy.paths import any_block
@@ -25,6 +26,8 @@ def kl_by_kind(
     """The KL that each kind of layer causes alone on the first window, the largest first."""
     rounders, stores = for_window(arm.precisions, 0)
     assert plan.evidence is not None
+    if jax.tree.structure(arm.precisions) != jax.tree.structure(float32):
+        float32 = unrounded(plan.layers)  # each kind compiles anew, so the less in it the better
     uses = plan.evidence.uses
     kinds = list(dict.fromkeys(any_block(p) for p, row in plan.layers.items() if row[-1].roles))
 
