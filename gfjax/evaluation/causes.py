@@ -13,6 +13,7 @@ from gfjax.policy.precision import OPERANDS
 from gfjax.progress import inner_bar
 from gfjax.ptq.prepared import Prepared
 from gfjax.results.telemetry import Sample, as_sample
+from gfjax.rounding.quantizer import FLOAT32
 
 
 def telemetry_of(model: StagedModel, plan: Plan, arm: Prepared, window: int) -> Sample:
@@ -51,7 +52,8 @@ def kl_by_kind(
 
 
 def _acts(plan: Plan, layer: str) -> bool:
-    """Whether the layer has any role but those of operands that it lacks."""
+    """Whether it is given any format but float32, and not only for operands that it lacks."""
     assert plan.evidence is not None
     lacking = set(OPERANDS) - plan.evidence.roles[layer]
-    return bool(plan.layers[layer][-1].roles.keys() - lacking)
+    roles = plan.layers[layer][-1].roles
+    return any(given != FLOAT32 for role, given in roles.items() if role not in lacking)

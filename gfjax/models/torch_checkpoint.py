@@ -1,5 +1,6 @@
 """A checkpoint that transformers reads. Only the classes that it has built in are run."""
 
+import collections
 import contextlib
 import functools
 import json
@@ -8,7 +9,6 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from gfjax.models.pretrained import BUFFERS, AnyCheckpoint
 
 _OTHER_TASKS = re.compile(r"For(MaskedLM|PreTraining|QuestionAnswering|\w*Classification)$")
 _ANY_CONTEXT = 2**20  # of a model whose positions have no end
+_BYTES = {"F16": 2, "BF16": 2, "F32": 4, "F64": 8}  # by safetensors' name for the type
 _VOCABULARIES = ("vocab.json", "tokenizer.model", "spiece.model")
 _WITH_VOCABULARIES = (
     *("merges.txt", "added_tokens.json"),
@@ -97,10 +98,14 @@ class TorchCheckpoint(AnyCheckpoint):
 
     @property
     def stored_bytes(self) -> int:
-        """Of the parameters. The files may hold a tied one twice."""
-        files = list(map(self.opened, self.weight_files))
-        shapes = (file.get_slice(key).get_shape() for file in files for key in list(file.keys()))
-        each = sum(map(_payload, self.weight_files)) / sum(map(math.prod, shapes))
+        """Of the parameters. The files may also hold masks, and a tied table twice."""
+        elements = collections.Counter[int]()
+        for file in map(self.opened, self.weight_files):
+            for key in file.keys():  # noqa: SIM118, for it is no dict
+                tensor = file.get_slice(key)
+                if tensor.get_dtype() in _BYTES and not BUFFERS.search(key):
+                    elements[_BYTES[tensor.get_dtype()]] += math.prod(tensor.get_shape())
+        each = sum(size * count for size, count in elements.items()) / elements.total()
         return round(each * self.parameters)
 
     def memory_needed(self, dtype: np.dtype, context: int) -> tuple[int, str]:
@@ -187,8 +192,3 @@ def transformers_at_work() -> Iterator[None]:
         logging.set_verbosity(level)
         if had_bars:
             logging.enable_progress_bar()
-
-
-def _payload(path: Path) -> int:
-    """A safetensors file begins with the length of its header."""
-    return path.stat().st_size - 8 - int(np.fromfile(path, "<u8", 1)[0])

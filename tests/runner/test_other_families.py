@@ -9,6 +9,7 @@ import pytest
 
 import gfjax as gf
 from gfjax.errors import GfjaxError
+from gfjax.models.other_families import open_checkpoint
 from tests.checkpoints import TEXT, TOKENIZER, write_checkpoint
 from tests.runner.test_conversations import PLAIN, TURNS, by_hand, records, write
 
@@ -163,6 +164,38 @@ def test_a_search_names_the_modules_layers_and_eval_confirms_its_kl(tmp_path):
     estimated = scan["sensitivity"]["roles"]["weights"]["damage"]
     for layer, row in found["sensitivity"]["roles"]["weights"]["damage"].items():
         assert estimated[layer][0] == pytest.approx(row[0], rel=0.5, abs=1e-6)
+
+
+@pytest.mark.peers
+def test_an_older_checkpoint_with_masks_and_no_tokenizer_json_is_read(tmp_path):
+    from safetensors.numpy import load_file, save_file
+    from transformers import AutoTokenizer
+
+    module = saved(tmp_path, "opt")
+    tensors = {key: np.float16(x) for key, x in load_file(tmp_path / "model.safetensors").items()}
+    tensors["model.decoder.layers.0.attn.bias"] = np.ones((32, 32), bool)
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "tokenizer.json").unlink()
+    vocab = {token: i for i, token in enumerate(["</s>", "a", "b", "ab", "Ġ", "Ġab"])}
+    (tmp_path / "vocab.json").write_text(json.dumps(vocab))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\na b\nĠ ab\n", "utf-8")
+    settings = {"add_bos_token": True, "bos_token": "</s>", "tokenizer_class": "GPT2Tokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    checkpoint = open_checkpoint(tmp_path)
+    expected = AutoTokenizer.from_pretrained(tmp_path)("ab ab b")["input_ids"]
+    assert checkpoint.prompt("ab ab b").tolist() == expected == [0, 3, 5, 4, 2]
+    assert checkpoint.stored_bytes == 2 * module.num_parameters()
+
+
+@pytest.mark.peers
+def test_a_search_by_size_counts_a_tied_table_as_eval_does(tmp_path):
+    saved(folder := tmp_path / "model", "opt", num_hidden_layers=1)
+    options = {"text": folder / "text.txt", "tokens": 128, "context": 16, "progress": False}
+    asked = {"max_kl": 1.0, "cost": "weight-bytes", "formats": ["e5m2", "fp32"], "scan": "gradient"}
+    found = gf.runner.search(folder, tmp_path / "out", **asked, **options)
+    policies = {"found": str(tmp_path / "out/policy.yaml")}
+    float32, arm = gf.runner.evaluate(folder, policies=policies, **options)["arms"].values()
+    assert found["weight_bytes"] == arm["weight_bytes"] < 0.4 * float32["weight_bytes"]
 
 
 @pytest.mark.peers
