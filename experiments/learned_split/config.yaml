@@ -4,7 +4,8 @@ data:              # Tiny Shakespeare, from Andrej Karpathy's char-rnn
   eval_tokens: 4096
 model: {layers: 2, width: 64, heads: 4, context: 32}
 train: {steps: 200, batch: 12, lr: 2e-3, warmup: 20, eval_every: 200, telemetry_every: 0}
-seeds: 3
+seeds: auto
+margin: 0.02
 arms:
   fp32: fp32
   learned $bits:

@@ -33,4 +33,4 @@ if __name__ == "__main__":
     trained = study.train()
     scored = study.evaluate({f"{role} {f}": {role: f} for role in SCORED for f in FORMATS})
     figure = Drawing("figure", 3.2, functools.partial(draw, trained, scored))
-    study.save({"training": trained, "pretrained": scored}, figure)
+    study.save({"training": trained, "tuned": study.train("tuned"), "pretrained": scored}, figure)

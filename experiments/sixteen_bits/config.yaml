@@ -5,6 +5,7 @@ data:              # Tiny Shakespeare, from Andrej Karpathy's char-rnn
 model: {layers: 4, width: 64, heads: 4, context: 32}
 train: {steps: 500, batch: 12, lr: 1e-3, warmup: 25, eval_every: 500, telemetry_every: 0}
 seeds: 5
+margin: 0.02
 arms:
   fp32: fp32
   $role $format:
