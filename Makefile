@@ -20,7 +20,7 @@ test: $(VENV)/has-test
 # The kernels' tests need the compiler as users have it. The others spend their time compiling, so
 # they run with its quickest settings. Plain `pytest` runs them all with the usual ones.
 # The two parts run at once, so that no core waits for a part to start or to end.
-BITS := $(patsubst %,tests/rounding/test_%.py,exact cases codec division scaling stochastic)
+BITS := $(patsubst %,tests/rounding/test_%.py,exact cases codec division scaling stochastic large)
 BITS += $(patsubst %,tests/linalg/test_%.py,accumulator aligned) tests/testing/test_selftest.py
 USUAL := --xla_cpu_parallel_codegen_split_count=1
 QUICK := $(USUAL) --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false

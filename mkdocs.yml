@@ -15,6 +15,7 @@ nav:
       - mixed-precision.md
       - datapath.md
       - simulate.md
+      - pytorch.md
       - data.md
       - search.md
   - Reference:
@@ -22,6 +23,7 @@ nav:
       - scaling.md
       - policies.md
       - accumulators.md
+      - hardware.md
       - pretrained.md
       - configs.md
       - results.md
@@ -31,6 +33,7 @@ nav:
       - limits.md
       - glossary.md
   - Studies:
+      - experiments/silicon/README.md
       - experiments/golden_split/README.md
       - experiments/golden_schedule/README.md
       - experiments/learned_split/README.md

@@ -16,8 +16,10 @@ from gfjax.cli.output import print_table
 BENCHMARKS = (
     "rounding",
     "rounding_peers",
+    "corners",
     "training",
     "simulate",
+    "pytorch",
     "fp8",
     "learning",
     "compilations",
