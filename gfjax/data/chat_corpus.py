@@ -58,7 +58,7 @@ def load_conversations(
         is_kept.append(block["is_assistant"][:, 1:].any(1))
         release(rows)
     kept, lengths = np.flatnonzero(np.concatenate(is_kept)), np.array(rows["length"])
-    cut = np.count_nonzero(lengths > context + 1)
+    cut = int(np.count_nonzero(lengths > context + 1))
     check_lengths(name, len(kept), cut, len(rows) - len(kept), lengths.max(), "model.context")
     if len(kept) < 2:
         raise GfjaxError(

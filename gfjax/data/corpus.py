@@ -190,10 +190,11 @@ class TextOptions(NamedTuple):
             return ScoredText.of_windows(self.windows(checkpoint, spread=spread))
         refuse_bos(self.bos, "`bos=`")
         tokens, context = self._sizes(checkpoint, _CHAT_CONTEXT)
-        context = min(context, tokens)
+        key, context = "`tokens=`" if tokens <= context else "`context=`", min(context, tokens)
         conversations = conversations_of(files, field, ChatTemplate(checkpoint))
         wanted = max(tokens, _SPREAD_OVER) if spread else tokens
-        found = ScoredText.of_conversations(name, conversations, context, wanted).thinned(tokens)
+        found = ScoredText.of_conversations(name, conversations, context, wanted, key)
+        found = found.thinned(tokens)
         checkpoint.check_memory(checkpoint.stored_dtype, found.context)
         return found
 

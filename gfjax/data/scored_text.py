@@ -26,9 +26,9 @@ class ScoredText:
 
     @staticmethod
     def of_conversations(
-        name: str, conversations: Iterable[Conversation], context: int, tokens: int
+        name: str, conversations: Iterable[Conversation], context: int, tokens: int, key: str
     ) -> "ScoredText":
-        """The first, while they have at most so many tokens together."""
+        """The first, while they have at most so many tokens together. `key` sets the context."""
         pieces, lengths = [], []
         for whole in conversations:
             piece = whole.cut(context)
@@ -38,7 +38,7 @@ class ScoredText:
                 pieces.append(piece)
             lengths.append(len(whole.tokens))
         cut, left_out = sum(n > context for n in lengths), len(lengths) - len(pieces)
-        check_lengths(name, len(pieces), cut, left_out, max(lengths, default=0), "`context=`")
+        check_lengths(name, len(pieces), cut, left_out, max(lengths, default=0), key)
         return ScoredText(pieces, True, cut, left_out)
 
     def __len__(self) -> int:

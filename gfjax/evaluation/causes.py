@@ -27,7 +27,7 @@ def kl_by_kind(
     """The KL that each kind of layer causes alone on the first window, the largest first."""
     rounders, stores = for_window(arm.precisions, 0)
     assert plan.evidence is not None
-    if jax.tree.structure(arm.precisions) != jax.tree.structure(float32):
+    if len(set(map(jax.tree.structure, (arm.precisions, float32)))) > 1:
         float32 = unrounded(plan.layers)  # each kind compiles anew, so the less in it the better
     uses = plan.evidence.uses
     kinds = list(dict.fromkeys(any_block(p) for p, row in plan.layers.items() if row[-1].roles))

@@ -1,49 +1,36 @@
 """`Evaluation`: a pretrained model's loss under each policy, and where the damage comes from."""
 
-import contextlib
-import functools
 import math
 import os
-from collections.abc import Callable, MutableMapping
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
-import jax
 import numpy as np
 
 from gfjax.analysis.instrumentation import first_nonfinite
-from gfjax.analysis.probes import Predictions
 from gfjax.analysis.sequential import FIRST_LOOK
 from gfjax.analysis.statistics import Paired, interval, is_open, paired
 from gfjax.data.corpus import TextOptions
 from gfjax.data.scored_text import ScoredText, weighted
 from gfjax.errors import GfjaxError, located
-from gfjax.evaluation.calibration_text import calibration_windows, check_apart, prepared
-from gfjax.evaluation.causes import kl_by_kind, telemetry_of
+from gfjax.evaluation.calibration_text import calibration_windows, check_apart
+from gfjax.evaluation.measurements import Measurements, Stored
 from gfjax.evaluation.policies import BASELINE, exported_with, still_to_apply
 from gfjax.evaluation.served import RUNNING_ROLES, folders_own
-from gfjax.files import fingerprint
 from gfjax.hardware import Memory
-from gfjax.models.generation import NonFiniteLogitsError
 from gfjax.models.other_families import model_of
 from gfjax.models.pretrained import AnyCheckpoint
-from gfjax.models.staged import for_window, keeping
 from gfjax.policy import Plan, Policy
 from gfjax.policy.cost import mean_bits
-from gfjax.policy.export import policy_as_data
 from gfjax.progress import Progress
-from gfjax.ptq.prepared import Prepared, needs_text
 from gfjax.results.costs import silicon_of
 from gfjax.results.runs import Delta, environment
 from gfjax.results.scores import EvalResults, Interval, ScoredArm, ScoredConversations
 from gfjax.results.telemetry import Sample
 
-T = TypeVar("T")
 Ranges = Literal["none", "worst", "all"]
 Scores = dict[str, list[float]]  # the loss, KL and top-1 agreement in each window
 NOTABLE_KL = 0.01  # from here on, the cause is looked for
-SAMPLE_TOKENS = 32
 _FEWEST_WINDOWS = 32  # that settle a policy. Fewer may all miss the passages that it harms most.
-_VERSION = 1  # raise it with any change that moves a stored measurement
 _LARGEST = {"loss": math.inf, "kl": math.inf, "top1": 1.0}  # none is below 0
 
 
@@ -62,11 +49,10 @@ class Evaluation:
         memory: Memory,
         is_auto: bool = False,
         rule: str | float | None = None,
-        measured: MutableMapping[str, Any] | None = None,
+        stored: Stored | None = None,
     ) -> None:
-        """`measured` has what earlier evaluations found, and is told each new measurement."""
         self._name, self._prompt = os.fspath(text.text or ""), prompt
-        self._display, self._measured, self._memory = display, measured, memory
+        self._display, self._memory = display, memory
         self._bos = bos = checkpoint.starts_with_bos(text.bos)
         self._prompt_tokens = tokens = None if prompt is None else checkpoint.prompt(prompt, bos)
         most = checkpoint.context - 1
@@ -80,7 +66,7 @@ class Evaluation:
         self._model = model = model_of(checkpoint, windows, scored)
         self._applied = exported_with(checkpoint)
         self.plans: dict[str, Plan] = {}
-        self._sizes, self._to_apply = {}, {}
+        self._sizes, to_apply = {}, {}
         for name, policy in policies.items():
             with located(f"policy {name!r}"):
                 own = folders_own(policy, model)
@@ -88,20 +74,19 @@ class Evaluation:
             self.plans[name] = resolved.plan
             self._sizes[name] = resolved.weight_bytes(model.params)
             left = still_to_apply(policy, self._applied)
-            self._to_apply[name] = Policy(left, own.about(RUNNING_ROLES))
+            to_apply[name] = Policy(left, own.about(RUNNING_ROLES))
             display.warn(name, resolved.plan)
         self._max_windows = max(len(found), FIRST_LOOK) if is_auto else None
         self._comparisons = max(len(policies) - 1, 1) if is_auto else 1
         context = None if found.is_chat else found.context
         calibration = calibration._replace(context=context, bos=bos)
-        self._seen = calibration_windows(checkpoint, calibration, self._to_apply.values(), rule)
+        self._seen = calibration_windows(checkpoint, calibration, to_apply.values(), rule)
         if self._seen:
             check_apart(checkpoint, self._seen, found, bos)
         self._counts = self._text.counts
-        self._arm, self._identity = functools.cache(self._prepared), functools.cache(self._facts)
-        self._known = functools.cache(self._stored_scores)
-        self._last_inputs: dict[int, jax.Array] = {}
-        self._reference = keeping(self._float32_logits)
+        self._measured = Measurements(
+            model, self._text, self._seen, self.plans, to_apply, display, stored
+        )
 
     def run(self, margin: float, *, ranges: Ranges) -> tuple[EvalResults, dict[str, Sample]]:
         """With the telemetry of the arms that `ranges` names, and of any that gives Inf or NaN."""
@@ -113,13 +98,13 @@ class Evaluation:
             with self._display.bar(f"looking into {name}"):
                 if name in watched or arm.status != "ok":
                     broken = int(np.argmin(np.isfinite(scores[name]["loss"])))
-                    samples[name] = self._once(self._telemetry, name, broken)
+                    samples[name] = self._measured.telemetry(name, broken)
                 if arm.status != "ok":
                     arm.first_nonfinite = first_nonfinite(samples[name])
                 elif (arm.kl or 0) >= NOTABLE_KL:
-                    arm.kl_by_kind = self._once(self._kl_by_kind, name)
+                    arm.kl_by_kind = self._measured.kl_by_kind(name)
                 if self._prompt_tokens is not None:
-                    arm.sample = self._once(self._continuation, name, self._prompt_tokens.tolist())
+                    arm.sample = self._measured.continuation(name, self._prompt_tokens)
 
         text = self._text.take(range(len(scores[BASELINE]["loss"])))
         chat = ScoredConversations(
@@ -150,50 +135,6 @@ class Evaluation:
         )
         return results, samples
 
-    def _prepared(self, name: str) -> Prepared:
-        with located(f"policy {name!r}"):
-            return prepared(name, self._to_apply[name], self._model, self._seen, self._display)
-
-    def _facts(self, name: str) -> str | None:
-        """A hash of all that the policy's measurements depend on, if they can be stored."""
-        if self._measured is None:
-            return None
-        policy, seen = self._to_apply[name], self._seen
-        try:
-            facts = [policy_as_data(policy), self._model.weights_sha256, environment()]
-        except GfjaxError:  # it holds the user's own code
-            return None
-        facts += [_VERSION, self._text.sha256, self._text.context]
-        if seen and needs_text(policy):
-            facts += [seen.record.sha256, list(map(len, seen.windows)), seen.rule]
-        return fingerprint(facts)
-
-    def _once(self, measure: Callable[..., T], name: str, *arguments: object) -> T:
-        if self._measured is None or not self._identity(name):
-            return measure(name, *arguments)
-        key = fingerprint([self._identity(name), measure.__name__, arguments])
-        if key not in self._measured:
-            self._measured[key] = measure(name, *arguments)
-        return self._measured[key]
-
-    def _telemetry(self, name: str, window: int) -> Sample:
-        return telemetry_of(self._model, self.plans[name], self._arm(name), window)
-
-    def _kl_by_kind(self, name: str) -> dict[str, float | None]:
-        float32 = self._arm(BASELINE).precisions
-        return kl_by_kind(self._model, self.plans[name], self._arm(name), float32)
-
-    def _continuation(self, name: str, prompt: list[int]) -> str | None:
-        checkpoint, arm = self._model.checkpoint, self._arm(name)
-        tokens = np.array(prompt, np.int32)
-        model, precisions = self._model.with_weights(arm.weights), for_window(arm.precisions, 0)
-        steps = min(SAMPLE_TOKENS, checkpoint.context - len(tokens))
-        with contextlib.suppress(NonFiniteLogitsError):
-            # Decoded alone, the new tokens might lose their first space.
-            whole = checkpoint.text_of(model.continued(precisions, tokens, steps))
-            return whole.removeprefix(checkpoint.text_of(tokens))
-        return None
-
     def _scores(self, margin: float) -> dict[str, Scores]:
         """Policy by policy, so that each is shown as soon as it is known."""
         scores: dict[str, Scores] = {name: {key: [] for key in _LARGEST} for name in self.plans}
@@ -204,42 +145,12 @@ class Evaluation:
                     advance(number * count + i, name)
                     for each in (BASELINE, name):
                         if i == len(scores[each]["loss"]):
-                            for key, value in self._window(each, i).items():
+                            for key, value in self._measured.scores(each, i).items():
                                 scores[each][key].append(value)
                     if is_auto and self._is_settled(name, scores, margin):
                         break
                 self._display.say(self._news(name, scores, margin))
         return scores
-
-    def _stored_scores(self, name: str) -> list[dict[str, float]]:
-        """By window. A file has None for Inf and NaN."""
-        key = self._identity(name)
-        if self._measured is None or not key or key not in self._measured:
-            return []
-        rows = self._measured[key]
-        return [{k: math.nan if x is None else x for k, x in row.items()} for row in rows]
-
-    def _window(self, name: str, i: int) -> dict[str, float]:
-        """Windows are asked for in order."""
-        model, known = self._model, self._known(name)
-        if i == len(known):
-            logits = reference = model.scored_rows(self._reference(i), i)
-            if name != BASELINE:
-                arm = self._arm(name)
-                whole = model.with_weights(arm.weights).logits(for_window(arm.precisions, i), i)
-                logits = model.scored_rows(whole, i)
-            known.append(Predictions(reference).score(logits, model.targets(i)))
-            if self._measured is not None and (key := self._identity(name)):
-                self._measured[key] = known
-        return known[i]
-
-    def _float32_logits(self, i: int) -> jax.Array:
-        """Where they are too many to keep, only the last stage runs again."""
-        model, precisions = self._model, for_window(self._arm(BASELINE).precisions, i)
-        if i not in self._last_inputs:
-            self._last_inputs[i] = model.baseline(precisions, i).inputs[-1]
-        _, last, own = model.call(len(model.stages) - 1, precisions)
-        return last.run(own, self._last_inputs[i])
 
     def _is_settled(self, name: str, scores: dict[str, Scores], margin: float) -> bool:
         if len(scores[name]["loss"]) < _FEWEST_WINDOWS:
@@ -250,12 +161,12 @@ class Evaluation:
         loss, kl = (np.mean(self._weighted(scores[name][key])) for key in ("loss", "kl"))
         if not np.isfinite(loss):
             return f"{name}: Inf or NaN"
-        if name == BASELINE:
-            return f"{name}: loss {loss:.5f}"
-        delta, count = self._difference(name, scores, margin), len(scores[name]["loss"])
-        change = f"loss {loss:.5f}" if delta.mean is None else f"Δ loss {delta.mean:+.5f}"
-        early = f", settled after {count} windows" if count < len(self._text) else ""
-        return f"{name}: {change}, KL {kl:.2e}{early}"
+        count = len(scores[name]["loss"])
+        early = f", after {count} windows" if count < len(self._text) else ""
+        change = self._difference(name, scores, margin).mean
+        if name == BASELINE or change is None:
+            return f"{name}: loss {loss:.5f}{early}"
+        return f"{name}: Δ loss {change:+.5f}, KL {kl:.2e}{early}"
 
     def _weighted(self, values: list[float]) -> list[float]:
         """Conversations differ in how many of their tokens are scored."""

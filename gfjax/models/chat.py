@@ -161,7 +161,7 @@ def _sources(files: Files, settings: Mapping[str, Any]) -> dict[str, str]:
     stated = own or settings.get("chat_template")
     if isinstance(stated, list):
         stated = {x.get("name"): x.get("template") for x in stated if isinstance(x, dict)}
-    named = stated if isinstance(stated, dict) else {"default": stated}
+    named: dict[Any, Any] = stated if isinstance(stated, dict) else {"default": stated}
     sources = {name: named[name] for name in _TEMPLATE_FILES if isinstance(named.get(name), str)}
     if not sources.get("default"):
         raise GfjaxError(
@@ -177,7 +177,9 @@ def _special_tokens(files: Files, settings: Mapping[str, Any]) -> dict[str, str]
         settings = {**settings, **files.json(_OLD_SETTINGS)}
     extra = settings.get("extra_special_tokens")
     named = {**settings, **extra} if isinstance(extra, dict) else settings
-    texts = {key: x.get("content") if isinstance(x, dict) else x for key, x in named.items()}
+    texts: dict[str, Any] = {
+        key: x.get("content") if isinstance(x, dict) else x for key, x in named.items()
+    }
     return {key: x for key, x in texts.items() if key.endswith("_token") and isinstance(x, str)}
 
 

@@ -491,9 +491,9 @@ def family_of(config: Config) -> Family:
     if str(kind) not in FAMILIES:
         # No near name is offered, since a relative's weights may load and compute something else.
         raise GfjaxError(
-            f"unknown architecture {kind!r}: gfjax's decoder does not implement it. Choose a model "
-            f"whose own model_type is one of {', '.join(FAMILIES)}. Any other can be evaluated and "
-            "searched, or imported with gf.from_torch"
+            f"unknown architecture {kind!r}: gfjax does not implement it. Choose a model whose "
+            f"own model_type is one of {', '.join(FAMILIES)}. Any other can only be evaluated and "
+            "searched, through transformers, or imported with gf.from_torch"
         )
     _check_options(config)
     return FAMILIES[str(kind)]

@@ -119,7 +119,7 @@ class Imported(CheckpointModel):
         return Resolved(plan, Storage.of(plan, self.params))
 
     @functools.cached_property
-    def stages(self) -> list[tuple[str, list[str], Part]]:  # type: ignore[override]
+    def stages(self) -> list[tuple[str, list[str], Part]]:
         whole = Whole(self._logits, None, self._params)
         return [("", list(self._program.layout.blocks), whole)]
 

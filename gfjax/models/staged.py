@@ -83,7 +83,7 @@ class Part:
     """The embedding, one block or the head."""
 
     function: Callable[..., jax.Array] = dataclasses.field(metadata={"static": True})
-    graph: nnx.GraphDef | None
+    graph: Any  # of its NNX module
     params: Any  # in the checkpoint's own dtype
 
     def with_params(self, params: Mapping[str, Any]) -> "Part":
@@ -98,7 +98,6 @@ class Part:
         return self.program(params, x).run(precisions.rounders or {}, observer=observer)
 
     def program(self, params: Any, x: jax.Array) -> Model:
-        assert self.graph is not None
         return LayerProgram(self.function, nnx.merge(self.graph, params, copy=True), x)
 
     run = jax.jit(apply, compiler_options=COMPILER)

@@ -85,7 +85,7 @@ def test_each_policy_is_shown_and_stored_as_it_comes_and_a_repeated_call_resumes
             raise KeyboardInterrupt
         return Predictions(logits)
 
-    with mock.patch("gfjax.evaluation.scoring.Predictions", counted):
+    with mock.patch("gfjax.evaluation.measurements.Predictions", counted):
         with pytest.raises(KeyboardInterrupt):
             gf.runner.evaluate(*given, **options)
         loss, delta = whole["arms"]["fp32"]["loss"], whole["arms"]["gf16"]["delta"]["mean"]

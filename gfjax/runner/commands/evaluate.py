@@ -111,7 +111,7 @@ def evaluate(
             memory=memory,
             is_auto=is_auto,
             rule=calibration_rule,
-            measured=StoredMeasurements(folder.path) if folder else None,
+            stored=StoredMeasurements(folder.path) if folder else None,
         )
     if folder:
         with folder.held(display.say):

@@ -19,6 +19,9 @@ class StoredMeasurements(collections.UserDict[str, Any]):
             self.data[str(key)] = stored["value"]
         return key in self.data
 
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.data[key] if key in self else default
+
     def __setitem__(self, key: str, value: object) -> None:
         self.data[key] = value
         write_measured(self._folder / f"{key}.json", {"value": value})
