@@ -195,7 +195,7 @@ def test_cached_tokens_are_those_of_the_field_and_the_separator(save, monkeypatc
     assert whole(load("a.jsonl", checkpoints[None]))[:5] == [1, 2, 3, 1, 2]
     assert whole(load("a.jsonl", checkpoints[39]))[:5] == [1, 2, 3, 39, 1]
     assert windows_of(checkpoints[39], "a.jsonl", 4, 4, field="body").tolist() == [[4, 5, 6, 39]]
-    monkeypatch.setattr(documents, "_lines", None)  # the cache is read in place of the records
+    monkeypatch.setattr(documents, "_texts", None)  # the cache is read in place of the documents
     assert text_of(load("a.jsonl")).startswith("w1")
 
 
