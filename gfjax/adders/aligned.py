@@ -348,8 +348,8 @@ def _add_in_two_floats(first: Array, fold: Fold, top: Array, how: AlignedScheme)
     high, low = fold(add_terms, (magic + first, first - ((magic + first) - magic)))
     high -= magic
     if how.kernel.mode != "toward_zero":
-        parts = (each.astype(jnp.int32) for each in (high * 2.0**-_LOW, low))
-        return *_from_parts(*parts, top - how.align), high
+        high_units, low_units = (each.astype(jnp.int32) for each in (high * 2.0**-_LOW, low))
+        return *_from_parts(high_units, low_units, top - how.align), high
     near = high + low  # what this loses only matters by its sign
     lost = low - (near - high)
     cut = to_bits(near) - (lost * near < 0).astype(jnp.int32)

@@ -109,7 +109,7 @@ class Mi200Scheme(_AmdScheme):
             bits = to_bits(x)
             return to_float(jnp.where(bits & INF == 0, bits & SIGN, bits))
 
-        def as_input(x: Array, least: float) -> Array:
+        def as_input(x: Array, least: Array | float) -> Array:
             return jnp.where(jnp.abs(x) < least, 0, x)
 
         def add(x: Array, y: Array) -> Array:
@@ -184,7 +184,7 @@ def _joined(total: Array, dot: Array, top: Array) -> Array:
     return jnp.where(jnp.abs(result) >= BEYOND, result * jnp.inf, result)
 
 
-_SCHEMES = {
+_SCHEMES: dict[str, type[_AmdScheme]] = {
     "exact": Mi100Scheme,
     "tree": Mi200Scheme,
     "aligned": Mi300Scheme,

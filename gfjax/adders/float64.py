@@ -26,7 +26,7 @@ def in_float64(function: Callable[..., Array], start: Array, *trees: Any) -> Arr
     leaves, structure = jax.tree.flatten((start, *trees))
 
     def flat(*leaves: Array) -> Array:
-        return function(*structure.unflatten(leaves))
+        return function(*jax.tree.unflatten(structure, leaves))
 
     return float64_p.bind(*vary_together(*leaves), function=flat)
 

@@ -149,7 +149,7 @@ class Peaks(Scheme):
 
     @property
     def scales(self) -> tuple[Scale | None, ...]:
-        return (self.of or super()).scales
+        return self.of.scales if self.of else (None, None)
 
     def dot(self, a: Factor, b: Factor, registers: Registers, initial: Array | None) -> Array:
         zeros = first_total(a, b, None)

@@ -223,7 +223,9 @@ def measure(
     """
 
     def loss(sinks: Tallies) -> tuple[jax.Array, T]:
-        tapped = {layer: _tapped(own, sinks[layer], gauge) for layer, own in rounders.items()}
+        tapped = {
+            layer: _tapped(own, sinks[layer], gauge, backward) for layer, own in rounders.items()
+        }
         result, aux = run(tapped)
         if backward and not (isinstance(result, jax.Array) and result.shape == ()):
             raise GfjaxError(
@@ -248,9 +250,11 @@ def measure(
     return jax.grad(loss, has_aux=True)({layer: sinks_for(own) for layer, own in rounders.items()})
 
 
-def _tapped(rounders: Rounders | Kinds, sinks: Mapping[str, jax.Array], gauge: Measure) -> Any:
+def _tapped(
+    rounders: Rounders | Kinds, sinks: Mapping[str, jax.Array], gauge: Measure, backward: bool
+) -> Any:
     if isinstance(rounders, Kinds):
-        options = tuple(_tapped(each, sinks, gauge) for each in rounders.options)
+        options = tuple(_tapped(each, sinks, gauge, backward) for each in rounders.options)
         return dataclasses.replace(rounders, options=options)
     named = {meaning: sinks.get(name) for name, meaning in (FORWARD | BACKWARD).items()}
 
@@ -270,7 +274,10 @@ def _tapped(rounders: Rounders | Kinds, sinks: Mapping[str, jax.Array], gauge: M
         )
 
     used = {role: own for role, _ in named if (own := getattr(rounders, role))}
-    return rounders._replace(**{role: with_tap(role, own) for role, own in used.items()})
+    tapped = {role: with_tap(role, own) for role, own in used.items()}
+    if rounders.accumulator and not backward:  # it may refuse gradients, which then go unused
+        tapped |= dict.fromkeys(BACKWARD_MATMULS, Rounders())
+    return rounders._replace(**tapped)
 
 
 def in_use(vectors: Tallies, plan: Plan) -> Tallies:

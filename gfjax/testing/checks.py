@@ -228,9 +228,7 @@ def other_sums() -> Iterator[Case]:
         *(("bf16", Accumulator(chip)) for chip in ("mi100", "mi200", "mi300")),
     )
     yield from _with_formats(pairs)
-    x, w = (
-        np.float32(np.rint(each * 256).clip(-127, 127)) for each in operands(12, 23, 10)["narrow"]
-    )
+    x, w = (np.rint(each * 256).clip(-127, 127) for each in operands(12, 23, 10)["narrow"])
     for total in ("int32", "int12", Quantizer("int12", overflow="wrap")):
         precision = Precision(matmul=Quantizer("int8", scale=1.0), accumulator=total)
         expected = sums.matmul_exact(x, w, total)

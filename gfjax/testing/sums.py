@@ -35,7 +35,7 @@ def _sum(numbers: list[Number]) -> Number:
     """Unrounded. A zero is +0."""
     if special := [x for x in numbers if not math.isfinite(x)]:
         return sum(special)
-    return sum(map(Fraction, numbers)) or 0.0
+    return sum(Fraction(x) for x in numbers) or 0.0
 
 
 def _add(x: Number, y: Number, format: QuantizerLike) -> float:
@@ -116,7 +116,7 @@ def _in_order(terms: list[Number], format: Quantizer, total: float = 0.0) -> flo
 
 def _tree(level: list[Number], format: Quantizer) -> Number:
     while len(level) > 1:
-        level = [_add(*pair, format) if pair[1:] else pair[0] for pair in _chunks(level, 2)]
+        level = [_add(x, rest[0], format) if rest else x for x, *rest in _chunks(level, 2)]
     return level[0]
 
 
@@ -173,7 +173,7 @@ def _promoted(
 
 def _exponent(value: Number, format: NumberFormat) -> int:
     has_subnormals = format.as_float.subnormals == "gradual" and format.as_float.man_bits > 0
-    counts_as = max(abs(value), format.subnormal_limit if has_subnormals else 0)
+    counts_as = max(math.fabs(value), format.subnormal_limit if has_subnormals else 0)
     return math.frexp(counts_as)[1] - 1
 
 
@@ -229,7 +229,7 @@ def _mi300(chunk: Terms, total: float, formats: Formats, number: int) -> float:
         return step * sum(math.trunc(Fraction(_product(*pair)) / step) for pair in lanes), top
 
     products = [_product(a, b) for a, b in chunk]
-    beyond = [math.copysign(math.inf, x) if abs(x) >= 2**128 else x for x in products]
+    beyond = [math.copysign(math.inf, x) if math.fabs(x) >= 2**128 else x for x in products]
     if not math.isfinite(special := _sum(beyond)):
         return special + total
     is_fp8, own = formats[0].bits == 8, _exponent(total, _FP32)  # it is -1 for Inf and NaN

@@ -161,8 +161,8 @@ def _check_folder(folder: Path, manifest: dict[str, Any]) -> None:
 def _landmarks(format: NumberFormat) -> list[tuple[float, float]]:
     """Pairs of neighbours at both ends of the range and of some binades, odd and even."""
     if table := format.table:
-        starts = np.searchsorted(table.values, [-np.inf, 0, 2.0**-8, 1, 2, 2.0**8, np.inf])
-        gaps = np.unique(np.clip(starts[:, None] + np.arange(-3, 3), 0, len(table.values) - 2))
+        places = np.searchsorted(table.values, [-np.inf, 0, 2.0**-8, 1, 2, 2.0**8, np.inf])
+        gaps = np.unique(np.clip(places[:, None] + np.arange(-3, 3), 0, len(table.values) - 2))
         return [(float(table.values[i]), float(table.values[i + 1])) for i in gaps]
     format = format.as_float
     binade = 2**format.man_bits

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import gfjax as gf
+from gfjax import runner
 from gfjax.testing import dot_exact
 from gfjax.testing.sums import matmul_exact
-from tests.support import assert_same_bits, normal, sweep
+from tests.support import ROOT, assert_same_bits, normal, sweep
 
 A, P, Q = gf.Accumulator, gf.Precision, gf.Quantizer
 INT8, CHANNELS = Q("int8", scale=1.0), Q("int8", scale="channel")
@@ -207,3 +208,25 @@ def test_a_ragged_dot_takes_the_adder_and_its_padding_is_not_counted():
     assert facts["accumulator"]["overflow"] == sum(overflowing(*part, 12) for part in parts)
     assert facts["accumulator"]["count"] == expected.size
     assert facts["accumulator.backward"]["count"] == x.size + w.size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("operands", "adder"), [(CHANNELS, "int15"), ("e4m3", "h100")], ids=str)
+def test_an_evaluations_report_needs_no_format_for_gradients(operands, adder, tmp_path):
+    model = ROOT / "tests/promises/schema-1/tiny"
+    policy = gf.Policy(
+        gf.Rule("*.mlp.*", P(weights=operands, activations=operands, accumulator=adder))
+    )
+    options = {"text": str(model / "text.txt"), "tokens": 32, "context": 16, "out": tmp_path}
+    runner.evaluate(str(model), policies={"own": policy}, ranges=True, **options)
+    assert (">accumulator</td>" in (tmp_path / "report.html").read_text()) == (adder == "int15")
+
+
+@pytest.mark.slow
+def test_a_convolution_takes_the_adder():
+    x, w = (np.float32(np.rint(each * 30)) for each in (X[:1, None], W.T[:, None, :5]))
+    found = gf.simulate(
+        lambda w, x: jax.lax.conv(x, w, (1,), "VALID"), P(matmul=INT8, accumulator="int12")
+    )(w, x)
+    windows = np.lib.stride_tricks.sliding_window_view(x[0, 0], 5)
+    assert_same_bits(found[0].T, matmul_exact(windows, w[:, 0].T, "int12"))

@@ -225,3 +225,19 @@ def test_an_h100_arm_trains_and_reports_with_and_without_promotion(tmp_path):
     losses = [arm["val_loss"][0] for arm in arms]
     assert all(arm["status"] == "ok" for arm in arms) and len(set(losses)) == 3
     assert np.ptp(losses) < 0.1 and (tmp_path / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_search_takes_the_narrowest_integer_total_that_does_not_overflow(tmp_path):
+    int8 = Q("int8", scale="channel")
+    formats = [*(P(matmul=int8, accumulator=f"int{n}") for n in (12, 20, 32)), "exact"]
+    formats.append(P(matmul="bf16", accumulator="mi300"))
+    options = {"args": ({"a": {"kernel": W}}, X), "role": "accumulator", "progress": False}
+
+    def model(params, x):
+        return x @ params["a"]["kernel"]
+
+    gf.runner.search(model, tmp_path, max_kl=1e-3, formats=formats, **options)
+    assert gf.Policy.load(tmp_path / "policy.yaml").precision("a").accumulator == A("int20")
+    with pytest.raises(gf.GfjaxError, match="give them too"):
+        gf.runner.search(model, tmp_path / "bare", max_kl=1, formats=["int16"], **options)

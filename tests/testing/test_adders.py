@@ -62,3 +62,15 @@ def test_a_format_that_the_device_refuses_is_reported():
 def test_the_device_is_given_operands_that_its_format_holds(fmt):
     x, w = selftest.telling_operands(fmt)
     assert (gf.quantize(x, fmt) == x).all() and (gf.quantize(w, fmt) == w).all()
+
+
+@pytest.mark.slow
+def test_the_float64_adders_pass_the_selftest():
+    outcome = selftest.judge(selftest.checks.other_sums)
+    assert outcome["passed"] and outcome["values"] > 1000, outcome
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["mi100", "mi200", "mi300"])
+def test_amds_chips_are_told_apart(chip):
+    assert selftest.matching_adders("fp16", simulated(chip)) == [chip]
