@@ -82,14 +82,17 @@ def run(
     if on_log is not None and not callable(on_log):
         raise GfjaxError(f"`on_log=` is a function of one row, such as print; got {on_log!r}")
     heed_sigterm()
-    experiment, display = load_config(config, overrides), Progress(progress)
+    display = Progress(progress)
+    with display.bar("reading the config and the model"):
+        experiment = load_config(config, overrides)
     if margin is not None:
         experiment = dataclasses.replace(experiment, margin=positive("`margin=`", margin))
     store = on_first(RunStore, Path("runs", experiment.name) if out is None else out)
     events = None if tensorboard is None else EventWriter.of(tensorboard, store.path)
     for name, arm in experiment.arms.items():
         display.warn(name, arm.plan)
-    dataset, placement = prepare(experiment)
+    with display.bar("reading the data"):
+        dataset, placement = prepare(experiment)
     for line in how_read(dataset.facts):
         display.say(line)
     architecture = experiment.architecture(outputs_of(dataset.facts))
