@@ -11,6 +11,7 @@ import numpy as np
 import gfjax as gf
 from benchmarks.rounding import in_place, values
 from benchmarks.timing import Row, race, versus
+from benchmarks.training import Trainer
 
 Case = tuple[gf.Quantizer, int]  # with the axis of its blocks
 AXES = (0, 1)
@@ -84,3 +85,10 @@ def rows() -> Iterator[Row]:
         work = f"round to {quantizer}" + (f", axis {axis}" if quantizer.scale else "")
         found.append(versus(work, t["ours"], "jnp.negative", t["limit"], *targets(quantizer)))
     yield from sorted(found, key=lambda row: row.median, reverse=True)
+    yield _training()
+
+
+def _training() -> Row:
+    posits = gf.decode(np.delete(np.arange(2**16), 2**15), "posit16")  # with the range to train in
+    t = race({"ours": Trainer(gf.Codebook(posits)), "gf16": Trainer("gf16")}, rounds=21)
+    return versus("training steps, codebook65535", t["ours"], "gf16", t["gf16"], 3, 1.5)
