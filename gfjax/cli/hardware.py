@@ -12,7 +12,7 @@ from gfjax.errors import located
 from gfjax.files import as_path, to_json
 
 if TYPE_CHECKING:
-    from gfjax import Precision
+    from gfjax import Precision, Quantizer
 
 _FORMAT_HELP = (
     "Of both operands: a name such as gf16, int8 or mxfp8, or '{exp_bits: 6, man_bits: 9}'."
@@ -24,15 +24,13 @@ _ADDER_HELP = (
 
 
 def _precision(fmt: str, weights: str | None, accumulator: str | None) -> "Precision":
-    """An integer needs no scale here, since the unit takes its codes."""
+    from gfjax.hardware.units import as_operand
     from gfjax.policy.policy import Syntax
     from gfjax.policy.yaml import parse_inline
 
-    def operand(flag: str, text: str) -> gf.Quantizer:
+    def operand(flag: str, text: str) -> "Quantizer":
         with located(flag):
-            quantizer = Syntax().quantizer(parse_inline(text))
-            is_bare = quantizer.format.needs_scale and not quantizer.scale
-            return gf.Quantizer(quantizer, scale=1) if is_bare else quantizer
+            return as_operand(Syntax().quantizer(parse_inline(text)))
 
     a = operand("--format", fmt)
     b = a if weights is None else operand("--weights", weights)

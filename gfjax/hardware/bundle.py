@@ -16,7 +16,7 @@ from gfjax.hardware.vectors import Columns, vectors_of
 from gfjax.policy.precision import Precision
 
 COUNT = 3000
-LEAST_COUNT, MOST_PRODUCTS = 100, 2**24
+LEAST_COUNT, MOST_PRODUCTS = 100, 2**22
 _MANIFEST = "unit.json"
 _SHOWN = 10  # mismatches
 
@@ -26,7 +26,7 @@ def write_unit(
 ) -> dict[str, Any]:
     """Writes `dot.v`, `testbench.v`, a `$readmemh` file for each port, and a manifest.
 
-    It replaces only files that it wrote itself and that nobody has changed. It returns the manifest.
+    It replaces only files that it wrote and that nobody has changed. It returns the manifest.
     """
     unit = buildable_unit(precision)
     check_count("count", count, least=LEAST_COUNT, most=min(MOST_PRODUCTS // unit.lanes, 10**6))
@@ -86,7 +86,7 @@ def _replaceable(out: Path, wanted: set[str]) -> dict[str, str]:
     if not out.is_dir():
         raise GfjaxError(f"{out} is a file; choose a folder with `out=`")
     manifest, ours = _read_manifest(out / _MANIFEST), {}
-    for path in sorted(out.iterdir()):
+    for path in sorted(out.iterdir(), key=lambda path: (path.name != _MANIFEST, path)):
         name, is_plain = path.name, path.is_file() and not path.is_symlink()
         known = [(manifest or {}).get(key, {}).get(name) for key in ("files", "replaced")]
         if is_plain and any(known) and (digest := sha256_of(path)) in known:

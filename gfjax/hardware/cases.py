@@ -75,13 +75,19 @@ class Port(NamedTuple):
         distinct, places = np.unique(codes, return_inverse=True)
         return np.array([decode_exact(code, format) for code in distinct.tolist()])[places]
 
-    def landmarks(self) -> np.ndarray:
-        """The codes at both ends of each half, of 1, and around the first normal number and Inf."""
+    def extremes(self) -> np.ndarray:
+        """The codes of zero and Inf with each sign, or those in their places."""
         half = 2 ** (self.bits - 1)
-        marks = [0, half, *self.nearest(np.ones(1)).tolist()]
-        if isinstance(format := self.format, Format):
-            marks += [2**format.man_bits, format.largest_code + 1]
-        near = np.add.outer(marks, [-1, 0, 0, 1]).ravel()
+        inf = (self.format and self.format.inf_code) or half - 1
+        return np.array([0, half, inf, inf, half + inf, half + inf])
+
+    def landmarks(self) -> np.ndarray:
+        """The codes on and beside those, 1, and the first normal number."""
+        half = 2 ** (self.bits - 1)
+        marks = [*np.unique(self.extremes() % half), *self.nearest(np.ones(1))]
+        if isinstance(self.format, Format):
+            marks.append(2**self.format.man_bits)
+        near = np.add.outer(marks, [-1, 0, 1]).ravel()
         return np.concatenate([near, near + half]) % (2 * half)
 
     def holds(self, value: float) -> bool:
@@ -94,6 +100,7 @@ class Draws:
     def __init__(self, count: int, seed: int) -> None:
         self.rng = np.random.default_rng(seed)
         self.groups = np.array(GROUPS)[np.arange(count) * len(GROUPS) // count]
+        self._is_extreme = self.chance(0.5)  # every port then takes extremes, so that they meet
 
     def among(self, *groups: str) -> np.ndarray:
         return np.isin(self.groups, groups)[:, None]
@@ -126,14 +133,15 @@ class Draws:
 
     def codes(self, port: Port, values: np.ndarray) -> np.ndarray:
         """The nearest codes. In the last two groups some give way to landmarks, or to any bits."""
-        width, marks = values.shape[1], port.landmarks()
-        chosen = self.chance(1 / (width + 1), width)
-        odd = np.where(
-            self.among("specials"),
-            marks[self.whole(0, len(marks) - 1, width)],
-            self.whole(0, 2**port.bits - 1, width),
-        )
-        return np.where(chosen & self.among("specials", "codes"), odd, port.nearest(values))
+        width = values.shape[1]
+
+        def pick(codes: np.ndarray) -> np.ndarray:
+            return codes[self.whole(0, len(codes) - 1, width)]
+
+        marks = np.where(self._is_extreme, pick(port.extremes()), pick(port.landmarks()))
+        odd = np.where(self.among("specials"), marks, self.whole(0, 2**port.bits - 1, width))
+        chosen = self.among("specials", "codes") & self.chance(1 / (width + 1), width)
+        return np.where(chosen, odd, port.nearest(values))
 
     def targets(self, total: Span, products: Span) -> np.ndarray:
         """The exponent near which each sum is to lie."""

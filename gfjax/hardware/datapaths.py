@@ -1,11 +1,12 @@
 """The circuits of each kind of unit."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 from gfjax.formats import Format
 from gfjax.formats.integer import Integer
-from gfjax.hardware.circuit import ONE, Circuit, Number, Register, clog2
+from gfjax.hardware.circuit import ONE, Circuit, Number, Register, clog2, decoded
 from gfjax.hardware.units import Operand, Unit, common_block
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
 
@@ -143,8 +144,9 @@ def _exact(dot: Circuit, unit: Unit) -> Register:
 
 
 def _rounded(dot: Circuit, unit: Unit) -> None:
-    """A chunk and the total, summed exactly and rounded once."""
-    _accumulate(dot, _exact_chunk(dot, unit), unit.total)
+    """An exact sum that is rounded at once, priced as a window with room for each of its terms."""
+    product = decoded(unit.a.format).digits + decoded(unit.b.format).digits
+    _aligned(dot, replace(unit, align=unit.lanes * product + decoded(unit.total.format).digits))
 
 
 def _in_turn(dot: Circuit, unit: Unit) -> None:

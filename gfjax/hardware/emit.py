@@ -7,8 +7,8 @@ from pathlib import Path
 from gfjax.hardware.buildable import buildable_unit, left_outside
 from gfjax.hardware.circuit import Circuit, Instance
 from gfjax.hardware.datapaths import HEADROOM, Design, design_of, total_register
-from gfjax.hardware.units import Unit
-from gfjax.policy.precision import PrecisionLike, as_precision
+from gfjax.hardware.units import Unit, read_precision
+from gfjax.policy.precision import PrecisionLike
 
 RTL = Path(__file__).parent / "rtl"
 _WIDTH = 100
@@ -39,7 +39,7 @@ def verilog(precision: PrecisionLike) -> str:
         input  wire [21:0] c,
         output wire [21:0] result
     """
-    precision = as_precision(precision)
+    precision = read_precision(precision)
     unit = buildable_unit(precision)
     design = design_of(unit)
     circuits = design.circuits

@@ -1,20 +1,19 @@
 """`cost`: the area and the energy of one multiply-add."""
 
 import functools
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gfjax.display import Displayed, Rows, View
 from gfjax.hardware.circuit import Circuit
 from gfjax.hardware.datapaths import design_of
-from gfjax.hardware.sizes import CELLS, counts_of
-from gfjax.hardware.units import Unit, priced_unit
-from gfjax.policy.precision import PrecisionLike, as_precision
+from gfjax.hardware.sizes import TRANSISTORS, cells_in
+from gfjax.hardware.units import Unit, priced_unit, read_precision
+from gfjax.policy.precision import PrecisionLike
 
-# pJ for a transistor in one operation, at 45 nm. `python -m benchmarks.silicon fit` fits them to
+# pJ for a transistor in one operation, at 45 nm. tests/hardware/fit.py fits them to
 # Horowitz, 2014, Computing's Energy Problem, ISSCC.
-ENERGIES = {"multipliers": 1.1e-4, "adders": 8e-5, "others": 1.1e-4}
+ENERGIES = {"multipliers": 8.82e-5, "adders": 6.96e-5, "others": 1.12e-4}
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +30,7 @@ class Cost(Displayed):
 
     area: float
     energy: float
-    parts: Mapping[str, float]
+    parts: dict[str, float]
     unit: str
     lanes: int
 
@@ -59,40 +58,39 @@ def cost(precision: PrecisionLike) -> Cost:
     >>> gf.hardware.cost("gf16").unit
     'gf16 × gf16, 16 lanes, aligned at 25 bits into fp32'
     """
-    precision = as_precision(precision)
+    precision = read_precision(precision)
     operands, roles = precision.operands(), ("activations", "weights")
     left, right = (operands[role] for role in roles)
     return cost_of(priced_unit(precision.accumulator, left, right, roles))
 
 
-def cells_of(circuit: Circuit) -> Counter[tuple[str, str]]:
-    """How many cells it has, by their part and their kind."""
-    found: Counter[tuple[str, str]] = Counter()
+def cost_of(unit: Unit) -> Cost:
+    parts, energy = _parts_and_energy(unit)
+    return Cost(sum(parts.values()), energy, dict(parts), str(unit), unit.lanes)
+
+
+def areas_of(circuit: Circuit) -> Iterator[tuple[str, str, float]]:
+    """Transistors, each with the part that they count toward, and their key in `ENERGIES`."""
     for instance in circuit.instances:
-        for cell, count in counts_of(instance).items():
-            found[instance.part or CELLS[cell].part, cell] += instance.count * count
-    return found
+        for (part, kind), count in cells_in(instance).items():
+            area = instance.count * count * TRANSISTORS[kind]
+            yield instance.part or part, part if part in ENERGIES else "others", area
 
 
-def _zero_point_cells(unit: Unit) -> Counter[tuple[str, str]]:
+def _zero_points(unit: Unit) -> tuple[str, str, float]:
     """A zero point multiplies the sum of the other operand's lanes, once for a whole sum."""
     pairs = (unit.a, unit.b), (unit.b, unit.a)
     bits = sum(other.format.bits for own, other in pairs if own.format.has_zero_point)
-    return Counter({("zero points", "fixed term bit"): unit.lanes * bits})
-
-
-def energy_class(cell: str) -> str:
-    return CELLS[cell].part if CELLS[cell].part in ENERGIES else "others"
+    return "zero points", "adders", unit.lanes * bits * TRANSISTORS["full_adder"]
 
 
 @functools.lru_cache(maxsize=4096)
-def cost_of(unit: Unit) -> Cost:
-    cells = sum(map(cells_of, design_of(unit).circuits), _zero_point_cells(unit))
+def _parts_and_energy(unit: Unit) -> tuple[dict[str, float], float]:
+    areas = [each for circuit in design_of(unit).circuits for each in areas_of(circuit)]
     parts: dict[str, float] = {}
     energy = 0.0
-    for (part, cell), count in cells.items():
-        area = count * CELLS[cell].transistors / unit.lanes
-        parts[part] = parts.get(part, 0) + area
-        energy += area * ENERGIES[energy_class(cell)]
-    largest_first = dict(sorted(parts.items(), key=lambda item: -item[1]))
-    return Cost(sum(parts.values()), energy, largest_first, str(unit), unit.lanes)
+    for part, kind, area in (*areas, _zero_points(unit)):
+        parts[part] = parts.get(part, 0) + area / unit.lanes
+        energy += area / unit.lanes * ENERGIES[kind]
+    largest_first = sorted(parts.items(), key=lambda item: -item[1])
+    return {part: area for part, area in largest_first if area}, energy

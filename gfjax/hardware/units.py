@@ -14,7 +14,8 @@ from gfjax.display import counted
 from gfjax.errors import GfjaxError
 from gfjax.formats import Codebook, NumberFormat
 from gfjax.formats.integer import Integer
-from gfjax.rounding.quantizer import FLOAT32, Quantizer
+from gfjax.policy.precision import Precision, PrecisionLike, as_precision
+from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
 from gfjax.rounding.scale import Scale
 
 LANES, ALIGN = 16, 25  # of the unit that stands in where there is no accumulator
@@ -185,3 +186,16 @@ def priced_unit(
     elif roles[0] == "weights" and is_unpacked(left, right):
         left = right
     return Unit.of(accumulator, left, right)
+
+
+def as_operand(format: QuantizerLike) -> Quantizer:
+    """An integer needs no scale here, since a unit takes its codes."""
+    quantizer = as_quantizer(format)
+    is_bare = quantizer.format.needs_scale and not quantizer.scale
+    return Quantizer(quantizer, scale=1) if is_bare else quantizer
+
+
+def read_precision(given: PrecisionLike) -> Precision:
+    """As `as_precision`, but it takes a bare integer format too."""
+    is_format = not isinstance(given, Precision | Accumulator | None)
+    return as_precision(as_operand(given) if is_format else given)  # type: ignore[arg-type]

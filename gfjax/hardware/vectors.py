@@ -48,11 +48,13 @@ def _scales(
     codes = dict(zip(ports, draws.scales(list(ports.values()), exponents), strict=True))
     values = {name: port.values(codes[name]).ravel().tolist() for name, port in ports.items()}
     unused = np.zeros_like(exponents)
-    return {f"{name}_scale": _packed(codes.get(name, unused), 0) for name in unit.operands}, values
+    columns = {f"{name}_scale": codes.get(name, unused).ravel().tolist() for name in unit.operands}
+    return columns, values
 
 
 def _packed(codes: np.ndarray, bits: int) -> list[int]:
-    return [sum(code << (i * bits) for i, code in enumerate(row)) for row in codes.tolist()]
+    """Lane 0 is in the lowest bits."""
+    return [int("".join(f"{code:0{bits}b}" for code in row[::-1]), 2) for row in codes.tolist()]
 
 
 class _Chunks:
@@ -152,7 +154,7 @@ def _register_code(value: float | Fraction, register: Register) -> int:
     return ((steps + half) % (2 * half) - half) % 2**register.bits
 
 
-def _register_value(code: int, register: Register) -> float | Fraction:
+def register_value(code: int, register: Register) -> float | Fraction:
     flags, low = divmod(code, 2**register.width)
     if flags and not low:
         return (math.inf, -math.inf, math.nan)[flags - 1]
@@ -173,13 +175,13 @@ def _exact(unit: Unit, register: Register, draws: Draws) -> dict[str, Columns]:
     addends = [_register_code(value, register) for value in wanted.ravel().tolist()]
     results = []
     for i, code in enumerate(addends):
-        scale, c = chunks.scale(i, unit.scaled), _register_value(code, register)
+        scale, c = chunks.scale(i, unit.scaled), register_value(code, register)
         pairs = list(zip(chunks.a[i], chunks.b[i], strict=True))
         rough = sum(x * y for x, y in pairs) * scale + (c if isinstance(c, float) else 0)
         if math.isfinite(rough):
             rough = c + Fraction(scale) * sum(Fraction(x) * Fraction(y) for x, y in pairs)
         results.append(_register_code(rough, register))
-    rounded = [round_exact(_register_value(code, register), "fp32") for code in results]
+    rounded = [round_exact(register_value(code, register), "fp32") for code in results]
     return {
         "dot": chunks.columns | {"c": addends, "result": results},
         "dot_round": _with_answers({"total": results}, rounded, _FP32),

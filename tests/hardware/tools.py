@@ -8,10 +8,11 @@ from typing import NamedTuple
 import pytest
 
 SYNTHESIS = (
-    "read_verilog dot.v; synth -top {top} -flatten -noabc; "
-    "abc -g cmos2 -script +strash;dc2;map,-a;topo; opt_clean; check -assert; "
+    "read_verilog dot.v; synth -top {top} -flatten -noabc; abc -g cmos2 -script {script}; "
+    "delete t:$scopeinfo; opt_clean; check -assert; "
     "tee -o stat.txt stat -tech cmos; tee -o depth.txt ltp -noff"
 )
+FOR_AREA, FOR_DELAY = "+strash;dc2;map,-a;topo", "+strash;balance;map;topo"
 
 
 def run(folder, *command):
@@ -20,10 +21,10 @@ def run(folder, *command):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
 
 
-def run_testbench(folder):
-    """As Verilog-2005, with no warning."""
+def run_testbench(folder, standard="-g2005"):
+    """It must compile with no warning."""
     built = run(
-        folder, "iverilog", "-g2005", "-Wall", "-o", "testbench.vvp", "dot.v", "testbench.v"
+        folder, "iverilog", standard, "-Wall", "-o", "testbench.vvp", "dot.v", "testbench.v"
     )
     assert (built.returncode, built.stdout + built.stderr) == (0, "")
     return run(folder, "vvp", "testbench.vvp")
@@ -66,10 +67,10 @@ class Gates(NamedTuple):
     depth: int  # the gates on the longest path
 
 
-def synthesise(folder, text, top="dot"):
+def synthesise(folder, text, top="dot", script=FOR_AREA):
     """Into NAND, NOR and NOT gates. A latch, a loop or an undriven wire fails."""
     (folder / "dot.v").write_text(text)
-    done = run(folder, "yosys", "-q", "-p", SYNTHESIS.format(top=top))
+    done = run(folder, "yosys", "-q", "-p", SYNTHESIS.format(top=top, script=script))
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
     count = re.search(r"number of transistors: +(\d+)$", (folder / "stat.txt").read_text(), re.M)
     depth = re.search(r"length=(\d+)", (folder / "depth.txt").read_text())

@@ -9,6 +9,10 @@ from tests.support import DETERMINISTIC
 Q, A = gf.Quantizer, gf.Accumulator
 KINDS = ("aligned", "fused", "aligned", "integer", "aligned", "exact", "blocks", "blocks")
 NAMED = ("e4m3", "e5m2", "e2m1", "e3m2", "gf8", "gf12", "gf16", "bf16", "fp16", "dlfloat16")
+# The formats of the manual's table, with the units that stand in for an accumulator.
+_FORMATS = ("gf16", "bf16", "fp16", "posit16", "takum16", "e4m3", "mxfp8", "mxint8", "nvfp4")
+STUDY = {name: gf.Precision(matmul=name) for name in _FORMATS}
+STUDY["int8"] = gf.Precision(matmul=Q("int8", scale="channel"))
 
 
 def random_float(rng, exp_bits, man_bits):
@@ -86,3 +90,19 @@ def random_precision(seed, lanes=(1, 2, 3, 4, 5, 8, 16, 32)):
     else:
         adder = A(random_total(rng), chunk=chunk, align=rng.randint(0, 29))
     return gf.Precision(activations=a, weights=b, accumulator=adder)
+
+
+def fitted_precisions():
+    """Those that `area` is fitted to. Small ones are quick to synthesise, so they are the most."""
+    small = [random_precision(seed, lanes=(1, 2, 3, 4, 6, 8)) for seed in range(1000, 1128)]
+    large = [random_precision(seed, lanes=(16, 16, 32)) for seed in range(2000, 2016)]
+    wide = [
+        gf.Precision(matmul="fp32", accumulator="fp32"),
+        gf.Precision(matmul="tf32", accumulator="a100"),
+        gf.Precision(matmul="e8m15", accumulator=A("fp32", chunk=2, align=29)),
+        gf.Precision(matmul="e2m1", accumulator=A("fp32", chunk=32, align=13)),
+        gf.Precision(matmul="e4m3", accumulator=A("exact", chunk=16)),
+        gf.Precision(matmul="gf16", accumulator=A("exact", chunk=8)),
+        gf.Precision(matmul=Q("int16", scale=1), accumulator=A("int32", chunk=4)),
+    ]
+    return small + large + wide

@@ -91,7 +91,7 @@ module dot_aligned_sum #(
   wire [SUM_DIGITS-1:0] magnitude = (total[SUM_DIGITS-1:0] ^ {SUM_DIGITS{negative}}) + negative;
   wire                  any_inf = plus_inf || minus_inf;
   wire                  sum_nan = any_nan || (plus_inf && minus_inf);
-  wire                  sum_sign = any_inf ? minus_inf : negative;
+  wire                  sum_sign = minus_inf || (negative && !plus_inf);
 
   assign sum = {sum_nan, any_inf, !any_inf && ~|total, sum_sign, top, magnitude};
 endmodule

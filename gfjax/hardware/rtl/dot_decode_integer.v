@@ -16,7 +16,7 @@ module dot_decode_integer #(
   wire       plus_inf = FLAGS && flags[0] != negative;
   wire       infinite = plus_inf || minus_inf;
   wire       zero = !infinite && ~|value;
-  wire       sign = infinite ? minus_inf : negative;
+  wire       sign = minus_inf || (negative && !plus_inf);
 
   assign number = {plus_inf && minus_inf, infinite, zero, sign, 1'b0, magnitude};
 endmodule

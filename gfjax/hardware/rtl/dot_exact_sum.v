@@ -39,5 +39,7 @@ module dot_exact_sum #(
     end
   end
 
-  assign result = FLAGS && |flags ? {flags, {WIDTH{1'b0}}} : {{2{total[WIDTH-1]}}, total};
+  wire [1:0]       marks = FLAGS ? flags : 2'b00;
+  wire [WIDTH+1:0] extended = {{2{total[WIDTH-1]}}, total};
+  assign result = {marks, {WIDTH{1'b0}}} | (extended & {(WIDTH + 2) {~|marks}});
 endmodule

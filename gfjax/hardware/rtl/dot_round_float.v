@@ -21,7 +21,7 @@ module dot_round_float #(
   localparam [SIZE-1:0] INF = ONES << MAN;
   localparam [SIZE-1:0] LARGEST = SPECIALS == "ieee" ? INF - 1 : ONES - (SPECIALS == "nan");
   // A format with no NaN gives its highest code instead.
-  localparam [SIZE:0] NAN = SPECIALS == "fnuz" ? 1'b1 << SIZE : {1'b0, ONES};
+  localparam [SIZE-1:0] NAN = SPECIALS == "fnuz" ? {SIZE{1'b0}} : ONES;
 
   wire              nan, infinite, zero, sign;
   wire [EXP-1:0]    exponent;
@@ -52,10 +52,13 @@ module dot_round_float #(
   wire overflows = is_inf || rounded > LARGEST;
   wire inward = MODE == "toward_zero" || MODE == "odd" || (sign ? MODE == "up" : MODE == "down");
   wire stays_finite = SATURATES || (inward && !is_inf);
+  wire gives_nan = nan || (overflows && !vanishes && !stays_finite && SPECIALS != "ieee");
 
-  assign code = nan                ? NAN :
-                vanishes           ? {sign && SPECIALS != "fnuz", {SIZE{1'b0}}} :
-                !overflows         ? {sign, rounded[SIZE-1:0]} :
-                stays_finite       ? {sign, LARGEST} :
-                SPECIALS == "ieee" ? {sign, INF} : NAN;
+  // The sign passes through no multiplexer. If every bit did, Yosys would take minutes to ask
+  // whether two lanes of a wide unit can share a shifter.
+  assign code[SIZE] = SPECIALS == "fnuz" ? gives_nan || (sign && !vanishes) : sign && !gives_nan;
+  assign code[SIZE-1:0] = gives_nan    ? NAN :
+                          vanishes     ? {SIZE{1'b0}} :
+                          !overflows   ? rounded[SIZE-1:0] :
+                          stays_finite ? LARGEST : INF;
 endmodule

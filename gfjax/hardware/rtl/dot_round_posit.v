@@ -46,5 +46,5 @@ module dot_round_posit #(
   wire [WIDTH-1:0] signed_code = ({1'b0, cut} ^ {WIDTH{sign}}) + (grows ^ sign);
 
   wire is_nar = nan || infinite || (INFINITE != 0 && !zero && power >= INFINITE);
-  assign code = is_nar ? 1'b1 << (WIDTH - 1) : zero ? 1'b0 : signed_code;
+  assign code = {is_nar, {(WIDTH - 1) {1'b0}}} | (signed_code & {WIDTH{!is_nar && !zero}});
 endmodule
