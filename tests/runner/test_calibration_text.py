@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import gfjax as gf
+from gfjax.cli import main
 from tests.checkpoints import template, tensors_of, with_post_processor, write_checkpoint
 
 SCORED, OTHER = np.random.default_rng(1).integers(3, 40, size=(2, 64))
@@ -108,3 +109,20 @@ def test_gptq_needs_no_cache_as_when_another_command_empties_it(folder, tmp_path
     monkeypatch.setenv("GFJAX_CACHE", str(folder / "text.txt"))  # which is no folder
     gf.runner.export(folder, tmp_path / "b", **options)
     np.testing.assert_equal(*(load_file(tmp_path / name / "model.safetensors") for name in "ab"))
+
+
+def test_the_command_line_takes_the_rule_of_calibration(folder, capsys):
+    table = np.float32(tensors_of("llama")["model.embed_tokens.weight"])
+    median = float(np.percentile(abs(table[OTHER]), 50, method="inverted_cdf"))
+    fixed = {"layers": "embed", "outputs": {"format": "int8", "scale": median / 127}}
+    words = ["eval", folder, "--text", folder / "text.txt", "--context", 16, "--json"]
+    words += ["--policy", f"rule={json.dumps(STATIC)}", "--policy", f"fixed={json.dumps(fixed)}"]
+    words += ["--calibration", folder / "other.txt", "--calibration-rule", 50]
+    with pytest.raises(SystemExit):
+        main(list(map(str, words)))
+    results = json.loads(capsys.readouterr().out)
+    assert results["calibration_rule"] == 50
+    assert results["arms"]["rule"]["kl"] == pytest.approx(results["arms"]["fixed"]["kl"], rel=0.01)
+    assert scored(folder, STATIC)["arms"]["arm"]["kl"] < results["arms"]["rule"]["kl"] / 10
+    with pytest.raises(gf.GfjaxError, match="`calibration_rule=`: rule is 'max', 'mse', or a"):
+        scored(folder, STATIC, calibration_rule="mean")
