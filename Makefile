@@ -6,8 +6,11 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
 # uv leaves bytecode to the first import. If it is not kept, each process compiles JAX's source again.
 unexport PYTHONDONTWRITEBYTECODE
+# Icarus Verilog and Yosys go here, unless they are on PATH already.
+TOOLS := $(CURDIR)/build/tools
+export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: run test suite bits rest lint site newest slow exhaustive installs peers bench
+.PHONY: run test suite bits rest lint site newest slow exhaustive installs peers bench tools hardware
 
 run: $(VENV)/has-base
 	$(BIN)/gfjax run quickstart
@@ -31,7 +34,7 @@ suite: $(VENV)/has-dev
 bits: $(VENV)/has-dev
 	XLA_FLAGS="$(USUAL)" $(BIN)/pytest -q $(BITS)
 
-rest: $(VENV)/has-dev
+rest: $(VENV)/has-dev tools
 	XLA_FLAGS="$(QUICK)" $(BIN)/pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(BITS))
 
 lint: $(VENV)/has-dev
@@ -55,6 +58,14 @@ exhaustive installs: $(VENV)/has-dev
 
 peers: $(VENV)/has-rivals
 	$(BIN)/pytest -q -m peers
+
+# Where they cannot be installed, `make test` skips their tests and says so.
+tools:
+	-sh tests/hardware/install.sh "$(TOOLS)"
+
+hardware: $(VENV)/has-dev
+	sh tests/hardware/install.sh "$(TOOLS)"
+	XLA_FLAGS="$(USUAL)" $(BIN)/pytest -q -n 2 --dist worksteal -m '' tests/hardware
 
 bench: $(VENV)/has-rivals
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -27,6 +27,7 @@ jobs:
           - {target: newest, python: "3.x"}
           - {target: installs, python: "3.11"}
           - {target: exhaustive, python: "3.11"}
+          - {target: hardware, python: "3.11"}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
