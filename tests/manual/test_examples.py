@@ -24,6 +24,7 @@ from tests.support import ROOT, normal
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md")), *sorted(ROOT.glob("experiments/*/*.md"))]
 GUIDES = [DOCS / f"{name}.md" for name in ("qat", "mixed-precision", "datapath")]
+PYTORCH = DOCS / "pytorch.md"  # which tests/pytorch runs, on a real checkpoint
 # The examples from these headings on compile large programs, so only `make slow` runs them.
 SLOW_FROM = {"simulate": "## gf.nn", "pretrained": "## The loader", "search": "# Searching"}
 TRACKING = "## Each row as it is logged"  # in results.md
@@ -102,7 +103,11 @@ _STOPS = SLOW_FROM | {"results": TRACKING}
 
 
 @for_pages(
-    [p for p in PAGES if p not in GUIDES and blocks(p, "python", stop=_STOPS.get(p.stem))],
+    [
+        p
+        for p in PAGES
+        if p not in (*GUIDES, PYTORCH) and blocks(p, "python", stop=_STOPS.get(p.stem))
+    ],
 )
 def test_the_python_runs(page):
     run_python(page, given(), stop=_STOPS.get(page.stem))
