@@ -2,7 +2,7 @@
 
 python -m tests.hardware.fit synthesise  # after a change to the Verilog; it rewrites fit.json
 python -m tests.hardware.fit             # prints TRANSISTORS (sizes.py) and ENERGIES (pricing.py)
-python -m tests.hardware.fit study       # Yosys's count and depth for each format of the manual
+python -m tests.hardware.fit study       # Yosys's count and depth for each unit of the manual
 """
 
 import json
@@ -21,7 +21,7 @@ from gfjax.hardware.datapaths import design_of
 from gfjax.hardware.pricing import ENERGIES, areas_of, cost_of
 from gfjax.hardware.sizes import TRANSISTORS, cells_in
 from tests.hardware.tools import FOR_DELAY, run, synthesise
-from tests.hardware.units import STUDY, fitted_precisions
+from tests.hardware.units import STANDARD, STUDY, fitted_precisions
 
 DATA = Path(__file__).with_name("fit.json")
 
@@ -118,7 +118,7 @@ def main(command):
             )
             DATA.write_text(f'{{"yosys": "{version}", "transistors": {{\n{rows}\n}}}}\n', "utf-8")
         elif command == ["study"]:
-            for name, precision in STUDY.items():
+            for name, precision in (*STUDY.items(), *STANDARD.items()):
                 cost, text = gf.hardware.cost(precision), gf.hardware.verilog(precision)
                 counted = counted_area(precision, transistors(folder, precision))
                 depth = synthesise(folder, text, script=FOR_DELAY).depth

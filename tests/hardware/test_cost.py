@@ -1,6 +1,7 @@
 """Area and energy: against Yosys, against Horowitz, and against sums done by hand."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from gfjax.hardware.sizes import TRANSISTORS
 from gfjax.hardware.workload import price
 from gfjax.policy.cost import Work
 from tests.hardware import fit
-from tests.hardware.units import STUDY, fitted_precisions, random_precision
+from tests.hardware.units import STANDARD, STUDY, fitted_precisions, random_precision
 
 P, Q, A = gf.Precision, gf.Quantizer, gf.Accumulator
 cost = gf.hardware.cost
@@ -186,6 +187,6 @@ def test_bad_constants_of_memory_are_refused(given):
 
 def test_the_manuals_table_has_todays_figures():
     page = (fit.DATA.parents[2] / "docs/hardware.md").read_text("utf-8")
-    for name, precision in STUDY.items():
+    for name, precision in (*STUDY.items(), *STANDARD.items()):
         found = cost(precision)
-        assert f"| `{name}` | {found.area:,.0f} | {found.energy:.2f} |" in page
+        assert re.search(rf"`{name}` .* {found.area:,.0f} \| {found.energy:.2f} ", page)

@@ -17,7 +17,7 @@ from gfjax.hardware.cases import Port
 from gfjax.hardware.datapaths import design_of
 from gfjax.hardware.vectors import register_value
 from tests.hardware.tools import assert_passes, drive, run_testbench
-from tests.hardware.units import STUDY, random_precision
+from tests.hardware.units import STANDARD, STUDY, random_precision
 from tests.support import assert_same_bits, normal, outside_data
 
 P, Q, A = gf.Precision, gf.Quantizer, gf.Accumulator
@@ -42,58 +42,66 @@ def is_float32(x):
         return np.isnan(x) | (x.astype(np.float32) == x)
 
 
+def factor_of(unit, name, folder):
+    """One operand of a folder's vectors as the adder's kernel takes it, but in float64."""
+    operand = unit.operands[name]
+    port = Port(operand.format)
+    values = port.values(lanes_of(read(folder, name), port.bits, unit.lanes)).T
+    if not operand.scale or (name in unit.factors and not unit.promotes_inside):
+        return Factor(values)
+    scale = Port(operand.scale.format).values(np.array(read(folder, f"{name}_scale")))
+    scale = np.broadcast_to(scale, values.shape)
+    if not unit.accumulator.takes_elements:
+        return Factor(values * scale)
+    if is_mx(operand.scale):
+        return Factor(np.where(np.isnan(scale), np.nan, values), np.frexp(scale)[1] - 1)
+    return Factor(values, scales=scale)
+
+
+def simulated_exact(a, b, c, register):
+    """The wide total goes in as three more products, where they can make it up."""
+    c = np.array([float(register_value(code, register)) for code in c])
+    power = np.ldexp(1.0, np.clip(np.frexp(c)[1], -126, 127))
+    rest, pieces = c / power, []
+    for _ in range(3):
+        pieces.append(rest.astype(np.float32))
+        rest = np.where(np.isfinite(rest), rest - pieces[-1], 0)
+    a, b = np.concatenate([a, pieces]), np.concatenate([b, [power] * 3])
+    precision = P(accumulator="exact")
+    found = gf.matmul(np.float32(a.T[:, None]), np.float32(b.T[..., None]), precision).ravel()
+    wraps = np.abs((a * b).sum(0)) >= 2.0 ** (register.width + register.finest - 1)
+    return found, (rest == 0) & ~wraps
+
+
 def simulated(precision, folder):
     """The simulator's answers to a folder's vectors, and which of them float32 can state."""
-    unit, quantizers = buildable_unit(precision), (precision.activations, precision.weights)
-    factors, scales, stated = [], [], True
-    for (name, operand), quantizer in zip(unit.operands.items(), quantizers, strict=True):
-        port, scale = Port(operand.format), None
-        values = port.values(lanes_of(read(folder, name), port.bits, unit.lanes)).T
-        if operand.scale and (folder / f"{name}_scale.hex").exists():
-            scale = Port(operand.scale.format).values(np.array(read(folder, f"{name}_scale")))
-            scale = np.broadcast_to(scale, values.shape)
-        if scale is not None and not unit.accumulator.takes_elements:
-            values, scale = values * scale, None
-        stated &= is_float32(values).all(0)
-        if scale is None:
-            factors.append(Factor(values))
-        elif is_mx(quantizer.scale):
-            shifts = np.int32(np.frexp(scale)[1] - 1)
-            factors.append(Factor(np.where(np.isnan(scale), np.nan, values), shifts))
-        else:
-            factors.append(Factor(values, scales=scale))
-            scales.append(scale[0])
-    adder = precision.accumulator or unit.accumulator
-    if not unit.promotes_inside:
-        adder = unit.accumulator
-        quantizers = [
-            Q(q.format) if p in unit.factors else q for p, q in zip("ab", quantizers, strict=True)
-        ]
-    elif unit.adder == "aligned":
-        adder = A(unit.total, chunk=unit.lanes, align=unit.align, promote=unit.promote)
-    scheme = adder.scheme(*(q or Q("fp32") for q in quantizers))
+    unit, c = buildable_unit(precision), read(folder, "c")
+    a, b = (factor_of(unit, name, folder) for name in "ab")
+    stated = (is_float32(a.elements) & is_float32(b.elements)).all(0)
     if register := design_of(unit).register:
-        # The wide total goes in as three more terms.
-        rest, terms = np.array([float(register_value(c, register)) for c in read(folder, "c")]), []
-        for _ in range(3):
-            terms.append(rest.astype(np.float32))
-            rest = np.where(
-                np.isfinite(terms[-1]), rest - terms[-1], np.where(np.isfinite(rest), 1, 0)
-            )
-        a = np.concatenate([factors[0].elements, terms])
-        b = np.concatenate([factors[1].elements, np.ones_like(terms)])
-        found = jax.jit(scheme.dot)(Factor(np.float32(a)), Factor(np.float32(b)), None, None)
-        wraps = np.abs((a * b).sum(0)) >= 2.0 ** (register.width + register.finest - 1)
-        return found, stated & (rest == 0) & ~wraps
-    total = Port(gf.get_format("fp32") if unit.promotes_inside else unit.total.format)
-    c = total.values(np.array(read(folder, "c")))
-    a, b = jax.tree.map(lambda x: x if x.dtype == np.int32 else np.float32(x), factors)
-    if unit.adder == "integer" and not unit.promotes_inside:
+        found, has_total = simulated_exact(a.elements, b.elements, c, register)
+        return found, stated & has_total
+    adder, quantizers = unit.accumulator, [precision.activations, precision.weights]
+    if unit.promotes_inside:
+        adder = precision.accumulator or adder
+        if unit.adder == "aligned" and not precision.accumulator:
+            adder = A(adder.format, **adder.options, promote=unit.promote)
+    elif unit.factors:  # `dot` sums the bare elements
+        quantizers = [
+            Q(q.format) if name in unit.factors else q
+            for name, q in zip("ab", quantizers, strict=True)
+        ]
+    scheme, c = adder.scheme(*quantizers), result_port(unit).values(np.array(c))
+    a, b = jax.tree.map(lambda x: x if x.dtype == np.int32 else np.float32(x), (a, b))
+    if unit.adder == "integer" and not unit.promotes_inside:  # `initial` would wait in float32
         with jax.enable_x64(True):
             found = jax.jit(scheme.add_span)(jnp.asarray(c), a.elements, b.elements)
             return np.float32(found / (unit.a.format.smallest * unit.b.format.smallest)), stated
-    registers = Adder.of(adder, {}).registers
-    return jax.jit(scheme.dot)(a, b, registers, np.float32(c)), stated
+    return jax.jit(scheme.dot)(a, b, Adder.of(adder, {}).registers, np.float32(c)), stated
+
+
+def result_port(unit):
+    return Port(gf.get_format("fp32") if unit.promotes_inside else unit.total.format)
 
 
 def check(precision, folder, count):
@@ -106,11 +114,8 @@ def check_with_simulator(precision, folder, count):
     vectors, unit = check(precision, folder, count), buildable_unit(precision)
     with np.errstate(all="ignore"):
         found, stated = simulated(precision, folder)
-    is_float = unit.promotes_inside or unit.adder == "exact"
     codes = read(folder, "dot_round.expected" if unit.adder == "exact" else "expected")
-    expected = Port(gf.get_format("fp32") if is_float else unit.total.format).values(
-        np.array(codes)
-    )
+    expected = result_port(unit).values(np.array(codes))
     assert_same_bits(np.asarray(found)[stated], expected[stated])
     assert stated.sum() >= 2 / 3 * count, (vectors, stated.sum())
 
@@ -131,9 +136,9 @@ def test_random_units_give_the_simulators_bits(seed, tmp_path):
 
 
 @LONG
-@pytest.mark.parametrize("name", STUDY)
-def test_the_studys_units_give_the_simulators_bits(name, tmp_path):
-    check_with_simulator(STUDY[name], tmp_path, 900)
+@pytest.mark.parametrize("precision", [*STANDARD.values(), *STUDY.values()], ids=str)
+def test_the_manuals_units_give_the_simulators_bits(precision, tmp_path):
+    check_with_simulator(precision, tmp_path, 900)
 
 
 @LONG

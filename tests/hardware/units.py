@@ -4,15 +4,29 @@ import contextlib
 import random
 
 import gfjax as gf
+from gfjax.hardware.units import as_operand
 from tests.support import DETERMINISTIC
 
 Q, A = gf.Quantizer, gf.Accumulator
 KINDS = ("aligned", "fused", "aligned", "integer", "aligned", "exact", "blocks", "blocks")
 NAMED = ("e4m3", "e5m2", "e2m1", "e3m2", "gf8", "gf12", "gf16", "bf16", "fp16", "dlfloat16")
-# The formats of the manual's table, with the units that stand in for an accumulator.
-_FORMATS = ("gf16", "bf16", "fp16", "posit16", "takum16", "e4m3", "mxfp8", "mxint8", "nvfp4")
-STUDY = {name: gf.Precision(matmul=name) for name in _FORMATS}
-STUDY["int8"] = gf.Precision(matmul=Q("int8", scale="channel"))
+
+
+def _truncating(bits, promote=None):
+    return A(Q(f"e8m{bits}", rounding="toward_zero"), chunk=16, align=bits, promote=promote)
+
+
+_ADDERS = {  # those that experiments/silicon chose
+    **dict.fromkeys(("gf16", "bf16"), _truncating(16)),
+    **dict.fromkeys(("fp16", "posit16", "takum16"), _truncating(19)),
+    **dict.fromkeys(("e4m3", "mxfp8"), _truncating(10)),
+    "mxint8": A("int18", chunk=16),
+    "nvfp4": _truncating(11, promote=16),
+    "int8": A("int20", chunk=16),
+}
+# The units of the manual's two tables.
+STANDARD = {name: gf.Precision(matmul=as_operand(name)) for name in _ADDERS}
+STUDY = {name: gf.Precision(matmul=as_operand(name), accumulator=x) for name, x in _ADDERS.items()}
 
 
 def random_float(rng, exp_bits, man_bits):
