@@ -76,6 +76,7 @@ POLICIES = {
     "uint4, gptq": linear(weights=UINT4 | {"rounding": "gptq"}),
     "int3, bf16 scales": linear(weights=scaled("int3", {"block": 32, "format": "bf16"})),
     "uint5 by tensor": linear(weights=scaled("uint5", "tensor")),
+    "uint4, one calibrated scale": linear(weights=scaled("uint4", "calibrated")),
     "int8 with the head": {"weights": INT8},
     "int8 with both ends": {"weights": INT8, "embeddings": INT8},
     "uint4 with both ends": {"weights": UINT4, "embeddings": UINT4},

@@ -58,7 +58,7 @@ class Use(NamedTuple):
 
 
 class Export:
-    """To make one calibrates, and finds the `facts`. Only a fine-tune may come with no policy."""
+    """To make one calibrates. `write` completes the `facts`. A fine-tune needs no policy."""
 
     def __init__(
         self,

@@ -47,13 +47,22 @@ def _shards(tensors: Tensors) -> Iterator[dict[str, np.ndarray]]:
     yield shard
 
 
+def _write_shard(shard: dict[str, np.ndarray], file: Path) -> None:
+    file.touch()
+    mode = file.stat().st_mode  # the library makes its file private
+    try:
+        optional_module("safetensors.numpy").save_file(shard, file, {"format": "pt"})
+    except optional_module("safetensors").SafetensorError as error:
+        raise OSError(None, str(error), str(file)) from None
+    file.chmod(mode)
+
+
 def write_tensors(tensors: Tensors, folder: Path) -> int:
     """They go by their names in the checkpoint. Gives their bytes."""
     files, size = dict[str, str](), 0
     for number, shard in enumerate(_shards(tensors), 1):
         file = f"model-{number:05}.safetensors"
-        content = optional_module("safetensors.numpy").save(shard, {"format": "pt"})
-        (folder / file).write_bytes(content)
+        _write_shard(shard, folder / file)
         files |= dict.fromkeys(shard, file)
         size += sum(x.nbytes for x in shard.values())
     if number == 1:

@@ -126,6 +126,10 @@ def test_a_fine_tuned_arm_is_exported_under_its_policy(folder, tmp_path):
     np.testing.assert_array_equal(found.blocks[1].mlp.down.kernel[...], expected)
     np.testing.assert_array_equal(found.embed.embedding[...], trained.embed.embedding[...])
     assert found.decoder_config.tied
+    gf.runner.export(tmp_path / "run", tmp_path / "packed", arm="qat", packed=True)
+    packed = gf.models.load_pretrained(tmp_path / "packed")
+    np.testing.assert_array_equal(packed.blocks[1].mlp.down.kernel[...], expected)
+    np.testing.assert_array_equal(packed.embed.embedding[...], trained.embed.embedding[...])
 
 
 def test_the_recipes_leave_the_embedding_and_the_head_alone(folder):

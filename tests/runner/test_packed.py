@@ -145,6 +145,39 @@ def test_the_recipe_w8a8_is_recorded_as_the_library_rounds_it(sources, tmp_path)
         gf.models.load_pretrained(tmp_path / "out")
 
 
+@pytest.mark.slow
+def test_the_mixture_that_a_search_finds_is_packed(sources, tmp_path):
+    source, formats = sources("llama"), ["mxfp4", inline(INT8), "bf16"]
+    options = {"text": source / "text.txt", "tokens": 128, "context": 32, "progress": False}
+    gf.runner.search(
+        source, tmp_path, max_kl=0.004, formats=formats, cost="weight-bytes", **options
+    )
+    policy, out = str(tmp_path / "policy.yaml"), tmp_path / "out"
+    export(source, out, policy)
+    config = json.loads((out / "config.json").read_text())["quantization_config"]
+    assert config["format"] == "mixed-precision"
+    expected = evaluate(source, source, {"arm": policy})["arms"]["arm"]["loss"]
+    assert evaluate(out, source)["arms"]["fp32"]["loss"] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_multimodal_folder_names_its_modules_as_transformers_does(sources, tmp_path):
+    out, whole = tmp_path / "out", tmp_path / "whole"
+    export(
+        sources("gemma3_text"), out, [*POLICIES["uint4"], {"layers": "*.out", "weights": "fp32"}]
+    )
+    text = json.loads((out / "config.json").read_text())
+    ignored = ["lm_head", *(f"model.language_model.layers.{i}.self_attn.o_proj" for i in (0, 1))]
+    packing = text.pop("quantization_config") | {"ignore": ignored}
+    config = {"model_type": "gemma3", "text_config": text, "quantization_config": packing}
+    whole.mkdir()
+    (whole / "config.json").write_text(json.dumps(config))
+    tensors = {f"language_model.{k}": x for k, x in load_file(out / "model.safetensors").items()}
+    save_file(tensors | {"vision_tower.a.weight_scale": np.ones(1)}, whole / "model.safetensors")
+    for found, expected in zip(weights_of(whole), weights_of(out), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
 _SPLIT = [*linear(weights=INT4), {"layers": "blocks.1.mlp.up", "weights": INT8}]
 REFUSED = [
     ("llama", "w4a16", "blocks of 128 do not divide rows of 96.*{block: 32}"),

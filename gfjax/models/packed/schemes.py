@@ -107,7 +107,8 @@ def from_arguments(given: object, *, is_weight: bool) -> Quantizer:
         raise not_implemented("the strategy of a static scale", stated.get("strategy"))
     if scale_type == _E8M0 and block == 32 and element in FLOATS.values():
         return Quantizer(element, scale=Scale(32, "e8m0", MX_RULES[element.bits]))
-    if scale_type not in (None, "torch.float32"):
+    stored = ("torch.bfloat16", "torch.float16") if is_weight else ()
+    if scale_type not in (None, "torch.float32", *stored):
         raise not_implemented("scale_dtype", scale_type)
     return Quantizer(element, scale=Scale(block) if is_weight or dynamic else "calibrated")
 
