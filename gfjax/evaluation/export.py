@@ -192,10 +192,10 @@ class Export:
             rounders = self._precisions.rounders or {}
             own = {layer: getattr(each, role) for layer, each in rounders.items()}
             x = rounded_for(uses.get(path), path, self._unrounded(path, role), own, self._plan)
-        x = self._folding.folded(path, np.asarray(x)) if role == "weights" else np.asarray(x)
-        if not np.isfinite(x).all():
+        values = self._folding.folded(path, np.asarray(x)) if role == "weights" else np.asarray(x)
+        if not np.isfinite(values).all():
             raise _not_finite(path)
-        return x if name == path else x.T
+        return values if name == path else values.T
 
     def _packed(self, packing: Packing) -> Parameters:
         beside = dict(packing.fused) | {up: gate for gate, up in packing.fused}

@@ -29,6 +29,7 @@ STORED_ROLES = ("weights", "embeddings")
 _BF16 = Quantizer("bf16")
 _PLAIN = (FLOAT32.format, _BF16.format, get_format("fp16"))
 _UNROUNDED = (FLOAT32, Accumulator("fp32"))
+_INT8 = Quantizer("int8", scale="channel")
 _NVFP4 = Quantizer("nvfp4")
 _LEAST_BLOCK = 8  # with fewer elements, a float32 scale would take more bits than they do
 _MOST_LINES, _MOST_RULES = 8, 12
@@ -72,6 +73,10 @@ def check_packable(checkpoint: Checkpoint, plan: Plan, typed: str) -> None:
             )
     faults = dict(_faults(checkpoint, plan, roles))
     mended = roles | {place: fault.nearest for place, fault in faults.items()}
+    if all(map(is_plain, mended.values())):  # the nearest has to pack something
+        faults |= {
+            p: fault._replace(nearest=_INT8) for p, fault in faults.items() if p[1] == "weights"
+        }
     for place, (reason, nearest) in (*_halves(checkpoint, mended), *_cache(checkpoint, mended)):
         faults[place] = Fault(place[1], roles.get(place, FLOAT32), reason, nearest)
     for layer, reason in unfoldable(plan, checkpoint.decoder_config).items():

@@ -100,8 +100,8 @@ def as_loaded(policy: Policy) -> Policy:
 
     def changed(rule: Rule) -> Rule:
         settings: dict[str, Any] = rule.precision.settings
-        running = {role: _as_loaded(settings[role]) for role in RUNNING_ROLES if role in settings}
-        return dataclasses.replace(rule, precision=Precision(**settings | running))
+        settings |= {role: _as_loaded(settings[role]) for role in RUNNING_ROLES if role in settings}
+        return dataclasses.replace(rule, precision=Precision(**settings))
 
     return policy.with_rules(map(changed, policy.rules))
 

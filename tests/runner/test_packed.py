@@ -107,6 +107,7 @@ def test_codes_and_zero_points_are_packed_low_nibble_first(uint4, sources):
     expected = gf.quantize(given, "uint4", scale=gf.Scale(16))
     np.testing.assert_array_equal(values.reshape(32, 64).astype(np.float32), expected)
     assert tensors[f"{name}_shape"].tolist() == [32, 64]
+    assert len({file.stat().st_mode for file in uint4.iterdir()}) == 1
 
 
 @pytest.mark.slow
@@ -181,7 +182,8 @@ def test_a_multimodal_folder_names_its_modules_as_transformers_does(sources, tmp
 _SPLIT = [*linear(weights=INT4), {"layers": "blocks.1.mlp.up", "weights": INT8}]
 REFUSED = [
     ("llama", "w4a16", "blocks of 128 do not divide rows of 96.*{block: 32}"),
-    ("llama", "gf16", "no elements of gf16. The nearest is bf16"),
+    ("llama", "gf16", "weights=gf16 in every layer: it has no elements of gf16.*int8"),
+    ("llama", {"weights": INT8, "embeddings": "gf12"}, "gf12. The nearest is bf16"),
     ("llama", {"weights": "nf4"}, "no elements of nf4_element.*int4_full"),
     ("llama", {"weights": "mxint8"}, "The nearest is .*int8_full.*bf16"),
     ("llama", {"weights": "mxfp8_e5m2"}, "The nearest is mxfp8"),
@@ -210,9 +212,8 @@ def test_a_policy_that_it_cannot_hold_is_refused_at_once_with_one_that_it_can(
         with pytest.raises(gf.GfjaxError, match=cause) as refusal:
             gf.runner.export(sources(family), tmp_path / "out", policy=typed, **options)
         nearest = str(refusal.value).splitlines()[-1].strip()
-        if policy != "gf16":  # whose nearest leaves nothing to pack
-            with pytest.raises(InterruptedError):
-                gf.runner.export(sources(family), tmp_path / "out", policy=nearest, **options)
+        with pytest.raises(InterruptedError):
+            gf.runner.export(sources(family), tmp_path / "out", policy=nearest, **options)
     assert not (tmp_path / "out").exists()
 
 

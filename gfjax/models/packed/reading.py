@@ -227,7 +227,7 @@ def _scheme(group: object, usual_format: object) -> Scheme:
             operands.append(
                 from_arguments(stated[key], is_weight=is_weight) if key in stated else None
             )
-    scheme, format = Scheme(*operands), stated.get("format", usual_format)
+    scheme, format = Scheme(operands[0], operands[1]), stated.get("format", usual_format)
     usual = (None, "mixed-precision", "naive-quantized", "int-quantized", "pack-quantized")
     if scheme.weights and format not in (scheme.format, *usual):
         raise not_implemented("format", format)

@@ -34,7 +34,8 @@ class Rows(NamedTuple):
 
     @staticmethod
     def of(array: QuantizedArray) -> "Rows":
-        scale, shared, zeros = array.quantizer.scale, array.scales, array.zeros
+        scale, shared = array.quantizer.scale, array.scales
+        zeros: object = array.zeros
         codes, upper = np.asarray(array.codes), None
         codes = codes.T if array.axis == 0 else codes
 
