@@ -25,8 +25,8 @@ def assert_same_loss(results, arm, theirs, is_narrow, is_running):
     assert results["arms"][arm]["loss"] == pytest.approx(theirs, abs=within)
 
 
-def their_loss(folder, dtype):
-    """With the weights that it has unpacked."""
+def their_loss(folder, dtype, *, then_float32=False):
+    """With the weights that it has unpacked, which its first call does."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -36,6 +36,10 @@ def their_loss(folder, dtype):
     loading["missing_keys"].discard("model.embed_tokens.embed_scale")  # Gemma's constant
     assert not any(loading.values())
     with torch.no_grad():
+        if then_float32:
+            model(torch.from_numpy(WINDOWS))
+            for x in model.parameters():
+                x.data = x.data.float()
         losses = [model(x, labels=x).loss.item() for x in torch.from_numpy(WINDOWS[:, None])]
     return np.mean(losses), {name: x.float().numpy() for name, x in model.state_dict().items()}
 
@@ -120,8 +124,9 @@ def test_a_folder_of_llm_compressors_scores_as_in_transformers(name, tmp_path):
     source, out = source_for(tmp_path / "model", "llama", is_running), tmp_path / "theirs"
     compress(source, out, RECIPES[name])
     is_narrow = name.startswith(("NV", "MX"))
-    loss, _ = their_loss(out, "auto" if is_narrow else "float32")
-    assert_same_loss(evaluate(out, source), "fp32", loss, is_narrow, is_running)
+    is_exact = name.startswith("MX")  # bfloat16 holds those weights, but would tip activations
+    loss, _ = their_loss(out, "auto" if is_narrow else "float32", then_float32=is_exact)
+    assert_same_loss(evaluate(out, source), "fp32", loss, is_narrow and not is_exact, is_running)
 
 
 @pytest.mark.filterwarnings("ignore")
