@@ -3,6 +3,7 @@
 PyTorch has recorded the shape and the type of every result, so each one is checked against them.
 """
 
+import collections
 import contextlib
 import functools
 import operator
@@ -30,7 +31,8 @@ class Graph:
         """`keys` has the key in `params` of each attribute of the module that is there."""
         self._module, program = exported.module, exported.program
         self.__name__ = type(self._module).__name__
-        self._graph, self._keys = program.graph, keys
+        self._graph, uses = program.graph, collections.Counter(keys.values())
+        self._tied = {name for name, key in keys.items() if uses[key] > 1}
         self._modules = dict(self._module.named_modules(remove_duplicate=False))
         self._own_types = {numpy_dtype(p.dtype) for p in self._module.parameters()}
         self._inputs: list[Node] = []
@@ -123,9 +125,9 @@ class Graph:
 
     def _naming(self, path: str) -> contextlib.AbstractContextManager[None]:
         """A layer goes by its weight's key, so one whose weight is tied or derived is marked."""
-        weight, submodule = f"{path}.weight", self._modules.get(path)
+        submodule = self._modules.get(path)
         is_derived = hasattr(submodule, "parametrizations") or hasattr(submodule, "weight_v")
-        if path and (is_derived or self._keys.get(weight, weight) != weight):
+        if path and (is_derived or f"{path}.weight" in self._tied):
             return named_layer(path)
         return contextlib.nullcontext()
 
@@ -204,15 +206,13 @@ def _arguments(node: Node) -> tuple[list[Any], dict[str, Any]]:
     args, kwargs = [], {}
     for i, argument in enumerate(node.target._schema.arguments):
         name = argument.name
-        value = (
-            node.args[i] if i < len(node.args) else node.kwargs.get(name, argument.default_value)
-        )
         if name in _IGNORED:
             continue
+        by_name = node.kwargs.get(name, argument.default_value)
         if argument.kwarg_only:
-            kwargs[name] = value
+            kwargs[name] = by_name
         else:
-            args.append(value)
+            args.append(node.args[i] if i < len(node.args) else by_name)
     return args, kwargs
 
 

@@ -66,6 +66,14 @@ def test_a_tied_weight_is_one_parameter_and_each_use_keeps_its_modules_name():
         apply({**params, "head.weight": jnp.ones((5, 4))}, ids)
 
 
+def test_a_head_keeps_its_name_if_it_comes_before_its_table_or_runs_twice():
+    parts = {"head": nn.Linear(4, 4), "table": nn.Embedding(4, 4)}
+    module = Does(lambda m, ids: m.head(m.head(m.table(ids))), **parts)
+    module.table.weight = module.head.weight
+    apply, params = gf.from_torch(module)
+    assert list(gf.plan(apply, "gf16", params, np.array([1, 3])).layers) == ["head", "head.reuse1"]
+
+
 def test_outputs_keep_their_structure_and_python_arguments_stay_python_values():
     pair = collections.namedtuple("Pair", "low high")
 
