@@ -1,6 +1,6 @@
 """The adder that takes one term at a time, and rounds after each, perhaps in chunks.
 
-There are two kinds of arithmetic with the same results. `Exact` is integer code for any operands.
+There are two kinds of arithmetic with the same results. `Bitwise` is integer code for any operands.
 `Quick` uses float32's own, and holds only where every product is a float32 and no sum can
 overflow, or leave float32's normal range. It avoids double rounding by first rounding to odd:
 see Boldo and Melquiond, 2008, IEEE Transactions on Computers 57(4).
@@ -84,7 +84,7 @@ class Rounding(NamedTuple):
         return Rounding(kernel, shortcut, shortcut == "magic" and alike and man_bits <= 10)
 
 
-class Exact:
+class Bitwise:
     @staticmethod
     def multiply(x: Array, y: Array, rounder: Rounder, how: Rounding) -> Array:
         # Adding -0 changes no value and no sign.
@@ -118,7 +118,7 @@ class Quick:
         return _round(near, rounder, how)
 
 
-Arithmetic = type[Exact] | type[Quick]
+Arithmetic = type[Bitwise] | type[Quick]
 
 
 def _round(x: Array, rounder: Rounder, how: Rounding) -> Array:
@@ -164,7 +164,7 @@ class SequentialScheme(Scheme):
         # Unseen by XLA, which would take 0 + x for x, though x may be -0.
         start = vary_together(lax.optimization_barrier(start), x, registers.total.descriptor)[0]
         scan = (self if initial is None else self._for_any_addend())._scan
-        quick, exact = (functools.partial(scan, kind, x, y, registers) for kind in (Quick, Exact))
+        quick, exact = (functools.partial(scan, kind, x, y, registers) for kind in (Quick, Bitwise))
         if not all(how.shortcut for how in (self.total, self.inner, self.product) if how):
             return exact(jnp.int32(0), start)
         quick_holds = products_exact(x, y) & self._cannot_overflow(x, y, registers, initial)
@@ -253,7 +253,7 @@ class SequentialScheme(Scheme):
     ) -> tuple[Progress, Array]:
         total, chunk, promoted = so_far
         if self.chunk > 1:
-            term = chunk = Exact.add(chunk, term, None, registers.inner, self.inner)
-        result = Exact.add(total, term, None, registers.total, self.total)
+            term = chunk = Bitwise.add(chunk, term, None, registers.inner, self.inner)
+        result = Bitwise.add(total, term, None, registers.total, self.total)
         total = jnp.where(ends_run(place, self.chunk), result, total)
         return Progress(total, chunk, promoted), result
