@@ -131,7 +131,9 @@ class Posit(Tapered):
 
     @property
     def layout(self) -> Layout:
-        return {"posit": self.width} | ({} if self.exp_bits == 2 else {"es": self.exp_bits})
+        if self.exp_bits == 2:
+            return {"posit": self.width}
+        return {"posit": self.width, "es": self.exp_bits}
 
     def _own_name(self) -> str:
         return f"posit{self.width}" + ("" if self.exp_bits == 2 else f"e{self.exp_bits}")

@@ -56,7 +56,7 @@ def _keep_nan(bits: Array, rounded: Array, table: Table) -> Array:
 def _round(bits: Array, tail: Array | None, table: Table, mode: str) -> Array:
     if isinstance(table, Tapered) and tail is None:
         return round_tapered(bits, table, mode)
-    if isinstance(table, Tapered) and not has_subnormals(table):
+    if isinstance(table, Tapered) and tail is not None and not has_subnormals(table):
         return round_tapered(bits | (tail != 0).astype(jnp.int32), table, mode)
     values = table.values.view(np.int32)
     if len(values) > _FEW:
@@ -175,7 +175,7 @@ def _limits(table: Table, mode: str) -> tuple[np.ndarray, np.ndarray]:
         goes_up = (values[1:] == at) | ((values[:-1] != at) & np.where(rest, rest < 0, tie_up))
     else:
         is_positive = values[1:] > -values[:-1]
-        goes_up = {"down": True, "up": False, "toward_zero": is_positive, "odd": lower_is_odd}[mode]
+        goes_up = {"toward_zero": is_positive, "odd": lower_is_odd}.get(mode, mode == "down")
         at = np.where(goes_up, values[1:], values[:-1])
     size, tail = split_float64(np.abs(at))
     place = (size.astype(np.int64) << 32 | tail) * np.sign(at).astype(np.int64) - goes_up

@@ -464,7 +464,10 @@ class Rounder:
 
         def quickly(x: jax.Array, ranges: Ranges) -> jax.Array:
             def by_strips(by_magic: bool, zero: Int32, out: jax.Array) -> jax.Array:
-                return in_strips(lambda _, *xs: search(*xs, by_magic), out, x, ranges, zero=zero)
+                def on_strip(_: jax.Array, x: jax.Array, ranges: Ranges) -> jax.Array:
+                    return search(x, ranges, by_magic)
+
+                return in_strips(on_strip, out, x, ranges, zero=zero)
 
             if not self._may_use_magic:
                 return by_strips(False, 0, to_float(ranges.amax))

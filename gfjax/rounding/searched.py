@@ -44,4 +44,4 @@ def best_factors(
         return (jnp.where(is_better, factor, best[0]), jnp.where(is_better, error, best[1])), None
 
     factors = _FACTORS if scale.format else _POWERS_OF_TWO
-    return lax.scan(keep_better, (amax, amax), factors)[0][0]
+    return lax.scan(keep_better, (amax, amax), jnp.asarray(factors))[0][0]

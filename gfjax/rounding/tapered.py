@@ -56,7 +56,7 @@ def round_tapered(bits: Array, format: Tapered, mode: str) -> Array:
     elif mode == "odd":
         increment = jnp.where(odd == 0, dropped, 0)
     else:
-        away_from_zero = {"up": bits >= 0, "down": bits < 0, "toward_zero": False}[mode]
+        away_from_zero = {"up": bits >= 0, "down": bits < 0}.get(mode, False)
         increment = jnp.where(away_from_zero, dropped, 0)
         is_zero = magnitude < jnp.where(away_from_zero, 1, smallest)
     size += ((rebiased + increment) & ~dropped) - rebiased
