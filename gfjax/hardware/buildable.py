@@ -46,16 +46,17 @@ def _as_aligned(unit: Unit, lanes: int) -> Unit:
 
 def _has_inexact_values(operand: Operand) -> bool:
     """Whether an element times its scale may be no float32."""
-    if not (operand.scale and operand.scale.format):
+    if operand.scale_format is None:
         return False
-    return decoded(operand.format).precision + decoded(operand.scale.format).precision > 24
+    return decoded(operand.format).precision + decoded(operand.scale_format).precision > 24
 
 
 def _obstacle(unit: Unit) -> tuple[str, Unit] | None:
     """One reason why it cannot be built, and a unit without that."""
     for port, operand in unit.operands.items():
         if not isinstance(operand.format, Format | Integer | Tapered):
-            unpacked = replace(unit, **{port: Operand(get_format("bf16"))})
+            bf16 = Operand(get_format("bf16"))
+            unpacked = replace(unit, a=bf16) if port == "a" else replace(unit, b=bf16)
             if not unpacked.scaled and not unit.chip:
                 unpacked = replace(unpacked, promote=None)
             return "a codebook has no arithmetic of its own", unpacked

@@ -67,7 +67,7 @@ class Instance(NamedTuple):
     output: tuple[str, str]  # the port and its wire
     bits: int  # of that wire
     base: int | None  # if it carries a `Number`
-    count: float  # of copies. A fraction stands for one that several units share.
+    copies: float  # a fraction stands for one that several units share.
     in_lane: bool
     part: str | None  # of the area, if it is not the module's own
 
@@ -117,9 +117,11 @@ class Circuit:
     ) -> None:
         """The last of the ports is the output: a number, or a code of so many bits."""
         *inputs, output = ports.items()
-        wire = (carried.bits, carried.base) if isinstance(carried, Number) else (carried, None)
+        base = carried.base if isinstance(carried, Number) else None
+        bits = carried.bits if isinstance(carried, Number) else carried
         where = self._count, self._in_lane, self._part
-        self.instances.append(Instance(module, parameters, dict(inputs), output, *wire, *where))
+        instance = Instance(module, parameters, dict(inputs), output, bits, base, *where)
+        self.instances.append(instance)
 
     def decode(self, name: str, code: str, format: NumberFormat | Register | None) -> Number:
         """None stands for e8m0."""

@@ -64,7 +64,7 @@ def _scale(circuit: Circuit, unit: Unit, operands: dict[str, Operand], name: str
     for port, operand in unit.operands.items():
         circuit.port(f"{port}_scale", operand.scale_bits)
     scales = [
-        circuit.decode(f"{port}_{name}", f"{port}_scale", operand.scale and operand.scale.format)
+        circuit.decode(f"{port}_{name}", f"{port}_scale", operand.scale_format)
         for port, operand in operands.items()
     ]
     return circuit.multiply(name, *scales) if len(scales) == 2 else scales[0]

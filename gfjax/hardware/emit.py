@@ -141,8 +141,10 @@ def _declaration(instance: Instance, lanes: int = 1) -> str:
     name = instance.output[1]
     if name == "result":
         return ""
-    value = "" if instance.base is None else f"  // significand * 2^(exponent {instance.base:+})"
-    return f"wire [{lanes * instance.bits - 1}:0] {name};{value}\n"
+    line = f"wire [{lanes * instance.bits - 1}:0] {name};"
+    if (base := instance.base) is None:
+        return f"{line}\n"
+    return f"{line}  // significand * 2^(exponent {'-' if base < 0 else '+'} {abs(base)})\n"
 
 
 def _instantiation(instance: Instance, output: str) -> str:

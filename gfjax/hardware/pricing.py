@@ -73,7 +73,7 @@ def areas_of(circuit: Circuit) -> Iterator[tuple[str, str, float]]:
     """Transistors, each with the part that they count toward, and their key in `ENERGIES`."""
     for instance in circuit.instances:
         for (part, kind), count in cells_in(instance).items():
-            area = instance.count * count * TRANSISTORS[kind]
+            area = instance.copies * count * TRANSISTORS[kind]
             yield instance.part or part, part if part in ENERGIES else "others", area
 
 

@@ -24,7 +24,7 @@ Parameters = dict[str, Any]
 
 
 def cells(part: str, **counts: float) -> Cells:
-    return Counter({(part, kind): count for kind, count in counts.items()})  # type: ignore[misc]
+    return Counter({(part, kind): count for kind, count in counts.items()})
 
 
 def cells_in(instance: Instance) -> Cells:

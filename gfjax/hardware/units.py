@@ -12,7 +12,7 @@ from gfjax.adders.scheme import block_length, is_mx
 from gfjax.adders.sequential import Sequential
 from gfjax.display import counted
 from gfjax.errors import GfjaxError
-from gfjax.formats import Codebook, NumberFormat
+from gfjax.formats import Codebook, Format, NumberFormat
 from gfjax.formats.integer import Integer
 from gfjax.policy.precision import Precision, PrecisionLike, as_precision
 from gfjax.rounding.quantizer import FLOAT32, Quantizer, QuantizerLike, as_quantizer
@@ -38,8 +38,13 @@ class Operand:
         return isinstance(self.format, Integer)
 
     @property
+    def scale_format(self) -> Format | None:
+        """None for e8m0, and where there is no scale."""
+        return self.scale.format if self.scale else None
+
+    @property
     def scale_bits(self) -> int:
-        return self.scale.format.bits if self.scale and self.scale.format else 8
+        return self.scale_format.bits if self.scale_format else 8
 
     @property
     def quantizer(self) -> Quantizer:

@@ -31,7 +31,7 @@ def vectors_of(unit: Unit, count: int, seed: int) -> dict[str, Columns]:
 
 
 def _scale_port(operand: Operand) -> Port:
-    return Port(operand.scale.format if operand.scale else None)
+    return Port(operand.scale_format)
 
 
 def _sum_of_spans(ports: list[Port]) -> Span:

@@ -106,7 +106,8 @@ def price(
 
     With no matmul, the area is float32's.
     """
-    areas, shares, energies, units = [], [], [], {}
+    areas, shares, energies = [], [], []
+    units: dict[str, float] = {}
     for path, works in workload.items():
         for precision, duration in zip(layers[path], durations, strict=True):
             for work in works if duration else ():

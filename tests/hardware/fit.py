@@ -61,7 +61,7 @@ def by_kind(circuit):
     found = Counter()
     for instance in circuit.instances:
         for (_, kind), count in cells_in(instance).items():
-            found[kind] += instance.count * count
+            found[kind] += instance.copies * count
     return found
 
 

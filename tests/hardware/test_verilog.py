@@ -70,7 +70,8 @@ def simulated_exact(a, b, c, register):
     precision = P(accumulator="exact")
     found = gf.matmul(np.float32(a.T[:, None]), np.float32(b.T[..., None]), precision).ravel()
     wraps = np.abs((a * b).sum(0)) >= 2.0 ** (register.width + register.finest - 1)
-    return found, (rest == 0) & ~wraps
+    is_whole = (rest == 0) & (np.isfinite(pieces[0]) == np.isfinite(c))
+    return found, is_whole & ~wraps
 
 
 def simulated(precision, folder):
