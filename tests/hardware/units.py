@@ -21,7 +21,7 @@ _ADDERS = {  # those that experiments/silicon chose
     **dict.fromkeys(("fp16", "posit16", "takum16"), _truncating(19)),
     **dict.fromkeys(("e4m3", "mxfp8"), _truncating(10)),
     "mxint8": A("int18", chunk=16),
-    "nvfp4": _truncating(11, promote=16),
+    "nvfp4": _truncating(7, promote=16),
     "int8": A("int20", chunk=16),
 }
 # The units of the manual's two tables.
