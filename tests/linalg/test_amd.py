@@ -8,7 +8,7 @@ import gfjax as gf
 from gfjax.adders.amd import AMD_CHIPS
 from gfjax.testing.sums import matmul_exact
 from tests.linalg.test_aligned import W, X, check_against_the_reference, scaled
-from tests.support import assert_same_bits, sweep
+from tests.support import assert_same_bits, normal, sweep
 
 A, P, Q = gf.Accumulator, gf.Precision, gf.Quantizer
 
@@ -48,3 +48,11 @@ def test_block_scales_multiply_the_total_as_it_is_promoted():
 def test_operands_that_a_chip_lacks_are_refused(precision, message):
     with pytest.raises(gf.GfjaxError, match=message):
         jax.eval_shape(lambda: gf.matmul(X, W, precision))
+
+
+@pytest.mark.slow
+def test_rows_that_are_made_longer_give_the_same_results():
+    w, c = np.tile(W[:, :4], 32), normal(2, 9, 128)
+    precision = P(matmul=Q("fp16", scale="channel"), accumulator=A("mi300", promote=8))
+    found = gf.matmul(X, w, precision, initial=c)
+    assert_same_bits(found[:, 1:], gf.matmul(X, w[:, 1:], precision, initial=c[:, 1:]))
