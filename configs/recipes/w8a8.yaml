@@ -1,7 +1,7 @@
 # INT8 linear layers: a scale for each output channel of a weight, and for each token of its input,
 # found as the model runs. Attention's own matmuls, the embedding and the head are left alone.
 #
-# There is no SmoothQuant, which first moves outliers from the activations to the weights.
+# For SmoothQuant, add the rule {layers: blocks, smooth: 0.5}, and give calibration text.
 policy:
   - weights: {format: int8, scale: channel}
     activations: {format: int8, scale: channel}

@@ -23,7 +23,7 @@ Units = Mapping[str, gf.Precision]  # by the format's name
 
 
 def adders_for(name: str) -> list[gf.Accumulator]:
-    """From the cheapest."""
+    """From the narrowest."""
     if "INT" in name:
         return [gf.Accumulator(f"int{bits}", chunk=LANES) for bits in (14, 16, 18, 20, 22, 24, 32)]
     promote = LANES if name == "NVFP4" else None
@@ -38,6 +38,13 @@ def adders_for(name: str) -> list[gf.Accumulator]:
     ]
 
 
+def units_for(name: str) -> list[gf.Precision]:
+    """From the cheapest, less those that a wider adder matches in area."""
+    units = [gf.Precision(matmul=FORMATS[name], accumulator=each) for each in adders_for(name)]
+    areas = [gf.hardware.cost(unit).area for unit in units]
+    return [unit for i, unit in enumerate(units) if all(areas[i] < x for x in areas[i + 1 :])]
+
+
 def in_linear_layers(unit: gf.Precision) -> gf.Policy:
     return gf.Policy(*(gf.Rule(layers, unit) for layers in LAYERS))
 
@@ -46,13 +53,10 @@ def cheapest_adequate(errors: Callable[[Units], Mapping[str, float]]) -> tuple[U
     """By bisection, for all the formats at once. It also gives every error that it measured."""
     own = errors({name: gf.Precision(matmul=operands) for name, operands in FORMATS.items()})
     measured = {name: {"float32 sums": error} for name, error in own.items()}
-    left = {name: adders_for(name) for name in FORMATS}
+    left = {name: units_for(name) for name in FORMATS}
     best = {}
-    while left := {name: adders for name, adders in left.items() if adders}:
-        tried = {
-            name: gf.Precision(matmul=FORMATS[name], accumulator=adders[len(adders) // 2])
-            for name, adders in left.items()
-        }
+    while left := {name: units for name, units in left.items() if units}:
+        tried = {name: units[len(units) // 2] for name, units in left.items()}
         for name, error in errors(tried).items():
             measured[name][str(tried[name].accumulator)] = error
             middle = len(left[name]) // 2

@@ -13,7 +13,8 @@ NAMED = ("e4m3", "e5m2", "e2m1", "e3m2", "gf8", "gf12", "gf16", "bf16", "fp16", 
 
 
 def _truncating(bits, promote=None):
-    return A(Q(f"e8m{bits}", rounding="toward_zero"), chunk=16, align=bits, promote=promote)
+    total = Q(f"e8m{min(bits, 23)}", rounding="toward_zero")
+    return A(total, chunk=16, align=bits, promote=promote)
 
 
 _ADDERS = {  # those that experiments/silicon chose
@@ -21,7 +22,7 @@ _ADDERS = {  # those that experiments/silicon chose
     **dict.fromkeys(("fp16", "posit16", "takum16"), _truncating(19)),
     **dict.fromkeys(("e4m3", "mxfp8"), _truncating(10)),
     "mxint8": A("int18", chunk=16),
-    "nvfp4": _truncating(7, promote=16),
+    "nvfp4": _truncating(25, promote=16),
     "int8": A("int20", chunk=16),
 }
 # The units of the manual's two tables.

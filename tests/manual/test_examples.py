@@ -303,6 +303,8 @@ def test_the_slurm_lines_ask_for_gpus_and_use_only_variables_that_slurm_sets():
 def test_a_guides_commands_run_from_top_to_bottom(page, capsys):
     """With a few steps, and a tiny checkpoint in place of the download."""
     save_files(page)
+    for policy in Path().glob("*.yaml"):  # a packed weight's blocks must divide its 16 inputs
+        policy.write_text(policy.read_text("utf-8").replace("block: 64", "block: 8"), "utf-8")
     write_checkpoint(Path("EleutherAI/pythia-70m"), "gpt_neox", max_position_embeddings=256)
     Path("book.txt").write_text(TEXT)
     Path("other.txt").write_text(" ".join(f"w{i**3 % 31}" for i in range(300)))
