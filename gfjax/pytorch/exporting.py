@@ -166,7 +166,8 @@ def operator_for(target: object) -> Callable[..., Any] | None:
 
 def path_of(node: Node) -> str:
     """That of the innermost submodule that was running."""
-    *_, (path, _) = ("", ""), *node.meta.get("nn_module_stack", {}).values()
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    path = stack[-1][0] if stack else ""
     return path.removeprefix(ROOT).removeprefix(".")
 
 
@@ -181,7 +182,7 @@ def _refusal(module: Module, error: Exception) -> GfjaxError:
     modules = dict(module.named_modules())
     paths = {id(each): path for path, each in modules.items()}
     running = (id(f.f_locals.get("self")) for f, _ in traceback.walk_tb(error.__traceback__))
-    *_, path = "", *(paths[each] for each in running if each in paths)
+    path = ["", *(paths[each] for each in running if each in paths)][-1]
     where, inner = described(modules, path), modules[path]
     if not isinstance(error, GuardOnDataDependentSymNode):
         cause = str(error).strip().partition("\n")[0]

@@ -70,7 +70,8 @@ class Graph:
         """
         import torch
 
-        constant, computed, folded = set(self._constants), dict(self._constants), {}
+        constant, computed = set(self._constants), dict(self._constants)
+        folded: dict[Node, Any] = {}
 
         def value(node: Node) -> Any:
             if node not in computed:

@@ -53,7 +53,8 @@ def from_torch(module: Module) -> tuple[Callable[..., Any], dict[str, jax.Array]
     def apply(params: Mapping[str, jax.Array], /, *args: Any, **kwargs: Any) -> Any:
         _check_params(params, shapes)
         if len(args) == 1 and isinstance(args[0], Mapping):
-            args, kwargs = (), dict(**args[0], **kwargs)
+            kwargs = dict(**args[0], **kwargs)
+            args = ()
         given = jax.tree.map(_as_array, (args, kwargs))
         signature, arrays = Signature.of(given)
         function, result = compiled(signature)
@@ -98,13 +99,13 @@ def _memory(x: Tensor) -> object:
     return x.data_ptr() or id(x), x.shape, x.stride(), x.dtype
 
 
-def _register_mapping(kind: type) -> None:
+def _register_mapping(kind: Any) -> None:
     """As a pytree, so that `jit` and `simulate` see a tokenizer's output as the arrays in it."""
 
     def flatten(mapping: Mapping[str, Any]) -> tuple[list[Any], tuple[str, ...]]:
         return [(jax.tree_util.DictKey(key), x) for key, x in mapping.items()], tuple(mapping)
 
-    def unflatten(keys: tuple[str, ...], values: Any) -> object:
+    def unflatten(keys: tuple[str, ...], values: Any) -> Any:
         return kind(dict(zip(keys, values, strict=True)))
 
     with contextlib.suppress(ValueError):  # it is registered already

@@ -111,6 +111,7 @@ class _Multiply:
         self, smoother: Smoother, lhs: jax.Array, rhs: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         params, shape = dict(self.params), rhs.shape
+        in_rhs: tuple[int, ...]
         if self.primitive == _CONVOLUTION:  # the kernel's features say which group it takes
             left, (features, channels, *_), _ = params["dimension_numbers"]
             groups = params["feature_group_count"]
@@ -142,7 +143,7 @@ class _Multiply:
         x = _arranged(operands[1 - side], spec.labels(1 - side), batch, spec.summed)
         experts = [spec.rhs[axis] for axis in groups]
         w = _arranged(operands[side], spec.labels(side), batch + experts, spec.summed)
-        return Matrices(x, w.swapaxes(1, 2), *sizes)
+        return Matrices(x, w.swapaxes(1, 2), sizes[0] if sizes else None)
 
 
 def _arranged(x: jax.Array, labels: Labels, leading: Sequence[int], summed: Labels) -> jax.Array:

@@ -101,4 +101,6 @@ def test_a_policy_reaches_every_matmul_of_pytorchs_own_layers(make):
     module, x = make().eval(), normal(3, 2, 4)
     apply, params = gf.from_torch(module)
     assert_close(apply(params, x)[0], module(torch.tensor(x))[0])
-    assert gf.plan(apply, "gf16", params, x).reach() == 1
+    plan = gf.plan(apply, "gf16", params, x)
+    assert plan.reach() == 1
+    assert all(plan.evidence.uses[key] for key, weight in params.items() if weight.ndim == 2)

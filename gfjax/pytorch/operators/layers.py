@@ -79,7 +79,7 @@ def attention(
     scores = jnp.matmul(queries, keys.mT, precision=EXACT)
     scores = scaled(scores, queries.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -jnp.inf)
     if mask is None:
         return jnp.matmul(_softmax(scores, -1), values, precision=EXACT)
     scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask

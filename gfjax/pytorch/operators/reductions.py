@@ -28,7 +28,7 @@ def _reduce(
     return function(out.cast(x), _axes(x, dim)).reshape(out.shape)
 
 
-for _names, _function in {
+_REDUCTIONS: dict[str, Reduction] = {
     "sum": jnp.sum,
     "mean": jnp.mean,
     "prod": jnp.prod,
@@ -36,7 +36,8 @@ for _names, _function in {
     "amin min.default": jnp.min,
     "any.default any.dim": jnp.any,
     "logsumexp": jax.nn.logsumexp,
-}.items():
+}
+for _names, _function in _REDUCTIONS.items():
     aten(_names)(functools.partial(_reduce, _function))
 
 
