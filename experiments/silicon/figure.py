@@ -18,7 +18,9 @@ def _scatter(axes: Axes, points: Points, filled: list[str]) -> None:
     for name, point in points.items():
         colour = COLOURS[5 if name == "GF16" else 1]
         axes.plot(*point, "o", color=colour, markerfacecolor=colour if name in filled else "white")
-    axes.set(xscale="log", xlim=(1700, 18_000), xticks=(2000, 3000, 5000, 8000, 12_000))
+    areas = [area for area, _ in points.values()]
+    axes.set(xscale="log", xticks=(2000, 3000, 5000, 10_000))
+    axes.set_xlim(0.85 * min(areas), 1.65 * max(areas))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.xaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_minor_locator(NullLocator())
