@@ -122,7 +122,7 @@ def _fused(
     fused: Collection[Sequence[str]],
 ) -> dict[str, np.ndarray]:
     """By layer, the elements of all the weights that its own is joined with."""
-    wholes = {}
+    wholes: dict[str, np.ndarray] = {}
     for paths in fused:
         layers = [layer for layer, each in heard.items() if each.path in paths]
         elements = [
@@ -171,7 +171,7 @@ def _quantizer_of(precision: Precision, number: int) -> Quantizer:
 
 
 def _parts_of(by_layer: Mapping[str, list[QuantizedArray]]) -> dict[str, np.ndarray]:
-    parts = {}
+    parts: dict[str, Any] = {}
     for layer, arrays in by_layer.items():
         for number, (codes, scales, zeros, *_) in enumerate(arrays):
             scales, tensor = scales if isinstance(scales, TwoLevelScales) else (scales, None)

@@ -154,7 +154,7 @@ class Grams:
                 pairs = zip(np.asarray(found.weights), numbers, strict=True)
                 matrices = [heard.matrix(w, own, self._flat[site.weight]) for w, own in pairs]
             if not (heard.first or site.is_picked):
-                heard.first, heard.corners = matrices, np.float32(_corners(numbers))
+                heard.first, heard.corners = matrices, np.array(_corners(numbers), np.float32)
             for matrix, x in zip(matrices, groups, strict=True):
                 matrix.add(np.asarray(x))
 
