@@ -38,7 +38,7 @@ def pretrained_kl(model: StagedDecoder, units: Units) -> dict[str, float]:
 def training_operands(study: Study) -> Operands:
     """Of the first MLP's first layer, on one batch, at the end of a run in float32."""
     study.train("config", "seeds=1", out="operands")
-    model = gf.runner.load_model(study.runs / "operands")
+    model: Any = gf.runner.load_model(study.runs / "operands")
     windows = np.load(next((study.runs / "operands" / "held-out").iterdir()))[:12].astype(np.int32)
     mlp = model.blocks[0].mlp
     weights = mlp.up.kernel[...]

@@ -63,7 +63,7 @@ def run_cached(
     model: ModelOnData, identity: object, policy: Policy, options: Options
 ) -> Quantization:
     """The passes, with GPTQ's cache. `identity` is plain data that names weights and text."""
-    settings = policy_as_data(policy), options.rule, sorted(options.fused)
+    settings = policy_as_data(policy), options.rule, sorted(map(list, options.fused))
     key = fingerprint([_VERSION, identity, *settings])
     return run_passes(model, policy, dataclasses.replace(options, cache=GptqCache(key)))
 

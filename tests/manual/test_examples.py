@@ -244,9 +244,10 @@ def test_the_mixed_precision_loop_learns_with_its_weights_in_bf16():
     np.testing.assert_array_equal(gf.quantize(kernel, "bf16"), kernel)
 
 
-def test_the_datapath_guide_prints_the_table_that_it_shows(capsys):
+def test_the_datapath_guide_prints_the_tables_that_it_shows(capsys):
     run_python(DOCS / "datapath.md", {})
-    assert capsys.readouterr().out == blocks(DOCS / "datapath.md", "text")[0]
+    sweep, _, prices = blocks(DOCS / "datapath.md", "text")
+    assert capsys.readouterr().out == sweep + prices
 
 
 @for_pages(pages_with("yaml"))

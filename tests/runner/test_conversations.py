@@ -192,6 +192,7 @@ def test_a_template_that_writes_the_date_can_be_given_one(tmp_path, chat, monkey
     assert read(folder, chat)[0][0][:2] == [20, 1]
 
 
+@pytest.mark.slow
 def test_calibration_takes_whole_conversations_and_may_share_their_prompt(tmp_path):
     model, system = chat_model(tmp_path / "m"), ("system", list(range(6, 24)))
     turns = [[system, ("user", [6 + i]), ("assistant", [30 - i])] for i in range(4)]

@@ -139,6 +139,7 @@ def test_a_wide_table_prints_in_two_parts_and_loses_no_column():
     assert costs.split("\n")[1].split()[-3:] == ["24,576", "8,202", "350"]
 
 
+@pytest.mark.slow
 def test_a_stored_fine_tune_gains_its_prices_and_its_loss_before_training(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
     assert {row["area"] for row in gf.runner.table("fine-tune")} == {None}

@@ -62,7 +62,6 @@ def test_an_exported_folder_gives_the_loss_that_eval_reported(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.sample
 def test_gptq_takes_each_layers_inputs_and_is_kept_for_a_repeated_command(folder, tmp_path):
     text = {"calibration": folder / "other.txt", "calibration_tokens": 64}
     arm = scored(folder, GPTQ, **text, sample="w3 w4")

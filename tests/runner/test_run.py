@@ -189,7 +189,7 @@ def test_the_page_is_self_contained_opens_with_the_finding_and_keeps_names_as_te
     assert tags[tags.index("body") + 1] == "h1"
     assert ("h1", results["finding"]) in texts
     assert (tags.count("svg"), tags.count("script"), tags.count("link")) == (5, 0, 0)
-    assert texts.count(("text", ODD_NAME)) == 3
+    assert texts.count(("text", ODD_NAME)) == 5  # once in each figure
     assert ("th", ODD_NAME) in texts
 
 
