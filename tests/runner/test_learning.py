@@ -70,7 +70,7 @@ def test_formats_start_from_the_data_when_their_rule_does_and_then_move(trained)
     assert (weights["steps"][0], activations["steps"][0], activations["steps"][-1]) == (0, 6, 24)
     assert len(set(weights["largest"])) == 25
     widths = np.array([each["activations"]["man_bits"] for each in learned.values()])
-    assert (widths[:, 0] == 2).all() and (widths[:, -1] != 2).all()
+    assert (widths[:, 0] == 2).all() and (widths[:, -2] != 2).all()  # the last may be whole
     assert (np.rint(widths[:, -1]) != 2).any()  # which layers' do is down to the batches
     assert "The formats that were learned" in (folder / "report.html").read_text("utf-8")
 

@@ -33,7 +33,12 @@ def convolve(w, z):
     )
 
 
-PRODUCTS = [lambda w, z: z @ w, convolve, lambda w, z: w.T @ z.T, lambda w, z: z.real @ w]
+def real_by_complex(w, z):
+    with jax.numpy_dtype_promotion("standard"):
+        return z.real @ w
+
+
+PRODUCTS = [lambda w, z: z @ w, convolve, lambda w, z: w.T @ z.T, real_by_complex]
 
 
 @pytest.mark.parametrize("product", sweep(PRODUCTS, quick=np.s_[:2]))
