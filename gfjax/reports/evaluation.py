@@ -30,7 +30,8 @@ def eval_finding(results: EvalResults) -> str:
             moved = f"{name} moves the loss by {arm.delta.mean:+.2g} (KL {cell(arm.kl, '.2g')})"
             sentences.append(f"{moved}{_cause(arm.kl_by_kind)}.")
     sentences += _verdicts(results)
-    return " ".join(sentences) or f"In float32 the loss is {arms[results.baseline].loss:.4f}."
+    state = "As exported," if results.exported else "In float32"
+    return " ".join(sentences) or f"{state} the loss is {arms[results.baseline].loss:.4f}."
 
 
 def _having(results: EvalResults, verdict: str) -> list[str]:
