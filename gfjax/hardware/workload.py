@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gfjax.errors import GfjaxError, check_count
 from gfjax.hardware.pricing import Cost, cost, cost_of
 from gfjax.hardware.units import priced_unit
-from gfjax.policy.cost import Work, Workload
+from gfjax.policy.cost import Work, Workload, role_bits
 from gfjax.policy.plan import matmuls_of
 from gfjax.policy.precision import Precision
 
@@ -73,19 +73,12 @@ def work_energy(
     work: Work, precision: Precision, examples: float, memory: Memory = USUAL_MEMORY
 ) -> float:
     """In pJ, for one of the tokens or examples of its forward pass."""
-
-    def width(role: str, length: int) -> float:
-        quantizer = getattr(precision, role) if role else None
-        return (quantizer.bits_per_element(max(length, 1)) if quantizer else 32) / 8
-
-    left, right = width(work.left, work.summed), width(work.right, work.summed)
-    if work.cached and getattr(precision, work.cached):
-        cache = width(work.cached, work.summed if work.cached == "keys" else work.columns)
-        right = min(right, cache) if getattr(precision, work.right) else cache
+    left, right = (float(bits) / 8 for bits in work.operand_bits(precision))
+    result = float(role_bits(precision, "outputs", work.columns)) / 8
     moved = (
         (work.left, work.rows * work.summed * left),
         (work.right, work.summed * work.columns * right),
-        ("outputs", work.rows * work.columns * width("outputs", work.columns)),
+        ("outputs", work.rows * work.columns * result),
     )
     per_byte = {"weights": memory.dram / memory.batch}
     traffic = sum(size * per_byte.get(role, memory.sram / examples) for role, size in moved)

@@ -10,6 +10,12 @@ from gfjax.policy.precision import Precision
 from gfjax.rounding.quantizer import Quantizer
 
 
+def role_bits(precision: Precision, role: str, length: int) -> Fraction:
+    """Of an element in this role, with its share of the scales along an axis of this length."""
+    quantizer = getattr(precision, role) if role else None
+    return Fraction(quantizer.bits_per_element(max(length, 1)) if quantizer else 32)
+
+
 class Work(NamedTuple):
     """`count` products of a [rows, summed] by a [summed, columns] matrix, and the two's roles."""
 
@@ -30,18 +36,18 @@ class Work(NamedTuple):
         """The roles that meet in it, and in its two backward products."""
         return list(map(frozenset, itertools.combinations((self.left, self.right, "gradients"), 2)))
 
-    def bits(self, precision: Precision, *, training: bool) -> Fraction:
-        """Each product has two backward products of its size, which sum over its other axes."""
-
-        def width(own: Precision, role: str, length: int) -> Fraction:
-            quantizer = getattr(own, role) if role else None
-            return Fraction(quantizer.bits_per_element(max(length, 1)) if quantizer else 32)
-
-        left, right = (width(precision, role, self.summed) for role in (self.left, self.right))
+    def operand_bits(self, precision: Precision) -> tuple[Fraction, Fraction]:
+        """Of an element of each operand in the forward product, a KV cache's format included."""
+        left, right = (role_bits(precision, role, self.summed) for role in (self.left, self.right))
         if self.cached and getattr(precision, self.cached):
             head = self.summed if self.cached == "keys" else self.columns
-            cache = width(precision, self.cached, head)
+            cache = role_bits(precision, self.cached, head)
             right = min(right, cache) if getattr(precision, self.right) else cache
+        return left, right
+
+    def bits(self, precision: Precision, *, training: bool) -> Fraction:
+        """Each product has two backward products of its size, which sum over its other axes."""
+        left, right = self.operand_bits(precision)
         widths = [left, right]
         sides = [
             (self.left, self.right, self.columns, right),
@@ -50,8 +56,8 @@ class Work(NamedTuple):
         for role, other, length, forward in sides if training else ():
             own = precision.weight_grad if role == "weights" else precision.input_grad
             reused = precision.backward == "reuse" and not (own and getattr(own, other))
-            widths.append(width(own or precision, "gradients", length))
-            widths.append(forward if reused else width(own or precision, other, length))
+            widths.append(role_bits(own or precision, "gradients", length))
+            widths.append(forward if reused else role_bits(own or precision, other, length))
         return sum(widths, Fraction()) / len(widths)
 
 
