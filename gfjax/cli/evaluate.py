@@ -11,26 +11,17 @@ from gfjax.cli.options import (
     Bos,
     Calibration,
     CalibrationField,
+    CalibrationRule,
     CalibrationTokens,
     Context,
     Dtype,
     Export,
     Field,
     Margin,
+    MemoryOption,
     Revision,
 )
 from gfjax.cli.output import JsonFlag
-
-CalibrationRule = Annotated[
-    str | None,
-    Option(
-        metavar="max|mse|PERCENTILE",
-        help="What the largest value of a `scale: calibrated` format stands for. Default: max.",
-    ),
-]
-MemoryOption = Annotated[
-    str | None, Option(help="The constants behind energy, as in '{dram: 80, batch: 1}'.")
-]
 
 
 def evaluate(

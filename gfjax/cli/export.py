@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gfjax.cli.calling import call
-from gfjax.cli.evaluate import CalibrationRule
 from gfjax.cli.options import (
     Bos,
     Calibration,
     CalibrationField,
+    CalibrationRule,
     CalibrationTokens,
     Context,
     Dtype,

@@ -35,4 +35,14 @@ CalibrationTokens = Annotated[
     int | None, Option(help="How many of its tokens. Default: 4096, or all of a shorter text.")
 ]
 CalibrationField = Annotated[str | None, Option(help="Its column. Default: text.")]
+CalibrationRule = Annotated[
+    str | None,
+    Option(
+        metavar="max|mse|PERCENTILE",
+        help="What the largest value of a `scale: calibrated` format stands for. Default: max.",
+    ),
+]
+MemoryOption = Annotated[
+    str | None, Option(help="The constants behind energy, as in '{dram: 80, batch: 1}'.")
+]
 Out = Annotated[Path | None, Option(help="Where to write. Default: in runs/.")]

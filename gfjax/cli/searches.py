@@ -6,15 +6,16 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from gfjax.cli.calling import call, print_results, warn
-from gfjax.cli.evaluate import CalibrationRule, MemoryOption
 from gfjax.cli.options import (
     Bos,
     CalibrationField,
+    CalibrationRule,
     CalibrationTokens,
     Context,
     Dtype,
     Export,
     Field,
+    MemoryOption,
     Out,
     Overrides,
 )
