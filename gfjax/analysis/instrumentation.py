@@ -24,7 +24,7 @@ from gfjax.errors import GfjaxError, warn_of
 from gfjax.policy import Plan, PolicyLike, Rounders, as_policy
 from gfjax.policy.precision import BACKWARD_MATMULS, SHORTHANDS
 from gfjax.policy.rounders import Kinds
-from gfjax.rounding.bits import INF, MAGNITUDE, MANTISSA, to_bits, to_float
+from gfjax.rounding.bits import INF, MAGNITUDE, MANTISSA, ONE, to_bits, to_float
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.quantizer import FLOAT32
 from gfjax.rounding.rounder import Measure, Rounder, Tap, with_key
@@ -36,7 +36,6 @@ LOWEST_EXPONENT = -127  # of the histogram's first bin, which holds float32's su
 _SIGNAL, _NOISE, _BINS = 16, 17, 256
 SIZE = 18 * _BINS
 _RUN = 2**16  # elements that share a float32 sum
-_ONE = 0x3F800000  # float32's bits for 1.0
 _IN_ORDER = (
     *("embeddings", "keys", "values", "weights", "activations"),
     *("accumulator", "arithmetic", "outputs", "residual"),
@@ -69,7 +68,7 @@ def tally(x: jax.Array, rounder: Rounder, axes: Axes | None) -> jax.Array:
         size = jnp.where(jnp.isfinite(x), jnp.minimum(to_bits(value) & MAGNITUDE, INF), 0)
         places.append(row * _BINS + (size >> 23))
         is_zero = size == 0
-        amounts.append(jnp.where(is_zero, 0, jnp.square(to_float((size & MANTISSA) | _ONE))))
+        amounts.append(jnp.where(is_zero, 0, jnp.square(to_float((size & MANTISSA) | ONE))))
     return _table(places, amounts, x, rounder)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from gfjax.policy import Accumulator, Precision
 from gfjax.policy.cost import Work
 from gfjax.policy.precision import SHORTHANDS
-from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.quantizer import Quantizer, to_nearest
 
 # A format. For the role `accumulator`, also an adder, or an adder with its operands' formats.
 Candidate = Quantizer | Accumulator | Precision
@@ -25,9 +25,7 @@ def without_gptq(candidate: Candidate) -> Candidate:
     """Rounded to nearest instead."""
     if not isinstance(candidate, Quantizer) or candidate.rounding != "gptq":
         return candidate
-    return Quantizer(
-        candidate, rounding=Quantizer(candidate.format, scale=candidate.scale).rounding
-    )
+    return to_nearest(candidate)
 
 
 def precision_of(role: str, candidate: Candidate) -> Precision:

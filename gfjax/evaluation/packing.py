@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +21,10 @@ from gfjax.models.packed.modules import TABLES
 from gfjax.models.packed.schemes import as_table, is_mx
 from gfjax.models.pretrained import Checkpoint
 from gfjax.optim.resolved import Part
-from gfjax.policy import Plan, Policy, Precision, Rule
+from gfjax.policy import Plan, Policy, Rule
 from gfjax.policy.cost import stored_bytes
 from gfjax.policy.paths import name_group, parent
+from gfjax.ptq.base import changed
 from gfjax.rounding.codec import ZeroPointScales, encode, encode_scaled
 from gfjax.rounding.quantize import quantize
 from gfjax.rounding.quantized import QuantizedArray
@@ -98,12 +98,12 @@ def _as_loaded(quantizer: Quantizer) -> Quantizer:
 def as_loaded(policy: Policy) -> Policy:
     """With the activations and the KV cache as compressed-tensors rounds them."""
 
-    def changed(rule: Rule) -> Rule:
-        settings: dict[str, Any] = rule.precision.settings
-        settings |= {role: _as_loaded(settings[role]) for role in RUNNING_ROLES if role in settings}
-        return dataclasses.replace(rule, precision=Precision(**settings))
+    def loaded(rule: Rule) -> Rule:
+        settings = rule.precision.settings
+        running = {role: _as_loaded(settings[role]) for role in RUNNING_ROLES if role in settings}
+        return dataclasses.replace(rule, precision=changed(rule.precision, **running))
 
-    return policy.with_rules(map(changed, policy.rules))
+    return policy.with_rules(map(loaded, policy.rules))
 
 
 def added_bytes(part: Part) -> int:

@@ -13,7 +13,7 @@ from gfjax.formats.tapered import Posit, Tapered
 from gfjax.hardware.circuit import decoded
 from gfjax.hardware.units import ALIGN, LANES, Operand, Unit, common_block
 from gfjax.policy.precision import Precision
-from gfjax.rounding.quantizer import FLOAT32, Quantizer
+from gfjax.rounding.quantizer import FLOAT32, Quantizer, to_nearest
 
 
 def buildable_unit(precision: Precision) -> Unit:
@@ -61,7 +61,7 @@ def _obstacle(unit: Unit) -> tuple[str, Unit] | None:
                 unpacked = replace(unpacked, promote=None)
             return "a codebook has no arithmetic of its own", unpacked
     if unit.total.rounding == "stochastic":
-        total = Quantizer(unit.total, rounding=f"nearest_{unit.total.format.ties}")
+        total = to_nearest(unit.total)
         return "stochastic rounding has no one right answer", replace(unit, total=total)
     if not isinstance(unit.total.format, Format | Integer | Posit):
         return "a total is a float, an integer or a posit", replace(unit, total=FLOAT32)

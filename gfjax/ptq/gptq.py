@@ -19,10 +19,10 @@ from gfjax.ptq.base import (
     changed,
 )
 from gfjax.ptq.grams import NOT_A_PARAMETER, Grams, Heard
-from gfjax.ptq.sweep import round_by_gptq, to_nearest
+from gfjax.ptq.sweep import round_by_gptq
 from gfjax.rounding.codec import TwoLevelScales
 from gfjax.rounding.quantized import QuantizedArray
-from gfjax.rounding.quantizer import FLOAT32, Quantizer
+from gfjax.rounding.quantizer import FLOAT32, Quantizer, to_nearest
 from gfjax.rounding.scale import GivenScale
 
 _UNREACHED = (

@@ -24,9 +24,8 @@ from gfjax.policy import Plan, Policy, Precision, Rounders, Rule
 from gfjax.policy.paths import lineage
 from gfjax.policy.smoothing import AUTO, OFF, Channels, Smoother, Smoothing, needs_factors
 from gfjax.ptq.base import Call, ModelOnData, Options, Quantization, changed, flag_of
-from gfjax.ptq.sweep import to_nearest
 from gfjax.rounding.bits import Int32
-from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.quantizer import Quantizer, to_nearest
 from gfjax.rounding.rounder import choose_row, with_key
 from gfjax.rounding.scale import Scale
 from gfjax.transform.model import Multiply, ObservedProduct

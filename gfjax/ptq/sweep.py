@@ -20,7 +20,7 @@ from gfjax.rounding.bits import to_bits, to_float
 from gfjax.rounding.blocks import Axes
 from gfjax.rounding.codec import ZeroPointScales, encode, encode_elements
 from gfjax.rounding.quantized import QuantizedArray
-from gfjax.rounding.quantizer import Quantizer
+from gfjax.rounding.quantizer import Quantizer, to_nearest
 from gfjax.rounding.rounder import Rounder
 from gfjax.rounding.scaling import Shifted, spread
 
@@ -43,10 +43,6 @@ def round_by_gptq(
     codes, scales = _sweep(*given, Rounder.of(quantizer), quantizer.format)
     scales, zeros = scales if isinstance(scales, ZeroPointScales) else (scales, None)
     return QuantizedArray(codes, scales, zeros, quantizer, axis=0)
-
-
-def to_nearest(quantizer: Quantizer) -> Quantizer:
-    return Quantizer(quantizer, rounding=f"nearest_{quantizer.format.ties}")
 
 
 def _feedback(gram: np.ndarray, order: np.ndarray) -> np.ndarray:

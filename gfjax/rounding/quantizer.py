@@ -294,6 +294,10 @@ def _scaled_names() -> dict[tuple[NumberFormat, Scale | None], str]:
     return {(get_format(name), Quantizer(name).scale): name for name in SCALED}
 
 
+def to_nearest(quantizer: Quantizer) -> Quantizer:
+    return Quantizer(quantizer, rounding=f"nearest_{quantizer.format.ties}")
+
+
 def as_quantizer(format: QuantizerLike) -> Quantizer:
     return format if isinstance(format, Quantizer) else Quantizer(format)
 
