@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from gfjax.adders.scheme import Factor
+from gfjax.rounding.binding import computed_once
 from gfjax.rounding.bits import Int32
 from gfjax.rounding.blocks import pad_to_multiple
 
@@ -69,12 +70,12 @@ def lanes(*parts: Array) -> list[list[Array]]:
     """Each part's terms, all read from one array, which takes one kernel to make.
 
     On a CPU, XLA would otherwise fuse what makes a short chunk with its sum, which LLVM then does
-    not vectorise, so that it takes ten times as long. It fuses no division: see `computed_once`.
+    not vectorise, so that it takes ten times as long.
     """
     shape, integers = (len(parts), *parts[0].shape), f"int{8 * parts[0].dtype.itemsize}"
     each = [jnp.broadcast_to(lax.bitcast_convert_type(x, integers), shape) for x in parts]
     bits = lax.select_n(lax.broadcasted_iota(jnp.int32, shape, 0), *each)
-    terms = iter(jnp.unstack(lax.collapse(lax.div(bits, ((bits & 1) >> 1) + 1), 0, 2)))
+    terms = iter(jnp.unstack(lax.collapse(computed_once(bits), 0, 2)))
     return [[lax.bitcast_convert_type(next(terms), x.dtype) for _ in range(len(x))] for x in parts]
 
 

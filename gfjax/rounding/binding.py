@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
-from gfjax.rounding.bits import Int32, to_bits, to_float
+from gfjax.rounding.bits import Int32
 
 ArrayFunction = Callable[..., jax.Array]
 STRIP = 2**19  # elements
@@ -46,13 +46,13 @@ def however_sharded(function: ArrayFunction, sharding: NamedSharding) -> ArrayFu
 
 
 def computed_once(x: jax.Array) -> jax.Array:
-    """The float32 x, which XLA will neither rearrange nor compute again for each of its users.
+    """The same x, which XLA will neither rearrange nor compute again for each of its users.
 
     On a CPU it does that with any cheap operation, barriers or no. It does not with a division,
     and LLVM later removes this one.
     """
-    bits = to_bits(x)
-    return to_float(lax.div(bits, ((bits & 1) >> 1) + 1))
+    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    return lax.bitcast_convert_type(lax.div(bits, ((bits & 1) >> 1) + 1), x.dtype)
 
 
 def once_if(condition: jax.Array, function: ArrayFunction, x: jax.Array) -> jax.Array:
@@ -62,6 +62,15 @@ def once_if(condition: jax.Array, function: ArrayFunction, x: jax.Array) -> jax.
     What does not depend on the zero or on x may be hoisted, and so computed in any case.
     """
     return lax.fori_loop(np.int32(0), condition.astype(np.int32), function, x)
+
+
+def written_out(x: jax.Array) -> jax.Array:
+    """The same x, which on a CPU ends one loop and starts another. A barrier does not do that."""
+
+    def through_a_loop(x: jax.Array) -> jax.Array:
+        return once_if(lax.optimization_barrier(jnp.array(False)), lambda _, x: -x, x)
+
+    return lax.platform_dependent(x, cpu=through_a_loop, default=lambda x: x)
 
 
 def in_strips(function: ArrayFunction, out: jax.Array, *others: Any, zero: Int32 = 0) -> jax.Array:

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gfjax.formats.tables import Table
 from gfjax.formats.tapered import Tapered
-from gfjax.rounding.binding import STRIP, however_sharded, in_strips
+from gfjax.rounding.binding import STRIP, however_sharded, written_out
 from gfjax.rounding.bits import (
+    IMPLICIT,
     INF,
     MAGNITUDE,
     NAN,
     SIGN,
     normalise,
     split_float64,
-    to_bits,
     to_float,
     unsigned,
 )
@@ -30,45 +30,64 @@ _TINY = (127 - 64) << 23  # the bits of 2^-64
 
 
 def round_to_table(
-    bits: Array, tail: Array | None, table: Table, mode: str, noise: Array | None
+    bits: Array,
+    tail: Array | None,
+    table: Table,
+    mode: str,
+    noise: Array | None,
+    twin: Array | None = None,
 ) -> Array:
-    if mode == "stochastic":
-        assert noise is not None
-        return _keep_nan(bits, _round_stochastically(bits, tail, table, noise), table)
-
-    is_searched = len(table.values) > _FEW and not isinstance(table, Tapered)
-    if not (is_searched and tail is None and bits.size > 8 * STRIP):
-        return _keep_nan(bits, _round(bits, tail, table, mode), table)
-
-    def at_once(x: Array) -> Array:  # as floats, which can stay in the input's buffer
-        return to_float(_keep_nan(to_bits(x), _round(to_bits(x), None, table, mode), table))
-
-    # XLA never looks up in place, and on a CPU a large new buffer costs as much as the search.
-    by_strips = functools.partial(in_strips, at_once)
-    return to_bits(lax.platform_dependent(to_float(bits), cpu=by_strips, default=at_once))
-
-
-def _keep_nan(bits: Array, rounded: Array, table: Table) -> Array:
+    """A lookup takes two loops. With a `twin`, the same bits worked out again, each has its own."""
+    is_computed = isinstance(table, Tapered) and (tail is None or not has_subnormals(table))
+    way = functools.partial(_compute if is_computed else _compare, bits, tail, table)
+    if len(table.values) > _FEW and not is_computed:
+        rounded = _look_up(bits, tail, table, mode, noise, bits if twin is None else twin)
+    elif mode == "stochastic":
+        rounded = _draw(bits, way("down"), way("up"), table, noise)
+    else:
+        rounded = way(mode)
     last_number = INF if table.nan_code is None else INF - 1
     return jnp.where(bits & MAGNITUDE > last_number, NAN, rounded)
 
 
-def _round(bits: Array, tail: Array | None, table: Table, mode: str) -> Array:
-    if isinstance(table, Tapered) and tail is None:
-        return round_tapered(bits, table, mode)
-    if isinstance(table, Tapered) and tail is not None and not has_subnormals(table):
-        return round_tapered(bits | (tail != 0).astype(jnp.int32), table, mode)
+def _compute(bits: Array, tail: Array | None, table: Table, mode: str) -> Array:
+    assert isinstance(table, Tapered)
+    sticky = 0 if tail is None else (tail != 0).astype(jnp.int32)
+    return round_tapered(bits | sticky, table, mode)
+
+
+def _compare(bits: Array, tail: Array | None, table: Table, mode: str) -> Array:
     values = table.values.view(np.int32)
-    if len(values) > _FEW:
-        return _take(_rows(table, mode)[0], 2 * index_in(bits, tail, table, mode))
-    place, rounded = _place(bits, tail), jnp.full_like(bits, values[0])
-    for value, *limit in zip(values[1:], *_limits(table, mode), strict=True):
-        rounded = jnp.where(_exceeds(*place, *limit), value, rounded)
-    return rounded
+    place, (limits, tails) = _place(bits, tail), _limits(table, mode)
+
+    def among(first: int, last: int) -> Array:
+        if first == last:
+            return values[first]
+        middle = (first + last) // 2
+        is_beyond = _exceeds(*place, limits[middle], tails[middle])
+        return jnp.where(is_beyond, among(middle + 1, last), among(first, middle))
+
+    return among(0, len(values) - 1)
 
 
-def _round_stochastically(bits: Array, tail: Array | None, table: Table, noise: Array) -> Array:
-    below, above = (_round(bits, tail, table, each) for each in ("down", "up"))
+def _look_up(
+    bits: Array, tail: Array | None, table: Table, mode: str, noise: Array | None, twin: Array
+) -> Array:
+    values = table.values.view(np.int32)
+    if mode not in ("stochastic", "odd"):
+        return _take(values, index_in(twin, tail, table, mode))
+    index, upper = index_in(twin, tail, table, "down"), np.append(values[1:], values[-1])
+    below = _take(values, index)
+    if mode == "stochastic":
+        return _draw(bits, below, _take(upper, index), table, noise)
+    odd = np.where(np.append(table.lower_is_odd, True), values, upper)
+    is_inexact = _exceeds(*_place(bits, tail), _place(below, None)[0], jnp.uint32(0))
+    return jnp.where(is_inexact, _take(odd, index), below)
+
+
+def _draw(bits: Array, below: Array, above: Array, table: Table, noise: Array | None) -> Array:
+    """One of two neighbours, the nearer more often."""
+    assert noise is not None
     points = [bits, below, above]
     if table.smallest < 2.0**-100:  # XLA would flush their differences to zero
         are_tiny = jnp.maximum(below & MAGNITUDE, above & MAGNITUDE) < _TINY
@@ -93,60 +112,64 @@ def _take(array: np.ndarray, index: Array) -> Array:
 
 
 class _Buckets(NamedTuple):
-    """Inputs that share their sign and leading bits, and so can round to only a few values."""
+    """Runs of 2^shift places, in each of which an input can round to only a few values."""
 
-    shift: int  # the number of trailing bits
-    least: int  # the leading bits are clipped to these two
+    shift: int
+    least: int  # no limit tells apart the sizes from 1 up to this, nor those from `most` on
     most: int
-    first: np.ndarray  # for each bucket, the index of the lowest value that it can round to
-    steps: int  # of a binary search from there
+    # For each bucket, the index of its lowest value, followed by `shift` bits from which an
+    # input's trailing bits carry just when they are beyond the bucket's first limit.
+    entries: np.ndarray
+    fullest: int  # the most limits in one bucket
 
-    def of(self, place: Any) -> Any:
-        """For the high halves of places, on the host or the device."""
-        sign = place >> 31
-        leading = ((place ^ sign) >> self.shift).clip(self.least, self.most)
-        return 2 * (leading - self.least) - sign
+    def key(self, size: Any, sign: Any) -> Any:
+        """A place's high half, counted from zero, on the host or the device. A sign is 0 or -1."""
+        span = self.most - self.least
+        size = (size - self.least).clip(size.clip(max=1), span)
+        return ((size ^ sign) - sign + span).astype(np.uint32)
 
 
 @functools.lru_cache(maxsize=32)
 def _buckets(table: Table, mode: str) -> _Buckets:
     """The fewest that leave the shortest search."""
     limits = _limits(table, mode)[0]
-    sizes = limits ^ (limits >> 31)
-    largest = int(sizes.max())
-    smallest = int(sizes.min(where=sizes > 0, initial=largest))  # zero gets a bucket of its own
-    options = []
-    for shift in range(30, 0, -1):
-        least, most = (smallest >> shift) - 1, largest >> shift
-        if (count := 2 * (most - least + 1)) > _MOST_BUCKETS:
-            break
-        empty = _Buckets(shift, least, most, np.zeros(0), 0)
-        above, below = np.bincount(empty.of(limits), minlength=count).reshape(-1, 2).T
-        first = below.sum() + np.stack([above.cumsum() - above, -below.cumsum()], 1)
-        steps = int(max(above.max(), below.max())).bit_length()
-        options.append(empty._replace(first=first.ravel().astype(np.uint16), steps=steps))
-    return min(options, key=lambda buckets: buckets.steps)
+    sizes = np.abs(limits)
+    most = int(sizes.max()) + 1
+    smallest = int(sizes.min(where=sizes > 1, initial=most))
+    least = max(smallest - 2 * IMPLICIT, 0)  # which leaves zero a bucket of its own
+    bare = _Buckets(0, least, most, np.zeros(0), 0)
+    keys, last = bare.key(sizes, limits >> 31).astype(np.int64), 2 * (most - least)
+
+    def fullest(shift: int) -> int:
+        return int(np.unique_counts(keys >> shift).counts.max())
+
+    shifts = [n for n in range(32 - table.bits, 0, -1) if last >> n < _MOST_BUCKETS]
+    shift = min(shifts, key=lambda n: (fullest(n) - 1).bit_length())
+    ends = np.arange(1, (last >> shift) + 2) << shift
+    first = np.searchsorted(keys, ends - (1 << shift))
+    room = np.maximum(ends - 1 - np.append(keys, ends[-1])[first], 0)
+    entries = ((first << shift) + room).astype(np.uint32)
+    return bare._replace(shift=shift, entries=entries, fullest=fullest(shift))
 
 
 def index_in(bits: Array, tail: Array | None, table: Table, mode: str = "down") -> Array:
-    """Of the value that each element rounds to."""
+    """Of the value that each element rounds to, in the narrowest type that holds it."""
     buckets, place = _buckets(table, mode), _place(bits, tail)
-    rows, tails = _rows(table, mode)
-    index = _take(buckets.first, buckets.of(place[0])).astype(jnp.int32)
-    for step in 1 << np.arange(buckets.steps, dtype=np.int32)[::-1]:
+    size = bits & MAGNITUDE if tail is None else jnp.abs(place[0])
+    key, shift = buckets.key(size, bits >> 31), buckets.shift
+    index = (_take(buckets.entries, key >> shift) + (key & np.uint32(2**shift - 1))) >> shift
+    # The carry settles one limit, unless that takes a look at the tail.
+    steps = (buckets.fullest - (tail is None)).bit_length()
+    limits, tails = (
+        np.pad(x, (0, 2**steps), constant_values=MAGNITUDE) for x in _limits(table, mode)
+    )
+    for step in 1 << np.arange(steps, dtype=np.uint32)[::-1]:
         tried = index + (step - 1)
-        is_beyond = _exceeds(*place, _take(rows, 2 * tried + 1), _take(tails, tried))
-        index += is_beyond.astype(jnp.int32) * step
-    return index
-
-
-@functools.lru_cache(maxsize=32)
-def _rows(table: Table, mode: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each value followed by its limit, so that they share a cache line; and the limits' tails."""
-    spare = 2 ** _buckets(table, mode).steps  # a search may try so many beyond the last
-    limits, tails = (np.pad(x, (0, spare), constant_values=MAGNITUDE) for x in _limits(table, mode))
-    values = np.pad(table.values.view(np.int32), (0, spare - 1))
-    return np.stack([values, limits], 1).ravel(), tails
+        is_beyond = _exceeds(*place, _take(limits, tried), _take(tails, tried))
+        index += is_beyond.astype(jnp.uint32) * step
+    index = index.astype(np.min_scalar_type(len(table.values) - 1))
+    # XLA never looks up in place, so this narrow array spares it a new one as large as the input.
+    return written_out(index) if index.size > STRIP else index
 
 
 def _place(bits: Array, tail: Array | None) -> tuple[Array, Array | None]:

@@ -16,12 +16,13 @@ from jax.typing import ArrayLike
 from gfjax.errors import GfjaxError
 from gfjax.rounding import bits as f32
 from gfjax.rounding.binding import in_strips, once_if
-from gfjax.rounding.bits import INF, Int32, to_bits, to_float, unsigned
+from gfjax.rounding.bits import INF, SIGN, Int32, to_bits, to_float, unsigned
 from gfjax.rounding.blocks import Axes, Blocks, broadcasts
 from gfjax.rounding.estimators import Estimator
 from gfjax.rounding.grid import Grid, Kernel, grid_of, kernel_of
 from gfjax.rounding.kernel import can_saturate_by_magic, round_bits, saturate_by_magic
 from gfjax.rounding.learned import grid_for
+from gfjax.rounding.lookup import round_to_table
 from gfjax.rounding.noise import fold_seed, noise
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.scale import GivenScale, Scale
@@ -35,6 +36,7 @@ from gfjax.rounding.scaling import (
     find_scales,
     largest_magnitude,
     ready,
+    round_by_powers,
     round_mx,
     spread,
     with_loop_index,
@@ -363,8 +365,10 @@ class Rounder:
 
     def round_elements(self, bits: jax.Array, tail: jax.Array | None = None) -> jax.Array:
         """The kernel alone, with no scale."""
-        draws = noise(bits.shape, unsigned(self.seed)) if self.stochastic else None
-        return round_bits(bits, self.grid, self.kernel, draws, tail)
+        return round_bits(bits, self.grid, self.kernel, self._noise(bits), tail)
+
+    def _noise(self, bits: jax.Array) -> jax.Array | None:
+        return noise(bits.shape, unsigned(self.seed)) if self.stochastic else None
 
     def scaled_elements(self, bits: jax.Array, each: Spread, by_magic: bool = False) -> jax.Array:
         """The elements divided by their scales and rounded, but not yet multiplied back."""
@@ -373,6 +377,9 @@ class Rounder:
             bits = without_lowest(bits, self.grid)
         if by_magic:
             elements = saturate_by_magic(each.divide(bits), self.grid, self.kernel)
+        elif table := self.kernel.table:  # XLA would store a quotient that two loops share
+            twin = each.divide(bits ^ SIGN) ^ SIGN
+            elements = round_to_table(each.divide(bits), None, *table, self._noise(bits), twin)
         else:
             elements = self.round_elements(each.divide(bits))
         return each.clip(elements, self.grid) if isinstance(each, Shifted) else elements
@@ -394,14 +401,22 @@ class Rounder:
         def exactly(x: jax.Array, scales: Scales = scales) -> jax.Array:
             return self._with_scales(x, spread(scales, blocks))
 
-        def quickly(x: jax.Array) -> jax.Array:
-            if self.kernel.magic and not scale.is_searched:
-                return round_mx(x, amax, scale, blocks, grid, exactly)
+        def by_magic(x: jax.Array, scales: Scales) -> jax.Array:
             suits = can_saturate_by_magic(grid)
             x = jnp.where(suits, self._with_scales(x, spread(scales, blocks), by_magic=True), x)
             return once_if(~suits, lambda zero, x: exactly(x, with_loop_index(scales, zero)), x)
 
-        if bits.size < WORTH_TWO_KERNELS or not self._may_use_magic:
+        def quickly(x: jax.Array) -> jax.Array:
+            if self.kernel.magic and not scale.is_searched:
+                return round_mx(x, amax, scale, blocks, grid, exactly)
+            round = by_magic if self._may_use_magic else exactly
+            if scale.format:
+                return round(x, scales)
+            is_empty = (amax == 0) & scale.follows_values
+            return round_by_powers(x, is_empty, scales, blocks, grid, round)
+
+        has_quicker_way = self._may_use_magic or scale.format is None
+        if bits.size < WORTH_TWO_KERNELS or not has_quicker_way:
             return to_bits(exactly(to_float(bits)))
         # Other devices have arithmetic to spare, and would wait for the host at each loop.
         return to_bits(lax.platform_dependent(to_float(bits), cpu=quickly, default=exactly))

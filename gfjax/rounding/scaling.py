@@ -37,6 +37,7 @@ from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.scale import Scale
 
 _LARGE = 2**15  # elements
+_SHORT_ROWS = range(16, 128, 8)
 _LEAST = 2.0**-126  # a smaller float32 factor would be flushed to zero
 _MOST = float(np.finfo(np.float32).max)
 _INVERTIBLE = 2.0**126 * (1 - 2.0**-20)  # a larger factor's reciprocal might be flushed
@@ -62,6 +63,19 @@ class PowersOfTwo(NamedTuple):
         moved = jnp.where(exponent > 254, INF, moved)
         size = jnp.where((size == 0) | (size >= INF), size, moved)
         return jnp.where(self.codes == 255, NAN, size | (bits & SIGN))
+
+
+class ModeratePowers(NamedTuple):
+    """E8M0 scales that float32's own multiplier applies on the way back."""
+
+    codes: jax.Array
+    up: jax.Array
+
+    def divide(self, bits: jax.Array) -> jax.Array:
+        return PowersOfTwo(self.codes).divide(bits)
+
+    def multiply(self, bits: jax.Array) -> jax.Array:
+        return to_bits(to_float(bits) * self.up)
 
 
 class Factors(NamedTuple):
@@ -115,9 +129,9 @@ class Shifted(NamedTuple):
         return to_bits(f32.clip(to_float(elements), lowest, highest))
 
 
-Spread = PowersOfTwo | Factors | Reciprocals | Shifted
+Spread = PowersOfTwo | ModeratePowers | Factors | Reciprocals | Shifted
 Scales = Spread | TwoLevels
-Exactly = Callable[[jax.Array, Scales], jax.Array]  # rounds with `round_bits`
+Round = Callable[[jax.Array, Scales], jax.Array]
 
 
 def spread(scales: Scales, blocks: Blocks) -> Spread:
@@ -129,8 +143,10 @@ def ready(scales: Scales) -> Spread:
     """For elements that are split into blocks."""
     if isinstance(scales, Shifted):
         return Shifted(ready(scales.scales), computed_once(scales.zero))
-    if isinstance(scales, Factors) and scales.block.shape[-1:] > (1,):  # it changes along a row
-        scales = Factors(computed_once(scales.block))
+    if isinstance(scales, Factors) and scales.block.size > 1:
+        return Factors(computed_once(scales.block))
+    if isinstance(scales, PowersOfTwo | ModeratePowers):
+        return jax.tree.map(computed_once, scales)
     return _in_one_level(scales)
 
 
@@ -183,16 +199,17 @@ def _fold(bits: jax.Array, axis: int, size_of: ArrayFunction) -> jax.Array:
     """Sizes with the same maximum along the axis, which may now be shorter.
 
     XLA on a CPU writes out all that it reduces, and reduces one element at a time. So parts of
-    the axis are first laid over each other, in whole vectors.
+    the axis are first laid over each other, in whole vectors. They are cut from the floats, since
+    what came before the cut would be written out.
     """
     before, length, after = bits.shape[:axis], bits.shape[axis], bits.shape[axis + 1 :]
-    is_short_row = not after and length in range(16, 65, 8)
-    lanes = 1 if after else 8 if is_short_row else 16
-    count = length // lanes if is_short_row else math.gcd(length // lanes, 8)
-    is_large = bits.size >= _LARGE and length % (8 if after else 16) == 0
-    if not (is_short_row or is_large):
+    if not after and length in _SHORT_ROWS:  # LLVM takes several rows at once only up to 8 long
+        eights = to_float(bits).reshape(*before[:-1], math.prod(bits.shape[-2:]) // 8, 8)
+        return computed_once(size_of(to_bits(eights)).max(-1)).reshape(*before, length // 8)
+    if bits.size < _LARGE or length % (8 if after else 16):
         return size_of(bits)
-    # The parts are cut from the floats: what came before the cut would be written out.
+    lanes = 1 if after else 16
+    count = math.gcd(length // lanes, 8)
     x = to_float(bits).reshape(*before, length // count // lanes, count, lanes, *after)
     sizes = [size_of(to_bits(part)) for part in jnp.unstack(x, axis=axis + 1)]
     folded = functools.reduce(jnp.maximum, sizes).reshape(*before, length // count, *after)
@@ -294,7 +311,7 @@ def _compiled(format: Format, rounding: str | None) -> tuple[Grid, Kernel]:
 
 
 def round_mx(
-    x: jax.Array, amax: jax.Array, scale: Scale, blocks: Blocks, grid: Grid, exactly: Exactly
+    x: jax.Array, amax: jax.Array, scale: Scale, blocks: Blocks, grid: Grid, exactly: Round
 ) -> jax.Array:
     """Blocks with e8m0 scales, by magic in one pass. `exactly` then redoes any of extreme size."""
     largest, smallest = grid.largest >> 23, grid.smallest >> 23
@@ -315,6 +332,23 @@ def round_mx(
         return jnp.where(is_ordinary(blocks.spread(amax + zero)), x, mended)
 
     return once_if(~(is_ordinary(amax) | (amax == 0)).all(), mend, x)
+
+
+def round_by_powers(
+    x: jax.Array, is_empty: jax.Array, scales: Scales, blocks: Blocks, grid: Grid, round: Round
+) -> jax.Array:
+    """`round(x, scales)` for e8m0. If any scale is extreme, a second pass multiplies all back."""
+    powers = scales.scales if isinstance(scales, Shifted) else scales
+    assert isinstance(powers, PowersOfTwo)
+    least = jnp.maximum(128 - (grid.smallest >> 23), 1)  # whose products are all normal numbers
+    are_moderate = (((powers.codes >= least) & (powers.codes < 255)) | is_empty).all()
+    own = ModeratePowers(powers.codes, to_float(jnp.where(are_moderate, powers.codes << 23, ONE)))
+    x = round(x, Shifted(own, scales.zero) if isinstance(scales, Shifted) else own)
+
+    def multiply(zero: jax.Array, x: jax.Array) -> jax.Array:
+        return to_float(spread(with_loop_index(powers, zero), blocks).multiply(to_bits(x)))
+
+    return once_if(~are_moderate, multiply, x)
 
 
 def with_loop_index(scales: Scales, zero: jax.Array) -> Scales:

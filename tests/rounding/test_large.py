@@ -29,6 +29,9 @@ def hard_rows(length):
             ("int4_full", gf.Scale(48), 1),
             ("uint4", gf.Scale("channel", rule="mse"), 0),
             ("uint4", gf.Scale(32, "e8m0"), 1),
+            (gf.Quantizer(BOOK, rounding="odd"), gf.Scale(16, "e8m0"), 1),
+            (BOOK, gf.Scale(64), 0),
+            (gf.Quantizer("e4m3", rounding="up"), gf.Scale(32, "e8m0"), 0),
             ("uint1", gf.Scale(256, "bf16"), 0),
             ("mxint8_element", gf.Scale(32, "e8m0"), 1),
             ("int4", gf.Scale(32, rule="mse"), 0),
@@ -36,7 +39,7 @@ def hard_rows(length):
             ("e2m1", gf.Scale(32, "e8m0", "mse"), 1),
             (gf.Codebook([-1, 0.3, 1]), gf.Scale(48, rule="mse"), 1),
         ],
-        quick=np.s_[:3],
+        quick=np.s_[:5],
     ),
     ids=str,
 )
@@ -48,7 +51,9 @@ def test_many_copies_of_some_vectors_are_rounded_as_one_copy_is(fmt, scale, axis
 
     x = hard_rows(320)
     assert x.size < WORTH_TWO_KERNELS and 15 * x.size > STRIP
-    assert_same_bits(rounded(np.tile(x, (15, 1))), np.tile(rounded(x), (15, 1)))
+    ordinary = np.resize(x[[*range(60, 100), -1]], x.shape)  # no block needs a second pass
+    for rows in (x, ordinary):
+        assert_same_bits(rounded(np.tile(rows, (15, 1))), np.tile(rounded(rows), (15, 1)))
 
 
 def test_a_searched_scale_for_a_large_tensor_weighs_all_its_elements():
@@ -69,7 +74,7 @@ def test_tiles_that_are_cut_short_on_both_sides_get_numpys_scales():
 @pytest.mark.parametrize(
     "fmt", [BOOK, gf.Quantizer("int4", scale=gf.Scale(32, rule="mse"))], ids=str
 )
-def test_strips_keep_an_arrays_sharding(fmt, kind):
+def test_a_large_array_keeps_its_sharding(fmt, kind):
     rows = hard_rows(320)
     with jax.set_mesh(mesh := jax.make_mesh((2,), ("d",), (kind,))):
         x = jax.device_put(np.tile(rows, (112, 1)), NamedSharding(mesh, P("d")))

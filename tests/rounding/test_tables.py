@@ -18,6 +18,7 @@ from tests.support import DETERMINISTIC, assert_same_bits, normal, sweep
 NF4 = gf.get_format("nf4")
 UNEVEN = gf.Codebook([-3e38, -1e-42, 1e-30, 1, 1 + 2**-23, 7])
 LONG = gf.Codebook(normal(0, 100))
+BYTE = gf.Codebook([*normal(0, 250), 0, 1e-42, 1, 1 + 2**-23, 1 + 2**-22, 3e38])
 POWERS = 2.0 ** np.arange(-3, 4)
 LOGARITHMIC = gf.Codebook([0, *POWERS], boundaries=[0, *(POWERS[:-1] * math.sqrt(2))])
 
@@ -38,6 +39,7 @@ def around(fmt, dtype):
         NF4,
         UNEVEN,
         LONG,
+        BYTE,
         LOGARITHMIC,
         "posit3",
         "posit8",
