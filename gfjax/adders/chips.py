@@ -7,7 +7,8 @@ arXiv:2512.07004. See also Xie et al., 2025, MMA-Sim, arXiv:2511.10909.
 from typing import ClassVar, NamedTuple
 
 from gfjax.adders.accumulator import Accumulator
-from gfjax.adders.aligned import NO_FLOOR, AlignedScheme, Operand, check_blocks, check_promote
+from gfjax.adders.aligned import AlignedScheme, check_blocks, check_promote
+from gfjax.adders.alignment import NO_FLOOR, Operand
 from gfjax.adders.scheme import Scheme, block_length, is_mx
 from gfjax.errors import GfjaxError
 from gfjax.formats import NumberFormat, get_format

@@ -10,6 +10,7 @@ Without the sign, a larger magnitude is a larger integer, and a carry out of the
 to the next binade.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
@@ -44,22 +45,35 @@ def unsigned(bits: ArrayLike) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.uint32)
 
 
+@functools.partial(jax.jit, inline=True)
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> jax.Array:
+    """`jnp.where` is a call in the program, and a kernel's many calls are slow to compile."""
+    dtype = jnp.result_type(x, y)
+    return lax.select(*jnp.broadcast_arrays(condition, jnp.astype(x, dtype), jnp.astype(y, dtype)))
+
+
 def clip(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     """NaN stays NaN. `jnp.clip` also puts -0 below 0, at several times the cost."""
-    x = jnp.where(x < low, low, x)
-    return jnp.where(x > high, high, x)
+    x = where(x < low, low, x)
+    return where(x > high, high, x)
 
 
 def normalise(magnitude: Int32) -> jax.Array:
     """Gives subnormal magnitudes an implicit one, by letting the exponent field go negative."""
     as_normal = to_bits(lax.convert_element_type(magnitude, jnp.float32)) - (149 << 23)
-    return jnp.where(magnitude < IMPLICIT, as_normal, magnitude)
+    return where(magnitude < IMPLICIT, as_normal, magnitude)
 
 
 def denormalise(normal: jax.Array) -> jax.Array:
     """Undoes `normalise`."""
     shifted = ((normal & MANTISSA) | IMPLICIT) >> jnp.clip(1 - (normal >> 23), 0, 31)
-    return jnp.where(normal < IMPLICIT, shifted, normal)
+    return where(normal < IMPLICIT, shifted, normal)
+
+
+def shift_sticky(x: jax.Array, count: jax.Array) -> jax.Array:
+    """x >> count, with the lowest bit set if any that was set is lost."""
+    count = unsigned(jnp.clip(count, 0, 31))
+    return (x >> count) | (x >> count << count != x).astype(jnp.uint32)
 
 
 def position(value: Fraction) -> int:
@@ -95,7 +109,7 @@ def widen_to_float64(x: jax.Array) -> jax.Array:
     """An exact cast from float32, subnormal numbers included."""
     bits = to_bits(x)
     small = (bits & MANTISSA).astype(jnp.float64) * 2.0**-149
-    return jnp.where(bits & INF == 0, jnp.where(bits < 0, -small, small), x.astype(jnp.float64))
+    return where(bits & INF == 0, where(bits < 0, -small, small), x.astype(jnp.float64))
 
 
 _MAX_ULPS = 4  # by which a device's quotient may be off
@@ -110,7 +124,7 @@ def divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
     x, y = jnp.broadcast_arrays(jnp.float32(x), jnp.float32(y))
     size = to_float(to_bits(x) & MAGNITUDE)
     # A divisor that depends on x is no broadcast, whose reciprocal XLA would take once.
-    y = jnp.where(jnp.isnan(size), size, y)
+    y = where(jnp.isnan(size), size, y)
     quotient = lax.platform_dependent(size, y, cpu=lax.div, default=corrected)
     return to_float(to_bits(quotient) | (to_bits(x) & SIGN))
 
@@ -132,7 +146,7 @@ def corrected(x: jax.Array, y: jax.Array, rough: Callable[..., jax.Array] = lax.
     exponent = (a >> 23) - (b >> 23) + 127 - shift
     is_normal = (jnp.minimum(a, b) >= IMPLICIT) & (jnp.maximum(a, b) < INF)
     exact = to_float(((exponent - 1) << 23) + significand)
-    return jnp.where(is_normal & (exponent > 0) & (exponent < 255), exact, rough(x, y))
+    return where(is_normal & (exponent > 0) & (exponent < 255), exact, rough(x, y))
 
 
 # a · b + c, exactly, for any float32 values and on any device.
@@ -161,8 +175,8 @@ def multiply_add(
     c_high = (size - ((c_exponent - 1) << 23)) << 4
 
     leads = product_exponent > c_exponent
-    high, low = jnp.where(leads, product[0], c_high), jnp.where(leads, product[1], 0)
-    other = jnp.where(leads, c_high, product[0]), jnp.where(leads, 0, product[1])
+    high, low = where(leads, product[0], c_high), where(leads, product[1], 0)
+    other = where(leads, c_high, product[0]), where(leads, 0, product[1])
     other = _shift_right(other, jnp.abs(product_exponent - c_exponent))
     opposed = (a ^ b ^ c) >> 31
     high, low = _carry(high + _negate(other[0], opposed), low + _negate(other[1], opposed))
@@ -170,13 +184,13 @@ def multiply_add(
     high, low = _carry(_negate(high, flipped), _negate(low, flipped))
 
     head, tail = _pack((high, low), jnp.maximum(product_exponent, c_exponent))
-    sign = jnp.where(leads, a ^ b, c) ^ flipped
+    sign = where(leads, a ^ b, c) ^ flipped
     zero_sign = (a ^ b) | c if downward else (a ^ b) & c
-    head = jnp.where((high | low) == 0, zero_sign & SIGN, head | (sign & SIGN))
+    head = where((high | low) == 0, zero_sign & SIGN, head | (sign & SIGN))
 
     special = to_bits(_stand_in(a) * _stand_in(b) + _stand_in(c))
     is_special = special & INF == INF
-    return jnp.where(is_special, special, head), jnp.where(is_special, 0, tail)
+    return where(is_special, special, head), where(is_special, 0, tail)
 
 
 def from_limbs(limbs: Limbs, exponent: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -188,11 +202,11 @@ def from_limbs(limbs: Limbs, exponent: jax.Array) -> tuple[jax.Array, jax.Array]
     sign = high >> 31
     high, low = _carry(_negate(high, sign), _negate(low, sign))
     is_zero, field = (high | low) == 0, exponent + 57 + 127
-    width = jnp.where(high == 0, 32 - lax.clz(low), 62 - lax.clz(high))
+    width = where(high == 0, 32 - lax.clz(low), 62 - lax.clz(high))
     head, tail = _pack(_shift_right((high, low), jnp.maximum(-field, 0)), jnp.maximum(field, 0))
     beyond = exponent + width > 128
-    head = jnp.where(is_zero, 0, jnp.where(beyond, INF, head) | (sign & SIGN))
-    return head, jnp.where(is_zero | beyond, 0, tail)
+    head = where(is_zero, 0, where(beyond, INF, head) | (sign & SIGN))
+    return head, where(is_zero | beyond, 0, tail)
 
 
 def _product(a: jax.Array, b: jax.Array) -> tuple[Limbs, jax.Array]:
@@ -201,8 +215,8 @@ def _product(a: jax.Array, b: jax.Array) -> tuple[Limbs, jax.Array]:
     def unpack(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         size = x & MAGNITUDE
         normal = normalise(size)
-        significand = jnp.where(size == 0, 0, (normal & MANTISSA) | IMPLICIT)
-        return significand >> 12, significand & 0xFFF, jnp.where(size == 0, -500, normal >> 23)
+        significand = where(size == 0, 0, (normal & MANTISSA) | IMPLICIT)
+        return significand >> 12, significand & 0xFFF, where(size == 0, -500, normal >> 23)
 
     (a_high, a_low, a_exponent), (b_high, b_low, b_exponent) = unpack(a), unpack(b)
     middle = a_high * b_low + a_low * b_high
@@ -221,9 +235,9 @@ def _carry(high: jax.Array, low: jax.Array) -> Limbs:
 
 def _shift_right(limbs: Limbs, count: jax.Array) -> Limbs:
     far = count >= 30
-    high, low = jnp.where(far, 0, limbs[0]), jnp.where(far, limbs[0], limbs[1])
-    count = jnp.where(far, jnp.minimum(count - 30, 30), count)
-    lost = jnp.where(far, limbs[1], 0) | (low & ((1 << count) - 1))
+    high, low = where(far, 0, limbs[0]), where(far, limbs[0], limbs[1])
+    count = where(far, jnp.minimum(count - 30, 30), count)
+    lost = where(far, limbs[1], 0) | (low & ((1 << count) - 1))
     low = (low >> count) | ((high << (30 - count)) & _LIMB)
     return high >> count, low | jnp.minimum(lost, 1)
 
@@ -231,19 +245,19 @@ def _shift_right(limbs: Limbs, count: jax.Array) -> Limbs:
 def _pack(limbs: Limbs, exponent: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Moves the leading one up to bit 59, or as far as float32's lowest exponent allows."""
     high, low = limbs
-    count = jnp.minimum(jnp.where(high == 0, lax.clz(low) + 28, lax.clz(high) - 2), exponent + 1)
+    count = jnp.minimum(where(high == 0, lax.clz(low) + 28, lax.clz(high) - 2), exponent + 1)
     field = exponent + 1 - count
     far = count >= 30
-    high, low = jnp.where(far, low, high), jnp.where(far, 0, low)
-    count = jnp.where(far, count - 30, count)
+    high, low = where(far, low, high), where(far, 0, low)
+    count = where(far, count - 30, count)
     high, low = (high << count) | (low >> (30 - count)), (low << count) & _LIMB
     tail = (high << 26) | (low >> 4) | jnp.minimum(low & 15, 1)
     beyond = field > 253
-    head = jnp.where(beyond, INF - 1, (field << 23) + (high >> 6))
-    return head, unsigned(jnp.where(beyond, -1, tail))
+    head = where(beyond, INF - 1, (field << 23) + (high >> 6))
+    return head, unsigned(where(beyond, -1, tail))
 
 
 def _stand_in(x: jax.Array) -> jax.Array:
     """Keeps zeros, Inf and NaN, and makes the rest ±1: all that Inf and NaN results depend on."""
     size = x & MAGNITUDE
-    return to_float(jnp.where((size == 0) | (size >= INF), x, (x & SIGN) | ONE))
+    return to_float(where((size == 0) | (size >= INF), x, (x & SIGN) | ONE))

@@ -121,7 +121,8 @@ def rotate(x: jax.Array, size: int, axis: int, *, back: bool = False) -> jax.Arr
 
 
 def pad_to_multiple(x: jax.Array, size: int, axis: int) -> jax.Array:
-    return jnp.pad(x, [(0, -n % size if i == axis else 0) for i, n in enumerate(x.shape)])
+    padding = [(0, -n % size if i == axis else 0, 0) for i, n in enumerate(x.shape)]
+    return lax.pad(x, jnp.zeros((), x.dtype), padding) if x.shape[axis] % size else x
 
 
 def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:

@@ -22,9 +22,11 @@ from gfjax.rounding.bits import (
     Int32,
     clip,
     normalise,
+    shift_sticky,
     to_bits,
     to_float,
     unsigned,
+    where,
 )
 from gfjax.rounding.grid import NO_SUBNORMALS, Grid, Kernel
 from gfjax.rounding.lookup import round_to_table
@@ -70,17 +72,17 @@ def round_bits(
 
     if kernel.mode != "nearest":  # to nearest, only what overflows can pass the largest value
         rounded = jnp.minimum(rounded, grid.largest)
-    nan_or_overflow = jnp.where(magnitude > INF, magnitude, grid.overflow_result)
-    rounded = jnp.where(overflows, nan_or_overflow, rounded)
+    nan_or_overflow = where(magnitude > INF, magnitude, grid.overflow_result)
+    rounded = where(overflows, nan_or_overflow, rounded)
     sign = bits ^ magnitude
     if kernel.span and not kernel.zero_point:  # unsigned integers
         nonzero &= (bits >= 0) | (magnitude > INF)
-    return jnp.where(nonzero, rounded | sign, bits & grid.zero_sign)
+    return where(nonzero, rounded | sign, bits & grid.zero_sign)
 
 
 def _extend_negative_range(grid: Grid, negative: Array) -> Grid:
     """In two's complement, negative values saturate at the next power of two."""
-    largest = jnp.where(negative, (grid.largest | MANTISSA) + 1, grid.largest)
+    largest = where(negative, (grid.largest | MANTISSA) + 1, grid.largest)
     return grid._replace(largest=largest, overflow_limit=largest, overflow_result=largest)
 
 
@@ -91,11 +93,11 @@ def _split_at_last_place(magnitude: Array, tail: Array | None, grid: Grid, kerne
     kept_bits = jnp.minimum((normal >> 23) + grid.subnormal_offset, grid.kept_bits)
     code = normal + grid.bias_parity if kernel.needs_subnormal_path else normal
     odd = to_bits(unsigned((code | grid.forced_odd) << kept_bits) >> 31)
-    tail = None if tail is None else jnp.where(magnitude < clamped, 0, tail)
+    tail = None if tail is None else where(magnitude < clamped, 0, tail)
     if kernel.needs_subnormal_path:  # a subnormal float32 has its leading one further right
         kept_bits += jnp.maximum(1 - (normal >> 23), 0)
         if tail is not None:  # just below a flushing format's range, an ulp may be half float32's
-            tail = jnp.where(kept_bits > 31, (tail << 1) * (tail >> 31), tail)
+            tail = where(kept_bits > 31, (tail << 1) * (tail >> 31), tail)
         kept_bits = jnp.minimum(kept_bits, 31)
     dropped = lax.shift_right_logical(jnp.int32(MAGNITUDE), kept_bits)
     return Split(clamped, kept_bits, dropped, odd, tail)
@@ -104,10 +106,10 @@ def _split_at_last_place(magnitude: Array, tail: Array | None, grid: Grid, kerne
 def _directed_limits(grid: Grid, away_from_zero: Array) -> Grid:
     """The grid has the limits for rounding away from zero. The other sign is truncated."""
     return grid._replace(
-        underflow_limit=jnp.where(away_from_zero, grid.underflow_limit, grid.smallest - 1),
-        underflow_tail=jnp.where(away_from_zero, grid.underflow_tail, -1),
-        overflow_limit=jnp.where(away_from_zero, grid.overflow_limit, INF - 1),
-        overflow_tail=jnp.where(away_from_zero, grid.overflow_tail, -1),
+        underflow_limit=where(away_from_zero, grid.underflow_limit, grid.smallest - 1),
+        underflow_tail=where(away_from_zero, grid.underflow_tail, -1),
+        overflow_limit=where(away_from_zero, grid.overflow_limit, INF - 1),
+        overflow_tail=where(away_from_zero, grid.overflow_tail, -1),
     )
 
 
@@ -124,12 +126,12 @@ def _increment(split: Split, mode: str, away_from_zero: Array | None) -> Array:
         return jnp.zeros_like(split.clamped)
     if mode != "nearest":  # any inexact value rounds up: if its sign says so, or to an odd code
         rounds_up = split.odd == 0 if away_from_zero is None else away_from_zero
-        return jnp.where(rounds_up, split.dropped + sticky, 0)
+        return where(rounds_up, split.dropped + sticky, 0)
     half_ulp = (split.dropped + (split.odd | sticky)) >> 1  # less one, where a tie goes down
     if split.tail is None:
         return half_ulp
     past_half = split.tail > jnp.uint32(2**31) - unsigned(split.odd)
-    return jnp.where(split.dropped == 0, past_half.astype(jnp.int32), half_ulp)
+    return where(split.dropped == 0, past_half.astype(jnp.int32), half_ulp)
 
 
 def _round_stochastically(
@@ -155,15 +157,15 @@ def _round_with_few_bits(
     assert kernel.random_bits
     fraction = unsigned((split.clamped & split.dropped) << 1 << split.kept_bits)
     if split.tail is not None:
-        fraction |= _shift_sticky(split.tail, 31 - split.kept_bits)
+        fraction |= shift_sticky(split.tail, 31 - split.kept_bits)
     rounds_up = _carries(fraction, noise, kernel.random_bits)
-    rounded = split.add_and_truncate(jnp.where(rounds_up, split.dropped + 1, 0))
+    rounded = split.add_and_truncate(where(rounds_up, split.dropped + 1, 0))
 
     normal = normalise(magnitude) if kernel.needs_subnormal_path else magnitude
     significand = unsigned(((normal & MANTISSA) | IMPLICIT) << 8)
     if tail is not None:
-        significand |= _shift_sticky(tail, jnp.int32(24))
-    fraction = _shift_sticky(significand, (normalise(grid.lower_clamp) >> 23) - (normal >> 23) - 1)
+        significand |= shift_sticky(tail, jnp.int32(24))
+    fraction = shift_sticky(significand, (normalise(grid.lower_clamp) >> 23) - (normal >> 23) - 1)
     return rounded, (magnitude >= grid.lower_clamp) | _carries(fraction, noise, kernel.random_bits)
 
 
@@ -171,12 +173,6 @@ def _escapes_underflow(rounded: Array, reaches_smallest: Array, grid: Grid) -> A
     """Where magnitudes were clamped the draw decides, and elsewhere the carry."""
     clamps, carried = grid.lower_clamp != 0, unsigned(rounded) >= unsigned(grid.smallest)
     return (clamps & reaches_smallest) | (~clamps & carried)
-
-
-def _shift_sticky(x: Array, count: Array) -> Array:
-    """x >> count, with the lowest bit set if any that was set is lost."""
-    count = unsigned(jnp.clip(count, 0, 31))
-    return (x >> count) | (x >> count << count != x).astype(jnp.uint32)
 
 
 def _carries(fraction: Array, noise: Array, count: int) -> Array:

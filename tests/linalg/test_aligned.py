@@ -90,12 +90,20 @@ def check_against_the_reference(seed, left, right, accumulator, length):
         ("bf16", "bf16", A("a100"), 11),
         ("gf16", "gf16", A(Q("gf16", rounding="odd"), chunk=3, align=9, promote=6), 13),
         ("fp32", "fp32", A("fp32", chunk=3, align=29), 7),
+        ("bf16", "bf16", A("fp32", chunk=3, align=29), 7),
     ],
     ids=str,
 )
 def test_aligned_sums_match_the_reference(left, right, accumulator, length):
     for seed in range(3):
         check_against_the_reference(seed, left, right, accumulator, length)
+
+
+@pytest.mark.parametrize("adder", [A("fp32", chunk=5, align=29), A("bf16", chunk=40, align=9)])
+def test_a_plain_sum_matches_the_reference(adder):
+    x = hard_operands(np.random.default_rng(0), "fp32", (96, 43))
+    found = gf.simulate(lambda x: x.sum(1, keepdims=True), P(accumulator=adder))(x)
+    assert_same_bits(found, matmul_exact(x, np.ones((43, 1), np.float32), adder))
 
 
 @pytest.mark.parametrize(
