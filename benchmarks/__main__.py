@@ -1,17 +1,19 @@
-"""Runs the named benchmarks, or all. Exits with 1 if a "must reach" is missed.
+"""Runs the named benchmarks, or the usual ones. Exits with 1 if a must is missed in every try.
 
 Each is a module whose `rows()` yields timings, and notes on how a peer's results compare.
 """
 
-import importlib
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
-import numpy as np
 
-from benchmarks.peers import Absent, Note
+from benchmarks.peers import Finding
+from benchmarks.report import print_findings, print_rows
 from benchmarks.timing import Row
-from gfjax.cli.output import print_table
+from benchmarks.tries import TRIES, findings_of, missed, tried_again
+from gfjax.progress import Progress
 
 BENCHMARKS = (
     "rounding",
@@ -24,45 +26,46 @@ BENCHMARKS = (
     "learning",
     "compilations",
     "accumulators",
+    "compiling",
     "seeds",
     "depth",
     "release",
+    "gptq",
 )
-# These take long, and so run only when named.
-WHOLE_COMMANDS = ("waits", "growth", "tables", "search", "sensitivity", "gptq")
-COLUMNS = ("work", "against", "ratio", "quartiles", "must", "aim", "reached", "medians")
+ONLY_WHEN_NAMED = ("waits", "growth", "tables", "search", "sensitivity", "passes", "memory")
 
 
-def cells(row: Row) -> tuple[str, ...]:
-    low, high = np.percentile(row.ratios, [25, 75])
-    reached = (
-        "aim" if row.aim and row.reaches(row.aim) else "must" if row.reaches(row.must) else "MISSED"
-    )
-    return (
-        row.work,
-        row.baseline,
-        f"{row.median:.3g}×" + " faster" * row.faster,
-        f"{low:.3g} to {high:.3g}",
-        *("–" if bound is None else f"{bound:.3g}" for bound in (row.must, row.aim)),
-        "–" if row.must is None else reached,
-        row.detail,
-    )
+def measure(name: str, label: str) -> list[Finding]:
+    """In a new process, so that no other benchmark's threads or memory get in its way."""
+    with (
+        Progress(shown=True).bar(label),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
+        return process.submit(findings_of, name).result()
 
 
 def main(names: list[str]) -> int:
-    if set(names) - {*BENCHMARKS, *WHOLE_COMMANDS}:
-        sys.exit(f"choose from: {', '.join(BENCHMARKS + WHOLE_COMMANDS)}")
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    modules = [importlib.import_module(f"benchmarks.{name}") for name in names or BENCHMARKS]
-    found = [each for module in modules for each in module.rows()]
-    rows, notes, absent = ([x for x in found if isinstance(x, k)] for k in (Row, Note, Absent))
-    if notes:
-        print_table(("peer", "work", "its results, against ours"), notes, left=range(3))
-        print()
-    print_table(COLUMNS, map(cells, rows), left=(0, 1, 6, 7))
-    for each in absent:
-        print(f"Could not run {each.peer}: {each.reason}")
-    return int(not all(row.reaches(row.must) for row in rows))
+    if set(names) - {*BENCHMARKS, *ONLY_WHEN_NAMED}:
+        sys.exit(f"choose from: {', '.join(BENCHMARKS + ONLY_WHEN_NAMED)}")
+    print(f"jax {jax.__version__}")
+    names, misses = names or list(BENCHMARKS), {}
+    for place, name in enumerate(names, 1):
+        found = measure(name, f"{name}, {place} of {len(names)}")
+        print_findings(name, found)
+        misses[name] = missed(found)
+    # The repeats come last, since a busy neighbour stays for a while.
+    for attempt in range(2, TRIES + 1):
+        for name in [name for name in names if misses[name]]:
+            title = f"{name}, try {attempt} of {TRIES}"
+            again = tried_again(misses[name], measure(name, title))
+            print_rows(title, again)
+            misses[name] = missed(again)
+    left: list[Row] = [row for rows in misses.values() for row in rows]
+    if left:
+        print_rows(f"Missed in all {TRIES} tries", left)
+    else:
+        print("\nEvery must that was measured is reached.")
+    return int(bool(left))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""Matmuls with every kind of adder, beside each other and their peers, and the wait to compile."""
+"""Matmuls with every kind of adder, beside each other, their peers and the second release."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import gfjax as gf
-from benchmarks.depth import compiler
+from benchmarks.commands import ROOT
 from benchmarks.peers import Finding, Note, beside, differences
 from benchmarks.timing import race, versus
+from benchmarks.trees import SECOND, beside_release, stepper
 from gfjax.adders.amd import AMD_CHIPS
 from gfjax.adders.chips import CHIPS
 from gfjax.rounding.quantizer import QuantizerLike
@@ -34,10 +36,18 @@ OTHER_ADDERS = (
     ("mxfp8", gf.Accumulator("b200")),
     ("nvfp4", gf.Accumulator("fp32", chunk=16, align=25, promote=16)),
 )
-ALIGNED_ARMS = {
-    "h100, FP8": "{matmul: e4m3, gradients: e5m2, accumulator: h100}",
-    "GF16, aligned": "{matmul: gf16, accumulator: {format: fp32, chunk: 16, align: 25}}",
-}
+_H100 = """
+import sys
+import jax, numpy as np
+import gfjax as gf
+precision = gf.Precision(matmul="e4m3", accumulator=gf.Accumulator("h100"))
+matmul = jax.jit(lambda x, w: gf.matmul(x, w, precision))
+x, w = map(jax.device_put, np.random.default_rng(0).standard_normal((2, 512, 512), np.float32))
+print(flush=True)
+for _ in sys.stdin:
+    matmul(x, w).block_until_ready()
+    print(flush=True)
+"""
 
 
 def _ours(
@@ -134,11 +144,10 @@ def _sweep() -> Iterator[Finding]:
     yield from sorted(found, key=lambda row: -row.median)
 
 
-def _compiling() -> Iterator[Finding]:
-    arms = {"GF16": "gf16"} | ALIGNED_ARMS
-    t = race({name: compiler(6, arm) for name, arm in arms.items()}, rounds=3, warm_up=0)
-    for name in ALIGNED_ARMS:
-        yield versus(f"compiling the step, {name}", t[name], "GF16", t["GF16"], 3, 1.5)
+def _second_release(tree: Path) -> Iterator[Finding]:
+    with stepper(ROOT, _H100) as ours, stepper(tree, _H100) as theirs:
+        t = race({"ours": ours, "theirs": theirs}, rounds=101)
+    yield versus("e4m3 into h100", t["ours"], SECOND, t["theirs"], 1.05, 0.5)
 
 
 def rows() -> Iterator[Finding]:
@@ -155,4 +164,4 @@ def rows() -> Iterator[Finding]:
     yield versus("accumulate, float32 operands", t["wide"], "rounded products", t["rounded"])
     yield from _aligned(wide, candidates["fused"])
     yield from _sweep()
-    yield from _compiling()
+    yield from beside_release(SECOND, _second_release)

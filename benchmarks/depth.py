@@ -5,30 +5,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
-import numpy as np
-
 from benchmarks.commands import cost_of_run
+from benchmarks.compiling import compiler
 from benchmarks.timing import Row, race, versus
-from gfjax.runner.model.experiment import load_config
-from gfjax.runner.training.step import initial_state, step_arguments, train_step
 
-SHALLOW, DEEP = 6, 48
-
-
-def compiler(layers: int, policy: str = "golden") -> functools.partial[None]:
-    """It starts from tracing, with nothing cached. The format of `golden` changes with depth."""
-    experiment = load_config("quickstart", [f"model.layers={layers}", f"arms={{own: {policy}}}"])
-    architecture, arm = experiment.architecture(64), experiment.arms["own"]
-    state = initial_state(arm.method, architecture.initial_weights(0), {}, arm.train, 0)
-    batch = np.zeros((arm.train.batch, experiment.model.context + 1), np.int32)
-    arguments = arm.precisions(0.0), *step_arguments(arm.train, [batch], 0, 0)
-    return functools.partial(_compile, architecture, arm.method, state, *arguments)
-
-
-def _compile(*arguments: object) -> None:
-    jax.clear_caches()
-    train_step.lower(*arguments).compile()
+SHALLOW, DEEP = 6, 48  # under `golden`, whose format changes with depth
 
 
 def short_run(layers: int) -> None:
@@ -40,7 +21,7 @@ def short_run(layers: int) -> None:
 
 def rows() -> Iterator[Row]:
     for work, make, rounds, must, aim in (
-        ("compiling the step", compiler, 5, 1.5, 1.1),
+        ("compiling the step", lambda n: compiler(n, "golden"), 5, 1.5, 1.1),
         ("a run of 2 steps, cache empty", lambda n: functools.partial(short_run, n), 3, 2, 1.3),
     ):
         t = race({"deep": make(DEEP), "shallow": make(SHALLOW)}, rounds, warm_up=0)

@@ -1,19 +1,16 @@
 """Tracing, the training step and the quick start, beside the first release's, from git."""
 
-import contextlib
 import functools
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.commands import ROOT, cost_of
-from benchmarks.peers import Absent, Finding
+from benchmarks.peers import Finding
 from benchmarks.timing import race, versus
 from benchmarks.training import STEPS_A_CALL
+from benchmarks.trees import FIRST, beside_release, stepper
 
-FIRST = "5d56c1b"
 # Each tree has a `Trainer` for its own step. It takes some steps for each line that it reads.
 _STEPPER = """
 import sys
@@ -39,19 +36,6 @@ for _ in sys.stdin:
 """
 
 
-@contextlib.contextmanager
-def stepper(tree: Path, layers: int, program: str = _STEPPER) -> Iterator[Callable[[], None]]:
-    command, pipe = [sys.executable, "-c", program, str(layers)], subprocess.PIPE
-    with subprocess.Popen(command, cwd=tree, stdin=pipe, stdout=pipe, bufsize=0) as process:
-        assert process.stdin and process.stdout and process.stdout.readline()
-
-        def call() -> None:
-            assert process.stdin and process.stdin.write(b"\n")
-            assert process.stdout and process.stdout.readline(), "the stepper has failed"
-
-        yield call
-
-
 def quick_start(tree: Path, config: object) -> None:
     with tempfile.TemporaryDirectory() as name:
         cost_of(
@@ -59,23 +43,12 @@ def quick_start(tree: Path, config: object) -> None:
         )
 
 
-def beside_first(compare: Callable[[Path], Iterator[Finding]]) -> Iterator[Finding]:
-    """What `compare` finds, given a checkout of the first release."""
-    archive = subprocess.run(["git", "archive", FIRST], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        yield Absent(FIRST, "it is not in this clone; try `git fetch --unshallow`")
-        return
-    with tempfile.TemporaryDirectory() as name:
-        subprocess.run(["tar", "-x", "-C", name], input=archive.stdout, check=True)
-        yield from compare(Path(name))
-
-
 def compare(first: Path) -> Iterator[Finding]:
-    with stepper(ROOT, 12, _TRACER) as ours, stepper(first, 12, _TRACER) as theirs:
+    with stepper(ROOT, _TRACER, 12) as ours, stepper(first, _TRACER, 12) as theirs:
         t = race({"ours": ours, "first": theirs}, 15)
     yield versus("tracing simulate's gradient, 12 layers", t["ours"], FIRST, t["first"], 1.05, 1)
     for layers, rounds in ((4, 61), (24, 31)):
-        with stepper(ROOT, layers) as ours, stepper(first, layers) as theirs:
+        with stepper(ROOT, _STEPPER, layers) as ours, stepper(first, _STEPPER, layers) as theirs:
             t = race({"ours": ours, "first": theirs}, rounds)
         t = {key: times / STEPS_A_CALL for key, times in t.items()}
         work = f"training step, gf16, {layers} layers"
@@ -88,4 +61,4 @@ def compare(first: Path) -> Iterator[Finding]:
 
 
 def rows() -> Iterator[Finding]:
-    return beside_first(compare)
+    return beside_release(FIRST, compare)

@@ -100,6 +100,29 @@ def _torch() -> Iterator[Entry]:
         yield Entry("PyTorch", fmt, lambda x, dtype=dtype: torch.from_numpy(x).to(dtype).float())
 
 
+def _torchao() -> Iterator[Entry]:
+    import torch
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+
+    def nvfp4(rows: torch.Tensor) -> NVFP4Tensor:
+        scale = per_tensor_amax_to_scale(rows.abs().max())
+        return NVFP4Tensor.to_nvfp4(rows, per_tensor_scale=scale)
+
+    def rounded(encode: Callable[[torch.Tensor], Any], x: np.ndarray) -> torch.Tensor:
+        whole = np.pad(x, (0, -len(x) % 32)) if len(x) % 32 else x
+        encoded = encode(torch.from_numpy(whole).view(-1, 32))
+        return encoded.dequantize(torch.float32).ravel()[: len(x)]
+
+    encoders = {
+        "mxfp8": functools.partial(MXTensor.to_mx, elem_dtype=torch.float8_e4m3fn),
+        "mxfp4": functools.partial(MXTensor.to_mx, elem_dtype=torch.float4_e2m1fn_x2),
+        "nvfp4": nvfp4,
+    }
+    for fmt, encode in encoders.items():
+        yield Entry("torchao", fmt, functools.partial(rounded, encode))
+
+
 PEERS = {
     "gfloat": _gfloat,
     "ml_dtypes": _ml_dtypes,
@@ -108,6 +131,7 @@ PEERS = {
     "qtorch": _qtorch,
     "apytypes": _apytypes,
     "torch": _torch,
+    "torchao": _torchao,
 }
 
 

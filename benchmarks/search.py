@@ -10,8 +10,8 @@ import numpy as np
 import gfjax as gf
 from benchmarks.commands import ROOT, cost_of
 from benchmarks.peers import Finding
-from benchmarks.release import FIRST, beside_first
 from benchmarks.timing import Row, versus
+from benchmarks.trees import FIRST, beside_release
 from experiments.common import MODELS, shakespeare
 
 MODEL = MODELS["pythia-70m"]
@@ -35,4 +35,4 @@ def compare(first: Path) -> Iterator[Finding]:
 
 
 def rows() -> Iterator[Finding]:
-    return beside_first(compare)
+    return beside_release(FIRST, compare)

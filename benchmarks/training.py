@@ -75,10 +75,10 @@ def _pytorch(peer: str, plain: Trainer, low: Trainer) -> Iterator[Finding]:
     if not gap < 1e-4:
         raise ValueError("the twin is no longer the same model, so a race would mean nothing")
     # Its threads wait on each other, so on shared cores one may beat them all. The quicker counts.
-    twins = {f"PyTorch float32, threads={n}": functools.partial(twin, n) for n in {1, twin.threads}}
+    twins = {f"{n} threads": functools.partial(twin, n) for n in {1, twin.threads}}
     t = {name: x / STEPS_A_CALL for name, x in race({"ours": low, **twins}, rounds=25).items()}
     best = min(twins, key=lambda name: np.median(t[name]))
-    yield versus("training step, gf16", t["ours"], best, t[best], 1.3, 0.9)
+    yield versus("training step, gf16", t["ours"], "PyTorch, float32", t[best], 1.3, 0.9)
 
 
 def rows() -> Iterator[Finding]:
