@@ -33,6 +33,6 @@ def _compile(*arguments: object) -> None:
 
 def rows() -> Iterator[Row]:
     arms = {"GF16": "gf16"} | ALIGNED_ARMS
-    t = race({name: compiler(6, arm) for name, arm in arms.items()}, rounds=3, warm_up=0)
+    t = race({name: compiler(6, arm) for name, arm in arms.items()}, rounds=5, warm_up=0)
     for name in ALIGNED_ARMS:
         yield versus(f"compiling the step, {name}", t[name], "GF16", t["GF16"], 3, 1.5)

@@ -71,7 +71,8 @@ class Aligned(Accumulator):
     def scheme(self, left: Quantizer, right: Quantizer) -> Scheme:
         assert self.align is not None
         operands = Operand.of(left), Operand.of(right)
-        how = AlignedScheme(self.chunk, self.align, self.promote, kernel_of(self.format), operands)
+        kernel, total = kernel_of(self.format), FLOAT32 if self.format == FLOAT32 else None
+        how = AlignedScheme(self.chunk, self.align, self.promote, kernel, operands, total=total)
         check_blocks(self.chunk, self.promote, [q for q in (left, right) if not is_mx(q.scale)])
         return how
 
@@ -93,7 +94,7 @@ class AlignedScheme(Scheme):
     kernel: Kernel  # the total's
     operands: tuple[Operand, Operand]
     lowest: int = NO_FLOOR  # the lowest exponent that terms are aligned to
-    total: Quantizer | None = None  # a chip's. Any other is run-time data.
+    total: Quantizer | None = None  # a chip's, or float32. Any other is run-time data.
 
     @property
     def scales(self) -> tuple[Scale | None, ...]:
@@ -167,7 +168,8 @@ def _aligned_sum(
         return start
     chunks = _in_chunks(a, how.chunk), _in_chunks(b, how.chunk)
     count = len(chunks[0].elements)
-    alignment = Alignment(how.chunk, how.align, how.kernel, how.operands, how.lowest)
+    is_float32 = how.total == FLOAT32
+    alignment = Alignment(how.chunk, how.align, how.kernel, how.operands, how.lowest, is_float32)
     scales = [each.scales for each in (a, b) if each.scales is not None]
 
     def step(i: Int32, so_far: Array, chunk: Group) -> Array:

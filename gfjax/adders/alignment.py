@@ -79,10 +79,20 @@ class Alignment(NamedTuple):
     kernel: Kernel  # the total's
     operands: tuple[Operand, Operand]
     lowest: int  # the lowest exponent that terms are aligned to
+    is_float32: bool  # the total is, and rounds to nearest
 
     @property
     def is_moderate(self) -> bool:
         return all(operand.moderate for operand in self.operands)
+
+    @property
+    def is_plain_sum(self) -> bool:
+        return self.operands[1].digits == 0
+
+    @property
+    def rounds_as_it_adds(self) -> bool:
+        """Whether float32's own addition rounds the total. A subnormal one is then exact."""
+        return self.is_float32 and (self.is_moderate or self.is_plain_sum)
 
 
 class Terms(NamedTuple):
@@ -157,9 +167,10 @@ class Lanes(NamedTuple):
 
         left = parts(group[0], how.operands[0], _GAIN if way is _add_in_one_float else 1)
         # A plain sum has few terms beside a matmul, so it takes the code that compiles sooner.
-        if how.operands[1].digits == 0 and way is _add_in_two_floats:
+        if how.is_plain_sum and way is _add_in_two_floats:
             return Lanes(left[:1], left[1:], [], are_stacked=True)
-        a, b = lanes(*left), lanes(*parts(group[1], how.operands[1], 1))
+        right = parts(group[1], how.operands[1], 1)
+        a, b = lanes(*left, beside=right[0]), lanes(*right, beside=left[0])
         wholes = list(zip(*a[2:], *b[2:], strict=True))
         return Lanes(list(map(lax.add, a[0], b[0])), list(map(lax.mul, a[1], b[1])), wholes)
 
@@ -180,7 +191,8 @@ def add_chunk(total: Array, groups: Group, how: Alignment, rounder: Rounder) -> 
     """The total after one chunk, whose operands are [groups, terms, ...]."""
     grid = rounder.grid
     floor = (normalise(grid.smallest_normal) >> 23) - 127
-    own = Terms.of(total, where(grid.smallest_normal > grid.smallest, floor, NO_FLOOR))
+    floor = where(grid.smallest_normal > grid.smallest, floor, NO_FLOOR)
+    own = Terms.of(total, -126 if how.is_float32 else floor)
 
     def find_largest(top: Array, terms: Lanes) -> Array:
         if terms.are_stacked:
@@ -195,6 +207,8 @@ def add_chunk(total: Array, groups: Group, how: Alignment, rounder: Rounder) -> 
     is_special = special & INF == INF
     tail = None if tail is None else where(is_special, 0, tail)
     head = where(is_special, special, head)
+    if how.is_float32 and tail is None:
+        return to_float(head)
     return to_float(rounder.using(how.kernel).round_elements(head, tail))
 
 
@@ -267,6 +281,8 @@ def _add_in_two_floats(first: Array, fold: Fold, top: Array, how: Alignment) -> 
     high, low = fold(add_terms, (magic + first, first - ((magic + first) - magic)))
     high -= magic
     near = high + low
+    if how.rounds_as_it_adds:
+        return _moved(to_bits(near), top - how.align), None, high
     lost = low - (near - high)
     cut = to_bits(near) - (lost * near < 0).astype(jnp.int32)
     head = _moved(cut, top - how.align)

@@ -130,12 +130,13 @@ class Mi300Scheme(_AmdScheme):
     """The products are aligned among themselves. Their sum and the total are then rounded down."""
 
     def add_span(self, total: Array, a: Array, b: Array) -> Array:
-        def parts(x: Array, least: float) -> list[list[Array]]:
+        def parts(x: Array, other: Array, least: float) -> list[list[Array]]:
             x = widen_to_float64(x)
-            return lanes(x * 2.0**_OVERFLOWING, jnp.where(x == 0, 0, jnp.maximum(binade(x), least)))
+            binades = jnp.where(x == 0, 0, jnp.maximum(binade(x), least))
+            return lanes(x * 2.0**_OVERFLOWING, binades, beside=other)
 
         def add_chunk(total: Array, a: Array, b: Array) -> Array:
-            both = zip(*map(parts, (a, b), self.smallest_normal), strict=True)
+            both = zip(*map(parts, (a, b), (b, a), self.smallest_normal), strict=True)
             return self._add_chunk(total, *(list(map(lax.mul, x, y)) for x, y in both))
 
         return fold_chunks(add_chunk, total, a, b, self.chunk)

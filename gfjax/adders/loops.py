@@ -66,21 +66,31 @@ def fold_chunks(step: Callable[[T, Any, Any], T], start: T, a: Any, b: Any, size
     return fold_rows(lambda _, so_far, run: step(so_far, *run), start, jax.tree.map(cut, (a, b)))
 
 
-def lanes(*parts: Array) -> list[list[Array]]:
-    """Each part's terms, all read from one array, which takes one kernel to make.
+def lanes(*parts: Array, beside: Array) -> list[list[Array]]:
+    """Each part's terms, in the shape of their products with those `beside` them.
 
-    On a CPU, XLA would otherwise fuse what makes a short chunk with its sum, which LLVM then does
-    not vectorise, so that it takes ten times as long.
+    All are read from one array, which takes one kernel to make. On a CPU, XLA would otherwise fuse
+    what makes a short chunk with its sum, which LLVM then does not vectorise, so that it takes ten
+    times as long.
     """
-    shape, integers = (len(parts), *parts[0].shape), f"int{8 * parts[0].dtype.itemsize}"
-    each = [jnp.broadcast_to(lax.bitcast_convert_type(x, integers), shape) for x in parts]
+    result = jnp.broadcast_shapes(parts[0].shape[1:], beside.shape[1:])
+    axes = [i for i, length in enumerate(parts[0].shape[1:]) if length != 1]
+    shape = (len(parts), len(parts[0]), *(result[i] for i in axes))
+    integers = f"int{8 * parts[0].dtype.itemsize}"
+    each = [jnp.broadcast_to(x.view(integers).reshape(1, *shape[1:]), shape) for x in parts]
     bits = lax.select_n(lax.broadcasted_iota(jnp.int32, shape, 0), *each)
     terms = iter(jnp.unstack(lax.collapse(computed_once(bits), 0, 2)))
-    return [[lax.bitcast_convert_type(next(terms), x.dtype) for _ in range(len(x))] for x in parts]
+
+    def lane(x: Array) -> Array:
+        own = next(terms)
+        own = own if x.dtype == own.dtype else lax.bitcast_convert_type(own, x.dtype)
+        return lax.broadcast_in_dim(own, result, axes)
+
+    return [[lane(x) for _ in range(len(x))] for x in parts]
 
 
 def products(a: Array, b: Array) -> list[Array]:
-    return list(map(lax.mul, *lanes(a), *lanes(b)))
+    return list(map(lax.mul, *lanes(a, beside=b), *lanes(b, beside=a)))
 
 
 def contract(a: Array, b: Array) -> Array:
