@@ -28,6 +28,11 @@ LOOP_COMPILER = COMPILER | _unless_set(
 RUNS_ONCE = _unless_set(xla_backend_optimization_level=0)
 
 
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def keep_compiled_code() -> None:
     """JAX's own settings come first: JAX_ENABLE_COMPILATION_CACHE=false turns it off."""
     settings = jax.config.values

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from gfjax.compiler import cores
 from gfjax.errors import GfjaxError, located
 from gfjax.policy import Plan, Precision
 from gfjax.ptq.base import (
@@ -39,6 +41,11 @@ class Gptq:
         return changed(precision, weights=FLOAT32)
 
     def __call__(self, model: ModelOnData, given: Quantization, options: Options) -> Quantization:
+        # BLAS's idle threads spin, and would take from XLA's the cores that it needs next.
+        with threadpool_limits(max(cores() // 2, 1), "blas"):
+            return self._run(model, given, options)
+
+    def _run(self, model: ModelOnData, given: Quantization, options: Options) -> Quantization:
         plan, cache = model.plan(given.policy), options.cache
         assert plan.evidence is not None
         wanted, blocks = dict(self._wanted(plan)), dict(zip(plan.layers, plan.blocks, strict=True))

@@ -19,6 +19,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from gfjax.compiler import cores
 from gfjax.errors import GfjaxError
 from gfjax.policy.paths import key_names
 from gfjax.runner.config.schema import Mesh, read_share
@@ -171,17 +172,13 @@ def on_host(tree: T) -> T:
     return jax.tree.map(whole, tree)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def width_for(multiply_adds: int) -> int:
     """How many runs of this size to train at once, if each is on one device."""
     if jax.default_backend() != "cpu" or multiply_adds > _SMALL:
         return 1
     with ThreadPoolExecutor(1) as pool:  # the caller's `with jax.…` does not reach another thread
         alike = pool.submit(lambda: jax.config.values).result() == jax.config.values
-    return min(_cores(), _MOST) if alike else 1
+    return min(cores(), _MOST) if alike else 1
 
 
 def complete(runs: Iterable[Steps], width: int = 1) -> None:

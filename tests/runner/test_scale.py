@@ -166,14 +166,14 @@ def test_runs_side_by_side_have_the_bits_of_runs_in_turn(alone, tmp_path, monkey
         return step(*arguments)
 
     monkeypatch.setattr(loop, "train_step", watching)
-    monkeypatch.setattr(devices, "_cores", lambda: cores)
+    monkeypatch.setattr(devices, "cores", lambda: cores)
     run(tmp_path, BASE, "seeds=3")
     assert len(threads) == cores
     assert (tmp_path / "results.json").read_text() == (alone / "results.json").read_text()
 
 
 def test_runs_stay_on_the_callers_thread_if_they_are_large_or_it_has_settings(monkeypatch):
-    monkeypatch.setattr(devices, "_cores", lambda: 64)
+    monkeypatch.setattr(devices, "cores", lambda: 64)
     assert (devices.width_for(10**6), devices.width_for(10**9)) == (4, 1)
     with jax.default_matmul_precision("bfloat16"):
         assert devices.width_for(10**6) == 1
