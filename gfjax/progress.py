@@ -3,9 +3,10 @@
 import datetime
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import TypeVar
 
 import jax
 from rich import progress as columns
@@ -14,6 +15,7 @@ from rich.console import Console
 from gfjax.errors import warn_of
 from gfjax.policy import Plan
 
+T = TypeVar("T")
 Advance = Callable[[int | None, str], None]  # takes the count so far, if it has changed, and a note
 QUIET_SECONDS = 30.0  # the longest that a log is silent while there is a bar
 _showing: ContextVar["Progress | None"] = ContextVar("showing", default=None)
@@ -97,6 +99,14 @@ def inner_bar(label: str, total: int | None = None) -> AbstractContextManager[Ad
     """It is shown only within another."""
     display = current_progress()
     return display.bar(label, total) if display else nullcontext(lambda done, note: None)
+
+
+def counted_off(label: str, steps: Collection[T]) -> Iterator[T]:
+    """The steps, under an `inner_bar`."""
+    with inner_bar(label, len(steps)) as advance:
+        for done, step in enumerate(steps):
+            advance(done, "")
+            yield step
 
 
 class _Standing(columns.ProgressColumn):

@@ -5,10 +5,12 @@ import http.server
 import re
 import threading
 
+import gfjax as gf
 from gfjax import progress
 from gfjax.data.download import fetch
 from gfjax.files import sha256_of
 from gfjax.models.pretrained import Files
+from tests.support import normal
 
 
 def test_a_log_gets_a_line_with_every_open_bar_while_nothing_else_is_said(monkeypatch):
@@ -50,3 +52,25 @@ def test_downloads_within_a_bar_say_how_far_they_are(tmp_path, monkeypatch):
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         assert Files("someone/tiny").get("b.txt").stat().st_size == 3000 and counts[-1] == 100
         server.shutdown()
+
+
+def test_a_search_counts_off_its_layers_and_then_its_schedules(tmp_path, monkeypatch):
+    shown = {}
+
+    def update(bars, task, completed, note):
+        own = next(each for each in bars.tasks if each.id == task)
+        if completed is not None:
+            shown.setdefault((own.description, own.total), []).append(completed)
+
+    def model(params, x):
+        return x @ params["a"]["kernel"] @ params["b"]["kernel"]
+
+    monkeypatch.setattr(progress.columns.Progress, "update", update)
+    params = {"a": {"kernel": normal(0, 8, 8)}, "b": {"kernel": normal(1, 8, 8) / 9}}
+    seen, unseen = (params, normal(2, 8, 8)), (params, normal(3, 8, 8))
+    options = {"max_kl": 1e-2, "formats": ["e4m3", "gf16"]}
+    gf.runner.search(model, tmp_path, args=seen, held_out=[unseen], **options)
+    scan, (label, total) = shown
+    assert scan == ("matmul, layer by layer", 2) and label == "matmul, schedules"
+    counts = shown[label, total]
+    assert counts == sorted(counts) and counts[0] == 0 and 2 <= counts[-1] < total

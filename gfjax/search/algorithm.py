@@ -31,6 +31,10 @@ class Effort(NamedTuple):
     polishing: int  # on cheaper schedules that the sum just rules out
     frontier: Sequence[float]  # other allowances, as multiples
 
+    def steps(self, formats: int) -> int:
+        """The trials that it allows, with one for each single format, and a verification."""
+        return formats + self.fitting + self.polishing + len(self.frontier) + 1
+
 
 class Attempt(NamedTuple):
     """A schedule that has been verified on held-out data."""

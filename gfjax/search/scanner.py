@@ -103,7 +103,8 @@ class Scanner(NamedTuple):
         if limit.of == "mb":
             whole_bytes = math.floor(round(limit.value * 1e6, 3))
             kind, budget = SearchWithinSize, 8 * whole_bytes / self.target.parameters
-        with self._scanning(space) as (scan, journal):
+        steps = self.target.effort.steps(len(space.formats))
+        with self._scanning(space, steps) as (scan, journal):
             search = kind(scan, budget, self.target.effort, journal.trial, journal.verify)
             winner = search.run()
             policy = space.policy(winner.schedule)
@@ -112,8 +113,10 @@ class Scanner(NamedTuple):
             return self._search_results(search, winner, plan, limit), plan
 
     @contextlib.contextmanager
-    def _scanning(self, space: SearchSpace) -> Iterator[tuple[SensitivityScan, Journal]]:
-        """Makes the measurements that every use of a scan begins with."""
+    def _scanning(
+        self, space: SearchSpace, steps: int | None = None
+    ) -> Iterator[tuple[SensitivityScan, Journal]]:
+        """Makes the measurements that every use of a scan begins with. About `steps` follow."""
         counts: collections.Counter[str] = collections.Counter()
         narrowest = min(space.formats, key=lambda candidate: counted_format(candidate).format.bits)
         warn_of(self.target.resolve(space.policy(space.uniform(narrowest))).plan.shortfalls())
@@ -125,15 +128,18 @@ class Scanner(NamedTuple):
 
         def on_step(kind: str) -> None:
             counts[kind] += 1
-            advance(None, note())
+            begun = counts["trial"] + counts["verification"]
+            advance(min(begun, steps) - 1 if begun and steps else None, note())
             if kind != "probe" or counts[kind] % 50 == 1:
                 self.display.log(f"{space.role}: {kind} {counts[kind]}")
 
         journal = Journal(self.target, space, entries, on_step)
         scan = self._new_scan(space, journal)
-        with self.display.bar(space.role, len(space.layers)) as advance:
+        with self.display.bar(f"{space.role}, layer by layer", len(space.layers)) as advance:
             scan.begin(lambda done: advance(done, note()))
-        with self.display.bar(space.role) as advance:  # how many steps remain is unknown
+        with self.display.bar(
+            f"{space.role}, schedules" if steps else space.role, steps
+        ) as advance:
             yield scan, journal
 
     def _new_scan(self, space: SearchSpace, journal: Journal) -> SensitivityScan:

@@ -13,6 +13,7 @@ from gfjax.analysis.probes import sqnr_db
 from gfjax.analysis.roles import Candidate, precision_of, without_gptq
 from gfjax.linalg import matmul
 from gfjax.policy.paths import any_block
+from gfjax.progress import counted_off
 from gfjax.results.scores import EstimateCheck, RoleScan
 from gfjax.rounding.quantize import quantize
 from gfjax.rounding.quantizer import FLOAT32, Quantizer
@@ -81,7 +82,8 @@ class SensitivityScan:
         """Measures some estimates. It gives the factors by which those above the noise were off."""
         table, open_places = self.table(), np.argwhere(np.isnan(self.measured))
         drawn = np.random.PCG64(0).random_raw(len(open_places)).argsort()[:CHECKS]
-        pairs = [(table[i, j], self.measure(i, j)) for i, j in open_places[drawn]]
+        places = counted_off("checking estimates", open_places[drawn])
+        pairs = [(table[i, j], self.measure(i, j)) for i, j in places]
         if not pairs:
             return None
         pairs = [(estimate, found) for estimate, found in pairs if found > _NOISE]

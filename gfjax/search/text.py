@@ -19,6 +19,7 @@ from gfjax.models.other_families import model_of, open_checkpoint
 from gfjax.models.staged import Baseline, for_window, keeping
 from gfjax.optim.resolved import Precisions, Resolved
 from gfjax.policy import Policy
+from gfjax.progress import counted_off
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.search.target import QUICK, SearchTarget
 
@@ -81,8 +82,8 @@ class OnText(SearchTarget):
 
     def _kls(self, logits: Callable[[int], jax.Array], windows: Sequence[int]) -> list[float]:
         """Their mean is that over all the scored tokens."""
-        kls = []
-        for i in windows:
+        kls, is_brief = [], windows == self._probed_windows
+        for i in windows if is_brief else counted_off("windows", windows):
             rows = np.asarray(_row_kls(self._reference(i), logits(i)))
             kls.append(float(jnp.mean(rows[self._model.is_scored(i)])))
         return weighted(kls, self._text.take(windows).counts)
@@ -98,7 +99,7 @@ class OnText(SearchTarget):
 
     def predict(self, role: str, layers: Sequence[str], formats: Sequence[Quantizer]) -> np.ndarray:
         draws, tables = draws_for(self.passes * self._text.context), []
-        for i in self._probed_windows:
+        for i in counted_off("windows", self._probed_windows):
             noise_key, sign_key = jax.random.split(jax.random.key(1 + i))
             candidates = candidates_of(role, formats, noise_key)
             found = self._model.predict(i, self._baseline(i), candidates, sign_key, draws)
