@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?= -c constraints.txt
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check $(PINS)
 # uv leaves bytecode to the first import. If it is not kept, each process compiles JAX's source again.
 unexport PYTHONDONTWRITEBYTECODE
 # Icarus Verilog and Yosys go here, unless they are on PATH already.
@@ -53,7 +53,7 @@ newest:
 slow:
 	PYTEST_ADDOPTS="-m slow" $(MAKE) suite
 
-exhaustive installs: $(VENV)/has-dev
+exhaustive installs: $(VENV)/has-dev tools
 	$(BIN)/pytest -q -m $@
 
 peers: $(VENV)/has-rivals
@@ -74,15 +74,12 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gfjax needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/has-base: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e .
-	@touch $@
-
 # uv installs in a tenth of pip's time, but does not read pip's settings, such as a mirror.
-EXTRAS := $(VENV)/has-dev $(VENV)/has-test $(VENV)/has-peers
+EXTRAS := $(addprefix $(VENV)/has-,base dev test peers)
+PACKAGE = -e '.$(if $(filter base,$*),,[$*])'
 $(EXTRAS): $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS) -e '.[$*]' || $(INSTALL) -e '.[$*]'
+	$(BIN)/uv pip install --python $(BIN)/python $(PINS) $(PACKAGE) || $(INSTALL) $(PACKAGE)
 	@touch $@
 
 # PyTorch's usual build for Linux brings gigabytes of CUDA, which no test needs. So pip installs it,

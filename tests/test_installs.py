@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from tests.hardware.tools import assert_passes
 from tests.support import ROOT
 
 pytestmark = pytest.mark.installs
@@ -34,7 +35,7 @@ def installed(folder, *packages):
 
 
 @pytest.mark.parametrize("kind", ["whl", "tar.gz", "git"])
-def test_it_installs_and_runs_the_quick_start(kind, built, tmp_path):
+def test_it_installs_runs_the_quick_start_and_writes_a_unit_that_passes(kind, built, tmp_path):
     source = f"git+{ROOT.as_uri()}" if kind == "git" else next(built.glob(f"*.{kind}"))
     call = installed(tmp_path, source)
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/gfjax/py.typed"))) == 1
@@ -44,6 +45,8 @@ def test_it_installs_and_runs_the_quick_start(kind, built, tmp_path):
     expected = {"gf16": "equivalent", "bf16": "worse", "fp16": "diverged", "e5m2": "worse"}
     assert {name: verdicts[name] for name in expected} == expected
     assert b"<svg" in (tmp_path / "runs/quickstart/report.html").read_bytes()
+    call("venv/bin/gfjax", "rtl", "--format", "gf16", "--out", "unit")
+    assert_passes(tmp_path / "unit")
 
 
 def test_the_notebook_runs_in_jupyter_from_the_wheel(built, tmp_path):
