@@ -10,7 +10,7 @@ import numpy as np
 from gfjax.analysis.sequential import FIRST_LOOK, nominal_level
 from gfjax.errors import GfjaxError
 
-MARGIN = 0.01
+MARGIN = 0.01  # the largest difference in the loss that does not matter
 INCONCLUSIVE = "inconclusive"
 _MISS = 0.05
 _SEQUENTIAL_MISS = 0.04  # of the 5% promised; the rest is for differences that are not quite normal

@@ -10,7 +10,7 @@ from gfjax.errors import GfjaxError
 from gfjax.formats import NumberFormat, get_format
 from gfjax.formats.integer import Integer
 from gfjax.models.packed.modules import attention_modules, class_of, modules_by_layer, unbroken_rows
-from gfjax.models.packed.schemes import FLOATS, INTEGER_BITS, MX_RULES, as_arguments, is_mx
+from gfjax.models.packed.schemes import FLOATS, INTEGER_BITS, MX_RULES, as_arguments, is_e8m0
 from gfjax.models.pretrained import Checkpoint
 from gfjax.optim.storage import Storage
 from gfjax.policy import ROLES, Accumulator, Plan
@@ -160,7 +160,7 @@ def _element(given: Quantizer) -> Mended | None:
     if bits > 8:
         return reason, _BF16 if bits <= 16 else FLOAT32
     is_float = not (isinstance(element, Integer) or element.table)
-    if is_float and (bits == 8 or (bits in FLOATS and is_mx(scale))):
+    if is_float and (bits == 8 or (bits in FLOATS and is_e8m0(scale))):
         return reason, _changed(given, FLOATS[bits], scale or Scale("channel"))
     has_suitable_scale = scale and not scale.is_given
     return reason, _changed(
@@ -175,7 +175,7 @@ def _as_it_runs(given: Quantizer) -> Mended | None:
         return "it rounds activations to nearest", _changed(given, element, scale)
     if scale is None:
         return None
-    if element == FLOATS[4] and not is_mx(scale):
+    if element == FLOATS[4] and not is_e8m0(scale):
         return "its NVFP4 activations have a fixed upper scale, which no policy states", _BF16
     if scale.history or (isinstance(scale, GivenScale) and not scale.is_constant):
         return "its activations have one fixed scale, or their own", Quantizer(
@@ -184,7 +184,7 @@ def _as_it_runs(given: Quantizer) -> Mended | None:
     if len(scale.block) == 2:
         own = Scale(scale.block[1], scale.format, scale.rule)
         return "each token has scales of its own", Quantizer(given, scale=own)
-    rule = MX_RULES[element.bits] if is_mx(scale) and element in FLOATS.values() else None
+    rule = MX_RULES[element.bits] if is_e8m0(scale) and element in FLOATS.values() else None
     if scale.follows_values and scale.rule != rule:
         own = Scale(scale.block, scale.format if rule else "fp32", rule)
         how = f"by the rule `{rule}`" if rule else "from their largest magnitude"
@@ -195,11 +195,11 @@ def _as_it_runs(given: Quantizer) -> Mended | None:
 def _scale(given: Quantizer, role: str) -> Mended | None:
     element, scale = given.format, given.scale
     if element in FLOATS.values():
-        if scale and is_mx(scale) and scale.block == (32,):
+        if scale and is_e8m0(scale) and scale.block == (32,):
             return None
         if element == FLOATS[6]:
             return "its 6-bit floats are MXFP6", _changed(given, element, Scale(32, "e8m0"))
-        if element == FLOATS[4] and is_mx(scale):
+        if element == FLOATS[4] and is_e8m0(scale):
             return "its MX blocks have 32 elements", _changed(given, element, Scale(32, "e8m0"))
         if element == FLOATS[4]:
             if scale and (scale.block, scale.format) == ((16,), FLOATS[8]):

@@ -18,7 +18,7 @@ from gfjax.evaluation.served import RUNNING_ROLES
 from gfjax.formats import get_format
 from gfjax.formats.integer import Integer
 from gfjax.models.packed.modules import TABLES
-from gfjax.models.packed.schemes import as_table, is_mx
+from gfjax.models.packed.schemes import as_table, is_e8m0
 from gfjax.models.pretrained import Checkpoint
 from gfjax.optim.resolved import Part
 from gfjax.policy import Plan, Policy, Rule
@@ -64,7 +64,7 @@ class Packing:
     def needs_bfloat16(self) -> bool:
         """compressed-tensors unpacks these to that type, whatever the rest of the model has."""
         scales = (q.scale for (_, role), q in self._packed.items() if role in STORED_ROLES)
-        return any(scale and (is_mx(scale) or scale.two_level) for scale in scales)
+        return any(scale and (is_e8m0(scale) or scale.two_level) for scale in scales)
 
     def notes(self) -> Iterator[str]:
         if self.needs_bfloat16:

@@ -12,13 +12,12 @@ from typing import Annotated, Any, Literal
 import jax
 from pydantic import BaseModel, BeforeValidator, Field
 
-from gfjax.analysis.statistics import Paired
+from gfjax.analysis.statistics import MARGIN, Paired
 from gfjax.data.dataset import Facts
 from gfjax.files import json_safe
 from gfjax.hardware.workload import Memory
 from gfjax.results.costs import Costs
 
-MARGIN = 0.01  # the largest difference in the loss that does not matter
 Point = dict[str, object]  # each variable's value
 Sweeps = dict[str, dict[str, Point]]  # by the sweep's name, then by its arms'
 

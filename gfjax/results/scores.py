@@ -4,10 +4,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from gfjax.analysis.statistics import MARGIN
 from gfjax.files import SCHEMA
 from gfjax.hardware.workload import Memory
 from gfjax.results.costs import Costs
-from gfjax.results.runs import MARGIN, TASK, Delta, Environment, Finite, Location, RunResults
+from gfjax.results.runs import TASK, Delta, Environment, Finite, Location, RunResults
 
 Measure = Literal["kl", "loss", "damage"]
 MAX_AUTO_TOKENS = 2**17  # the most that `tokens="auto"` scores

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from gfjax.adders.amd import AMD_CHIPS
 from gfjax.adders.chips import CHIPS
+from gfjax.files import SCHEMA
 from gfjax.formats import get_format
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.testing import checks
@@ -26,7 +27,6 @@ DTYPES = (
     *("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"),
     *("float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn"),
 )
-SCHEMA = 1
 Check = Callable[[], Iterable[checks.Case]]
 Multiply = Callable[[np.ndarray, np.ndarray, str], ArrayLike]  # of x, w and their format
 OPERAND_DTYPES = {

@@ -11,7 +11,7 @@ import numpy as np
 from gfjax.adders.chips import Chip, ChipRow
 from gfjax.adders.integer import IntegerAdder
 from gfjax.errors import GfjaxError, check_choice, check_count
-from gfjax.files import read_text, to_json, write_file
+from gfjax.files import SCHEMA, read_text, to_json, write_file
 from gfjax.formats import NumberFormat
 from gfjax.policy import Accumulator
 from gfjax.rounding.codec import encode
@@ -20,7 +20,6 @@ from gfjax.testing.data import random_on_grid
 from gfjax.testing.reference import decode_exact, has_code, round_exact
 from gfjax.testing.sums import dot_exact
 
-SCHEMA = 1
 MAX_COUNT = 1_000_000
 _MANIFEST = "vectors.json"
 Groups = dict[str, list[tuple[Any, ...]]]

@@ -40,7 +40,7 @@ class Scheme(NamedTuple):
             inputs = self.activations and self.activations.format
             is_w8a8 = isinstance(inputs, Integer) and inputs.bits == element.bits == 8
             return "int-quantized" if is_w8a8 or self.is_table else "pack-quantized"
-        if is_mx(scale):
+        if is_e8m0(scale):
             return "mxfp8-quantized" if element.bits == 8 else f"mxfp{element.bits}-pack-quantized"
         return "float-quantized" if element.bits == 8 else "nvfp4-pack-quantized"
 
@@ -53,7 +53,7 @@ def as_table(quantizer: Quantizer) -> Quantizer:
     return Quantizer(FLOATS[8], scale=Scale(scale.block) if scale and scale.two_level else scale)
 
 
-def is_mx(scale: Scale | None) -> bool:
+def is_e8m0(scale: Scale | None) -> bool:
     return scale is not None and scale.format is None
 
 
@@ -78,8 +78,8 @@ def as_arguments(quantizer: Quantizer, *, is_weight: bool) -> dict[str, Any]:
     else:
         strategy = "tensor_group" if scale.two_level else "group"
         arguments |= {"strategy": strategy, "group_size": scale.block[0]}
-    if is_mx(scale) or scale.two_level:
-        arguments["scale_dtype"] = _E8M0 if is_mx(scale) else _E4M3
+    if is_e8m0(scale) or scale.two_level:
+        arguments["scale_dtype"] = _E8M0 if is_e8m0(scale) else _E4M3
     return arguments
 
 

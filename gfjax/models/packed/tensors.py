@@ -10,7 +10,7 @@ import numpy as np
 from gfjax.errors import GfjaxError
 from gfjax.formats import NumberFormat
 from gfjax.formats.integer import Integer
-from gfjax.models.packed.schemes import Scheme, is_mx
+from gfjax.models.packed.schemes import Scheme, is_e8m0
 from gfjax.rounding.codec import decode, encode
 from gfjax.rounding.quantized import QuantizedArray
 from gfjax.rounding.quantizer import Quantizer
@@ -152,7 +152,7 @@ def dequantized(read: Callable[[str], np.ndarray | None], quantizer: Quantizer) 
     elif np.any(read("weight_zero_point")):
         raise GfjaxError(f"it has a weight_zero_point, and {quantizer} is symmetric")
     assert scale is not None
-    if is_mx(scale):
+    if is_e8m0(scale):
         factors = np.ldexp(np.float32(1), needed("weight_scale", np.uint8).astype(np.int32) - 127)
     elif scale.two_level:
         factors = needed("weight_scale", jnp.float8_e4m3fn).astype(np.float32)

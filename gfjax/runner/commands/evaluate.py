@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from gfjax.analysis.statistics import MARGIN
 from gfjax.data.corpus import TextOptions
 from gfjax.errors import GfjaxError, located
 from gfjax.evaluation.policies import read_policies
@@ -13,7 +14,6 @@ from gfjax.progress import Progress
 from gfjax.reports.display import shown
 from gfjax.reports.evaluation import eval_finding
 from gfjax.results.costs import MemoryLike, read_memory
-from gfjax.results.runs import MARGIN
 from gfjax.results.scores import MAX_AUTO_TOKENS
 from gfjax.runner.config.schema import export_kinds, positive
 from gfjax.runner.store.evaluations import StoredMeasurements

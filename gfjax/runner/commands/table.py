@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gfjax.analysis.statistics import verdict
+from gfjax.analysis.statistics import MARGIN, verdict
 from gfjax.errors import GfjaxError
 from gfjax.files import PathLike, as_path
 from gfjax.reports.costs import cost_record
 from gfjax.reports.searches import search_table
 from gfjax.results.costs import Costs
-from gfjax.results.runs import MARGIN, Delta, label
+from gfjax.results.runs import Delta, label
 from gfjax.results.scores import SearchResults
 from gfjax.runner.store.folder import read_json
 

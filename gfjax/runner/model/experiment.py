@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from flax import nnx
 
+from gfjax.analysis.statistics import MARGIN
 from gfjax.data.arrays import Arrays
 from gfjax.data.dataset import ArrayFacts, Example, Facts
 from gfjax.data.schema import Data
@@ -22,7 +23,7 @@ from gfjax.policy.policy import Syntax
 from gfjax.policy.syntax import check_keys
 from gfjax.policy.yaml import MAX_DEPTH, read_yaml
 from gfjax.results.costs import read_memory
-from gfjax.results.runs import MARGIN, Point, Sweeps
+from gfjax.results.runs import Point, Sweeps
 from gfjax.runner.config.overrides import apply_override
 from gfjax.runner.config.schema import (
     ARRAY_KEYS,
