@@ -137,9 +137,8 @@ class Scanner(NamedTuple):
         scan = self._new_scan(space, journal)
         with self.display.bar(f"{space.role}, layer by layer", len(space.layers)) as advance:
             scan.begin(lambda done: advance(done, note()))
-        with self.display.bar(
-            f"{space.role}, schedules" if steps else space.role, steps
-        ) as advance:
+        label = f"{space.role}, schedules" if steps else space.role
+        with self.display.bar(label, steps) as advance:
             yield scan, journal
 
     def _new_scan(self, space: SearchSpace, journal: Journal) -> SensitivityScan:
