@@ -37,6 +37,7 @@ from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.scale import Scale
 
 _LARGE = 2**15  # elements
+_MANY_SCALES = 2**12
 _SHORT_ROWS = range(16, 128, 8)
 _LEAST = 2.0**-126  # a smaller float32 factor would be flushed to zero
 _MOST = float(np.finfo(np.float32).max)
@@ -143,11 +144,11 @@ def ready(scales: Scales) -> Spread:
     """For elements that are split into blocks."""
     if isinstance(scales, Shifted):
         return Shifted(ready(scales.scales), computed_once(scales.zero))
-    if isinstance(scales, Factors) and scales.block.size > 1:
-        return Factors(computed_once(scales.block))
-    if isinstance(scales, PowersOfTwo | ModeratePowers):
-        return jax.tree.map(computed_once, scales)
-    return _in_one_level(scales)
+    if isinstance(scales, TwoLevels):
+        return _in_one_level(scales)
+    own = scales[0]
+    changes_often = own.size >= _MANY_SCALES or own.shape[-1:] > (1,)
+    return jax.tree.map(computed_once, scales) if changes_often else scales
 
 
 def _in_one_level(scales: Scales) -> Spread:
