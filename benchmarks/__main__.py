@@ -5,6 +5,7 @@ Each is a module whose `rows()` yields timings, and notes on how a peer's result
 
 import multiprocessing
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
@@ -35,13 +36,13 @@ BENCHMARKS = (
 ONLY_WHEN_NAMED = ("waits", "growth", "tables", "search", "sensitivity", "passes", "memory")
 
 
-def measure(name: str, label: str) -> list[Finding]:
+def measure(name: str, label: str, misses: Sequence[Row] = ()) -> list[Finding]:
     """In a new process, so that no other benchmark's threads or memory get in its way."""
     with (
         Progress(shown=True).bar(label),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
     ):
-        return process.submit(findings_of, name).result()
+        return process.submit(findings_of, name, misses).result()
 
 
 def main(names: list[str]) -> int:
@@ -57,7 +58,7 @@ def main(names: list[str]) -> int:
     for attempt in range(2, TRIES + 1):
         for name in [name for name in names if misses[name]]:
             title = f"{name}, try {attempt} of {TRIES}"
-            again = tried_again(misses[name], measure(name, title))
+            again = tried_again(misses[name], measure(name, title, misses[name]))
             print_rows(title, again)
             misses[name] = missed(again)
     left: list[Row] = [row for rows in misses.values() for row in rows]

@@ -1,7 +1,7 @@
 """Rounding 4096² floats in every kind of format, scale, block, axis and mode: the worst first."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ MODES = ("nearest_away", "toward_zero", "up", "down", "odd", "stochastic")
 BLOCKS = ("tensor", "channel", 16, 32, 48, 64, 128, 256, (16, 16), (128, 128))
 SCALE_FORMATS = ("fp32", "bf16", "e8m0", "e4m3")
 RANDOM_CASES = 16
+_TRAINING = "training steps, codebook65535"
 
 
 def normal_codebook(count: int) -> gf.Codebook:
@@ -76,19 +77,24 @@ def rounding(quantizer: gf.Quantizer, axis: int) -> Callable[..., Any]:
     return lambda x, key: gf.quantize(x, quantizer, axis=axis, key=key)
 
 
-def rows() -> Iterator[Row]:
+def rows(only: Container[str] | None = None) -> Iterator[Row]:
     x, found = values().reshape(4096, -1), []
     limit = in_place(jnp.negative, x)
     for quantizer, axis in cases():
-        ours = in_place(rounding(quantizer, axis), x, jax.random.key(0))
-        t = race({"ours": ours, "limit": limit}, rounds=21)
         work = f"round to {quantizer}" + (f", axis {axis}" if quantizer.scale else "")
-        found.append(versus(work, t["ours"], "jnp.negative", t["limit"], *targets(quantizer)))
+        if only is None or work in only:
+            ours = in_place(rounding(quantizer, axis), x, jax.random.key(0))
+            t = race({"ours": ours, "limit": limit}, rounds=21)
+            found.append(versus(work, t["ours"], "jnp.negative", t["limit"], *targets(quantizer)))
     yield from sorted(found, key=lambda row: row.median, reverse=True)
-    yield _training()
+    if only is None or _TRAINING in only:
+        yield _training()
+
+
+again = rows
 
 
 def _training() -> Row:
     posits = gf.decode(np.delete(np.arange(2**16), 2**15), "posit16")  # with the range to train in
     t = race({"ours": Trainer(gf.Codebook(posits)), "gf16": Trainer("gf16")}, rounds=21)
-    return versus("training steps, codebook65535", t["ours"], "gf16", t["gf16"], 3, 1.5)
+    return versus(_TRAINING, t["ours"], "gf16", t["gf16"], 3, 1.5)

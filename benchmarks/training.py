@@ -37,7 +37,8 @@ class Trainer:
         arm = Arm.of(gf.Policy(policy), self.architecture, TRAIN)
         self.precisions = arm.precisions(0.0, training=True) if policy else Precisions(None, {})
         self.arguments = step_arguments(TRAIN, list(BATCHES), seed=0, first=0)
-        vectors = {".".join(place): new_format(4, 3, 8) for place in places(arm.plan)}
+        vector = new_format(4, 3, bits=8, plan=arm.plan)
+        vectors = {".".join(place): vector for place in places(arm.plan)}
         formats = self.architecture.stacking.stack(vectors)
         weights = self.architecture.initial_weights(0)._replace(formats=formats)
         self.state = initial_state(arm.method, weights, {}, TRAIN, 0)

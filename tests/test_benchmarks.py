@@ -6,6 +6,7 @@ import pytest
 from benchmarks import __main__ as bench
 from benchmarks.peers import Absent
 from benchmarks.timing import Row
+from benchmarks.tries import findings_of, missed
 
 
 def row(work, ratio, *, faster=False):
@@ -25,7 +26,7 @@ def row(work, ratio, *, faster=False):
 )
 def test_a_miss_counts_only_if_it_comes_back_in_every_try(tries, status, monkeypatch, capsys):
     left = list(tries)
-    monkeypatch.setattr(bench, "measure", lambda name, label: left.pop(0))
+    monkeypatch.setattr(bench, "measure", lambda *given: left.pop(0))
     assert bench.main(["rounding"]) == status
     assert not left
     assert ("Missed in all 3 tries" in capsys.readouterr().out) == bool(status)
@@ -33,7 +34,12 @@ def test_a_miss_counts_only_if_it_comes_back_in_every_try(tries, status, monkeyp
 
 def test_the_table_says_how_far_the_aim_is(monkeypatch, capsys):
     found = [row("a", 3), row("b", 4, faster=True)]
-    monkeypatch.setattr(bench, "measure", lambda name, label: found)
+    monkeypatch.setattr(bench, "measure", lambda *given: found)
     bench.main(["rounding"])
     a, b = capsys.readouterr().out.splitlines()[-4:-2]
     assert "2.00× from the aim" in a and "1.50× from the aim" in b
+
+
+def test_a_benchmark_that_breaks_is_a_miss():
+    (broken,) = missed(findings_of("absent"))
+    assert broken.work == "all of absent" and "No module named" in broken.detail
