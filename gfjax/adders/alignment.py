@@ -79,7 +79,7 @@ class Alignment(NamedTuple):
     kernel: Kernel  # the total's
     operands: tuple[Operand, Operand]
     lowest: int  # the lowest exponent that terms are aligned to
-    is_float32: bool  # the total is, and rounds to nearest
+    is_float32: bool  # the total is a float32 that rounds to nearest
 
     @property
     def is_moderate(self) -> bool:

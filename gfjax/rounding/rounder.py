@@ -409,11 +409,11 @@ class Rounder:
         def quickly(x: jax.Array) -> jax.Array:
             if self.kernel.magic and not scale.is_searched:
                 return round_mx(x, amax, scale, blocks, grid, exactly)
-            round = by_magic if self._may_use_magic else exactly
+            rounded = by_magic if self._may_use_magic else exactly
             if scale.format:
-                return round(x, scales)
+                return rounded(x, scales)
             is_empty = (amax == 0) & scale.follows_values
-            return round_by_powers(x, is_empty, scales, blocks, grid, round)
+            return round_by_powers(x, is_empty, scales, blocks, grid, rounded)
 
         has_quicker_way = self._may_use_magic or scale.format is None
         if bits.size < WORTH_TWO_KERNELS or not has_quicker_way:

@@ -336,15 +336,15 @@ def round_mx(
 
 
 def round_by_powers(
-    x: jax.Array, is_empty: jax.Array, scales: Scales, blocks: Blocks, grid: Grid, round: Round
+    x: jax.Array, is_empty: jax.Array, scales: Scales, blocks: Blocks, grid: Grid, rounded: Round
 ) -> jax.Array:
-    """`round(x, scales)` for e8m0. If any scale is extreme, a second pass multiplies all back."""
+    """`rounded(x, scales)` for e8m0. If any scale is extreme, a second pass multiplies back."""
     powers = scales.scales if isinstance(scales, Shifted) else scales
     assert isinstance(powers, PowersOfTwo)
     least = jnp.maximum(128 - (grid.smallest >> 23), 1)  # whose products are all normal numbers
     are_moderate = (((powers.codes >= least) & (powers.codes < 255)) | is_empty).all()
     own = ModeratePowers(powers.codes, to_float(jnp.where(are_moderate, powers.codes << 23, ONE)))
-    x = round(x, Shifted(own, scales.zero) if isinstance(scales, Shifted) else own)
+    x = rounded(x, Shifted(own, scales.zero) if isinstance(scales, Shifted) else own)
 
     def multiply(zero: jax.Array, x: jax.Array) -> jax.Array:
         return to_float(spread(with_loop_index(powers, zero), blocks).multiply(to_bits(x)))
