@@ -70,6 +70,8 @@ def targets(quantizer: gf.Quantizer) -> tuple[float, float]:
         return 60, 15
     if isinstance(quantizer.format, gf.Codebook) and quantizer.format.bits == 16:
         return 20, 8
+    if quantizer == gf.Quantizer("uint4", scale=gf.Scale(128)):  # the weights of `w4a16`
+        return 3.5, 2
     return 4.5, 2
 
 
