@@ -16,11 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from gfjax.adders.loops import fold_rows, in_pairs, lanes
-from gfjax.adders.scheme import (
-    Factor,
-    is_mx,
-    scale_apart,
-)
+from gfjax.adders.scheme import Factor, is_mx, scale_apart
 from gfjax.rounding.bits import (
     IMPLICIT,
     INF,
@@ -37,7 +33,7 @@ from gfjax.rounding.bits import (
     unsigned,
     where,
 )
-from gfjax.rounding.grid import Kernel
+from gfjax.rounding.grid import Grid, Kernel
 from gfjax.rounding.quantizer import Quantizer
 from gfjax.rounding.rounder import Rounder
 from gfjax.rounding.scale import Scale
@@ -130,7 +126,7 @@ def _cut(x: Array) -> Array:
 
 
 def _units_of_long_product(x: Array, y: Array, below: Array, align: int) -> Array:
-    """The same as an int32, for a product that is no float32, of two significands of 24 bits."""
+    """In whole units, as an int32: a product of two significands of 24 bits, so no float32."""
     (x_high, x_low), (y_high, y_low) = (
         ((whole & MAGNITUDE) >> 12, whole & 0xFFF) for whole in (x, y)
     )
@@ -187,12 +183,15 @@ def _over_groups(groups: Group, how: Alignment) -> Fold:
     )
 
 
+def _floor_of(grid: Grid) -> Array:
+    """As `Operand.floor`, for a format that is run-time data."""
+    floor = (normalise(grid.smallest_normal) >> 23) - 127
+    return where(grid.smallest_normal > grid.smallest, floor, NO_FLOOR)
+
+
 def add_chunk(total: Array, groups: Group, how: Alignment, rounder: Rounder) -> Array:
     """The total after one chunk, whose operands are [groups, terms, ...]."""
-    grid = rounder.grid
-    floor = (normalise(grid.smallest_normal) >> 23) - 127
-    floor = where(grid.smallest_normal > grid.smallest, floor, NO_FLOOR)
-    own = Terms.of(total, -126 if how.is_float32 else floor)
+    own = Terms.of(total, -126 if how.is_float32 else _floor_of(rounder.grid))
 
     def find_largest(top: Array, terms: Lanes) -> Array:
         if terms.are_stacked:

@@ -33,7 +33,7 @@ from gfjax.policy import Plan, Policy, Rounders
 from gfjax.policy.cost import Workload, stored_bytes
 from gfjax.policy.evidence import INFERENCE
 from gfjax.policy.paths import leaf_paths
-from gfjax.progress import inner_bar
+from gfjax.progress import counted_off
 from gfjax.rounding.rounder import needs_key, refuse_stateful, with_key
 from gfjax.transform.model import Model, Observer, stateful_rounders
 
@@ -252,12 +252,10 @@ class StagedModel(abc.ABC):
 
     def telemetry(self, precisions: Precisions, window: int) -> Tallies:
         x, vectors = self.windows[window], Tallies()
-        with inner_bar("ranges of values", len(self.stages)) as advance:
-            for done, (prefix, stage, own) in enumerate(self._calls(precisions)):
-                advance(done, "")
-                found = jax.device_get(stage.watch(own, x))
-                vectors |= {prefix + name: row for name, row in found.items()}
-                x = stage.run(own, x)
+        for prefix, stage, own in counted_off("ranges of values", list(self._calls(precisions))):
+            found = jax.device_get(stage.watch(own, x))
+            vectors |= {prefix + name: row for name, row in found.items()}
+            x = stage.run(own, x)
         return vectors
 
 
